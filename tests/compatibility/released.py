@@ -86,6 +86,13 @@ METHODS = {
 
 # Each group has one archive for each engine.
 GROUPS = {"methods": METHODS}
+# Release 0.1 forgets these keys under a bare `auto`. The records are of the unbroken runs.
+_KEYS = "exclude=bias,bucket_size=64,warmup_steps"
+GROUPS["auto_keys"] = {
+    "auto_keys_adamw": Case(f"auto:{_KEYS}=2", "adamw", EVERY, "auto"),
+    "auto_keys_sgd": Case(f"auto:{_KEYS}=2", "sgd", (0, 2), "auto"),
+    "auto_keys_in_warmup": Case(f"auto:{_KEYS}=7", "adamw", (0, 3), "auto"),
+}
 
 # DeepSpeed itself changes the number of ranks only at stage 0.
 ON_THREE = "topk", "topk_two_way", "drift", "liec_topk", "momentum_delta_estk", "auto_adamw"
