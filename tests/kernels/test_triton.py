@@ -15,7 +15,7 @@ from slimgrad.errors import MessageError
 from slimgrad.kernels import cpu, reference, selfcheck
 from slimgrad.kernels.operands import IndexCode, Vector
 from slimgrad.plan.timing import Echo, Rank
-from tests.core.test_kernels import PATTERNS, assign_all, sources, vectors
+from tests.kernels.test_kernels import PATTERNS, assign_all, sources, vectors
 from tests.launch import run
 from tests.models import assert_same, seeded
 
