@@ -3,6 +3,7 @@
 import functools
 import importlib
 import logging
+import sys
 from types import ModuleType
 
 import torch
@@ -32,6 +33,12 @@ def _triton(device: torch.device) -> ModuleType:
         )
         return reference
     return backend
+
+
+def stop_threads() -> None:
+    """Join the CPU kernels' threads, while no kernel runs. They come back when next needed."""
+    if launch := sys.modules.get("slimgrad.kernels.cpu.launch"):
+        launch.stop_threads()
 
 
 def top_k(source: Operand, k: int) -> Sparse:

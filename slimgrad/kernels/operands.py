@@ -19,6 +19,7 @@ import torch
 WORD = 64  # Bits are packed into little-endian words of this size.
 LEAST_STEP = 1e-30  # Of a quantizer's grid, so that its inverse is finite.
 NAN_BITS = 0x7FC00000
+MAX_VECTORS = 3  # In one Sum. Their addresses then stay in registers.
 
 # One number, or one for each part of a Vector.
 Weight = float | np.ndarray
@@ -100,16 +101,21 @@ class Vector(Operand):
 
 
 class Exchange(Sum):
-    """``gradient + decay * state + rest``, for a kernel that also updates the state as it reads.
+    """``weight * gradient + decay * state + rest``, for a kernel that also updates the state.
 
-    Afterwards the state holds ``gradient + decay * state``, and the gradient's memory holds the
-    old state. One pass thus does the addition and keeps a way back, with no further memory.
+    Afterwards the state holds the first two terms' sum, and the gradient's memory holds the old
+    state. One pass thus does the addition and keeps a way back, with no further memory.
     """
 
     def __init__(
-        self, gradient: Vector, state: Vector, decay: Weight, rest: Operand | None = None
+        self,
+        gradient: Vector,
+        state: Vector,
+        decay: Weight,
+        rest: Operand | None = None,
+        weight: Weight = 1.0,
     ) -> None:
-        super().__init__(((1.0, gradient), (decay, state), *(rest.terms if rest else ())))
+        super().__init__(((weight, gradient), (decay, state), *(rest.terms if rest else ())))
         self.gradient, self.state = gradient, state
         self.afterwards = state + rest if rest else state
 
@@ -193,4 +199,26 @@ def mean(operands: Sequence[Operand]) -> Sum:
 
 def shape_of(source: Operand) -> Vector:
     """Return the first Vector of a Sum, which gives its size, parts and device."""
-    return next(operand for _, operand in source.terms if isinstance(operand, Vector))
+    for _, term in _terms_of(source):
+        if isinstance(term, Vector):
+            return term
+    raise TypeError(f"{type(source).__name__} has no Vector to give it a shape")
+
+
+def check_terms(source: Operand, *coded: type[Operand]) -> None:
+    """Raise TypeError unless the source is a Sum of a few Vectors, and of these `coded` kinds."""
+    vectors = 0
+    for _, term in _terms_of(source):
+        if isinstance(term, Vector):
+            vectors += 1
+        elif not isinstance(term, coded):
+            known = ", ".join(kind.__name__ for kind in (Vector, *coded))
+            raise TypeError(f"this kernel cannot add a {type(term).__name__}, only: {known}")
+    if vectors > MAX_VECTORS:
+        raise TypeError(f"a kernel adds at most {MAX_VECTORS} Vectors, not {vectors}")
+
+
+def _terms_of(source: Operand) -> tuple[tuple[Weight, Operand], ...]:
+    if not isinstance(source, Operand):
+        raise TypeError(f"a kernel needs an Operand, not a {type(source).__name__}")
+    return source.terms

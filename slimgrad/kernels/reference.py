@@ -18,12 +18,14 @@ from slimgrad.kernels.operands import (
     Sum,
     Vector,
     ceil_div,
+    check_terms,
     shape_of,
 )
 
 
 def top_k(source: Operand, k: int) -> Sparse:
     """Pick the k largest magnitudes. NaN and inf rank highest, and ties go to the lower index."""
+    check_terms(source)
     dense = _evaluate(source, shape_of(source))
     position = torch.arange(dense.numel(), device=dense.device)
     order = (_magnitude_bits(dense).long() << 32) - position
@@ -33,6 +35,7 @@ def top_k(source: Operand, k: int) -> Sparse:
 
 def at_least(source: Operand, threshold: float) -> Sparse:
     """Pick every entry whose magnitude is not below the threshold, which includes NaN."""
+    check_terms(source)
     dense = _evaluate(source, shape_of(source))
     indices = (~(dense.abs() < threshold)).nonzero().flatten()
     return Sparse(indices.int(), dense[indices])
@@ -40,6 +43,7 @@ def at_least(source: Operand, threshold: float) -> Sparse:
 
 def signs(source: Operand, block: int) -> Signs:
     """Take each entry's sign and each block's mean magnitude. A block is whole words."""
+    check_terms(source)
     shape = shape_of(source)
     words, scales = [], []
     for part in _evaluate(source, shape).split(shape.sizes):
@@ -57,6 +61,7 @@ def signs(source: Operand, block: int) -> Signs:
 
 def assign(out: Vector, source: Operand) -> None:
     """Store the source, which may mention `out` itself."""
+    check_terms(source, Sparse, Signs)
     out.copy_(_evaluate(source, out))
 
 

@@ -47,6 +47,8 @@ def exercise(
         yield "pack_indices", (words := backend.pack_indices(picked.indices, code))
         yield "unpack_indices", backend.unpack_indices(words, code)
         yield "gather", backend.gather(r, picked.indices)
+    backend.assign(e, Exchange(g, e, 1.0, weight=-decay))
+    yield "assign", data
     signs = backend.signs(g + e * decay, 128)
     yield from (("signs", part) for part in (signs.words, signs.scales))
     for out, total in (e, e - picks[1]), (r, mean(picks)), (g, g + e + r * 0.3 - signs):

@@ -1,5 +1,7 @@
 """The CPU kernels equal the reference bit for bit, and the reference equals a sort."""
 
+import subprocess
+import sys
 import threading
 
 import numpy as np
@@ -8,10 +10,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from slimgrad import kernels
 from slimgrad.errors import MessageError
 from slimgrad.kernels import cpu, reference
 from slimgrad.kernels.cpu import selection
-from slimgrad.kernels.operands import Exchange, IndexCode, Vector, mean
+from slimgrad.kernels.operands import Exchange, IndexCode, Operand, Vector, mean
 from tests.models import assert_same, seeded
 
 PATTERNS = {
@@ -45,7 +48,8 @@ def vectors(sizes, pattern, seed):
 
 def sources(g, e, r):
     decay = np.linspace(0.5, 1, len(g.parts))
-    return g, g + e, g + e * decay + r * 1.1, Exchange(g, e, 1.0), Exchange(g, e, decay, r * 1.1)
+    exchanges = Exchange(g, e, 1.0), Exchange(g, e, decay, r * 1.1, weight=-decay[::-1])
+    return g, g + e, g + e * decay + r * 1.1, *exchanges
 
 
 def assert_backends_agree(case, action):
@@ -123,6 +127,57 @@ def test_threads_follow_torch_and_change_no_result():
     finally:
         torch.set_num_threads(1)
     assert any(thread.name.startswith("slimgrad") for thread in threading.enumerate())
+
+
+def test_stopped_threads_come_back():
+    def running():
+        return any(thread.name.startswith("slimgrad") for thread in threading.enumerate())
+
+    x = Vector([torch.ones(1 << 20)])
+    try:
+        for threads in (2, 3, 3):
+            torch.set_num_threads(threads)
+            kernels.assign(x, x * 2.0)
+            assert running()
+            if threads == 3:
+                kernels.stop_threads()
+                assert not running()
+    finally:
+        torch.set_num_threads(1)
+    assert (x.joined() == 8).all()
+
+
+def test_stopping_threads_does_not_import_numba():
+    code = "import sys, slimgrad.kernels as k; k.stop_threads(); assert 'numba' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("backend", [reference, cpu])
+def test_an_exchange_weighs_its_gradient_and_keeps_the_old_state(backend):
+    g, e = (Vector(torch.tensor(row).split(1)) for row in ([1.0, 2.0], [10.0, 20.0]))
+    backend.assign(e, Exchange(g, e, 0.5, weight=np.array([-1.0, 3.0])))
+    assert (g.joined().tolist(), e.joined().tolist()) == ([10, 20], [4, 16])
+
+
+def assert_refuses_unknown_operands(backend):
+    memory, (g, e, r) = vectors([70, 3], "gaussian", 0)
+    before = memory.clone()
+    unknown = [Operand(), g + Operand(), Exchange(g, e, 0.5, Operand()), g.parts[0]]
+    unknown += [g + e + r + g, Exchange(g, e, 0.5, r + r)]
+    coded = [reference.top_k(r, 5), reference.signs(r, 64)]
+    for source in unknown:
+        with pytest.raises(TypeError):
+            backend.assign(r, source)
+    for source in unknown + coded + [Exchange(g, e, 0.5, term) for term in coded]:
+        for name, argument in [("top_k", 0), ("top_k", 3), ("at_least", 1.0), ("signs", 64)]:
+            with pytest.raises(TypeError):
+                getattr(backend, name)(source, argument)
+    assert_same(memory, before)
+
+
+@pytest.mark.parametrize("backend", [reference, cpu, kernels])
+def test_an_unknown_operand_is_refused_before_anything_is_written(backend):
+    assert_refuses_unknown_operands(backend)
 
 
 def test_a_misleading_sample_costs_a_retry_and_nothing_else(monkeypatch):

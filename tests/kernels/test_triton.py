@@ -15,7 +15,13 @@ from slimgrad.errors import MessageError
 from slimgrad.kernels import cpu, reference, selfcheck
 from slimgrad.kernels.operands import IndexCode, Vector
 from slimgrad.plan.timing import Echo, Rank
-from tests.kernels.test_kernels import PATTERNS, assign_all, sources, vectors
+from tests.kernels.test_kernels import (
+    PATTERNS,
+    assert_refuses_unknown_operands,
+    assign_all,
+    sources,
+    vectors,
+)
 from tests.launch import run
 from tests.models import assert_same, seeded
 
@@ -28,6 +34,7 @@ def interpret():
     # The interpreter cuts fp32 down to bf16 where a GPU rounds, so bf16 is only compiled.
     selfcheck.compare(cuda, CPU, dtypes=(torch.float32, torch.half, torch.double))
     selfcheck.compare(cuda, CPU, sizes=(3,))
+    assert_refuses_unknown_operands(cuda)
     for i, pattern in enumerate(PATTERNS):
         outcomes = []
         for backend in (reference, cuda):

@@ -8,7 +8,7 @@ import torch
 from slimgrad.kernels.cpu import simd
 from slimgrad.kernels.cpu.compiling import inline, kernel
 from slimgrad.kernels.cpu.launch import Table, row, spread, stream, tabulate
-from slimgrad.kernels.operands import Operand, Signs, Sparse, Vector, shape_of
+from slimgrad.kernels.operands import Operand, Signs, Sparse, Vector, check_terms, shape_of
 
 LANES = simd.LANES
 _TILE = 4096  # Entries. Sparse terms are added to a tile while it is in the first-level cache.
@@ -19,6 +19,7 @@ Coded = tuple[np.ndarray, np.ndarray]
 
 
 def signs(source: Operand, block: int) -> Signs:
+    check_terms(source)
     shape = shape_of(source)
     table = tabulate(source, shape)
     firsts = _firsts(shape, block)
@@ -30,6 +31,7 @@ def signs(source: Operand, block: int) -> Signs:
 
 
 def assign(out: Vector, source: Operand) -> None:
+    check_terms(source, Sparse, Signs)
     table = tabulate(source, out)
     target = np.array(out.addresses)
     sparse = [(w, t.indices, t.values) for w, t in source.terms if isinstance(t, Sparse)]

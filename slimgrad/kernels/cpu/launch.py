@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from itertools import pairwise
 from typing import Any, TypeVar
 
@@ -12,11 +11,10 @@ import torch
 
 from slimgrad.kernels.cpu import simd
 from slimgrad.kernels.cpu.compiling import inline
-from slimgrad.kernels.operands import Exchange, Operand, Vector
+from slimgrad.kernels.operands import MAX_VECTORS, Exchange, Operand, Vector
 
 T = TypeVar("T")
 
-MAX_VECTORS = 3  # In one Sum. Their addresses then stay in registers.
 _GRAIN = 1 << 18  # With fewer entries than this, a thread costs more than it saves.
 _AHEAD = 1024  # Bytes. Memory keeps streaming while a mispredicted branch is resolved.
 
@@ -81,10 +79,22 @@ def stream(terms: Any, position: int, count: int) -> Any:
     return evaluate(terms, position, count, exchange)
 
 
-@cache
-def _pool(process: int, workers: int) -> ThreadPoolExecutor:
-    # Keyed by process, because a forked child inherits the pool but not its threads.
-    return ThreadPoolExecutor(workers, thread_name_prefix="slimgrad")
+# Keyed by process too, because a forked child inherits a pool but not its threads.
+_pools: dict[tuple[int, int], ThreadPoolExecutor] = {}
+
+
+def _pool() -> ThreadPoolExecutor:
+    key = os.getpid(), torch.get_num_threads() - 1
+    return _pools.get(key) or _pools.setdefault(
+        key, ThreadPoolExecutor(key[1], thread_name_prefix="slimgrad")
+    )
+
+
+def stop_threads() -> None:
+    while _pools:
+        (process, _), pool = _pools.popitem()
+        if process == os.getpid():
+            pool.shutdown()
 
 
 def spread(work: Callable[[int, int], T], shape: Vector, step: int = simd.LANES) -> list[T]:
@@ -96,7 +106,7 @@ def spread(work: Callable[[int, int], T], shape: Vector, step: int = simd.LANES)
     cuts = np.arange(threads + 1) * shape.size // threads
     cuts -= (cuts - offsets[offsets.searchsorted(cuts, side="right") - 1]) % step
     first, *others = pairwise(cuts.tolist())
-    pool = _pool(os.getpid(), torch.get_num_threads() - 1)
+    pool = _pool()
     futures = [pool.submit(work, *span) for span in others]
     try:
         result = work(*first)

@@ -14,7 +14,7 @@ import torch
 from slimgrad.kernels.cpu import simd
 from slimgrad.kernels.cpu.compiling import kernel
 from slimgrad.kernels.cpu.launch import Table, evaluate, row, spread, stream, tabulate
-from slimgrad.kernels.operands import Exchange, Operand, Sparse, shape_of
+from slimgrad.kernels.operands import Exchange, Operand, Sparse, check_terms, shape_of
 
 LANES = simd.LANES
 _KEY = np.int32(0x7FFFFFFF)
@@ -27,6 +27,7 @@ Entries = tuple[np.ndarray, np.ndarray]  # Indices and values.
 
 
 def top_k(source: Operand, k: int) -> Sparse:
+    check_terms(source)
     shape = shape_of(source)
     if k == 0:
         return _sparse([(np.empty(0, np.int32), np.empty(0, np.float32))])
@@ -54,6 +55,7 @@ def top_k(source: Operand, k: int) -> Sparse:
 
 
 def at_least(source: Operand, threshold: float) -> Sparse:
+    check_terms(source)
     shape = shape_of(source)
     table = tabulate(source, shape)
     floor = int(np.float32(threshold).view(np.int32))

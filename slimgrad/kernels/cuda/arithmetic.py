@@ -20,6 +20,7 @@ from slimgrad.kernels.operands import (
     Sparse,
     Vector,
     ceil_div,
+    check_terms,
     shape_of,
 )
 
@@ -32,6 +33,7 @@ _COLUMNS = tl.constexpr(11)
 
 
 def assign(out: Vector, source: Operand) -> None:
+    check_terms(source, Sparse, Signs)
     vectors = [(weight, term) for weight, term in source.terms if isinstance(term, Vector)]
     packed = [(weight, term) for weight, term in source.terms if isinstance(term, Signs)]
     block = packed[0][1].block if packed else WORD
@@ -55,7 +57,8 @@ def assign(out: Vector, source: Operand) -> None:
 
 
 def flattened(source: Operand) -> torch.Tensor:
-    """Evaluate a Sum into one new tensor."""
+    """Evaluate a Sum of Vectors into one new tensor."""
+    check_terms(source)
     shape = shape_of(source)
     flat = shape.parts[0].new_empty(shape.size)
     assign(Vector(flat.split(shape.sizes)), source)
@@ -69,7 +72,7 @@ def gather(vector: Vector, indices: torch.Tensor) -> torch.Tensor:
 
 
 def signs(source: Operand, block: int) -> Signs:
-    shape, flat = shape_of(source), flattened(source)
+    flat, shape = flattened(source), shape_of(source)
     rows = _rows(shape, block)
     word_count, block_count = rows[-1, 2:4].tolist()
     words, scales = flat.new_empty(word_count, dtype=torch.int64), flat.new_empty(block_count)
