@@ -1,4 +1,4 @@
-"""Many ranks in one process, running the shipped reducer over a Transport in memory."""
+"""Many ranks in one process, running the shipped synchronizer over a Transport in memory."""
 
 import threading
 from collections import Counter, defaultdict
@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import torch
 
 from slimgrad import parse_spec
-from slimgrad.buckets import Parameter
-from slimgrad.reducer import Reducer
-from slimgrad.transport import Pending, Transport
+from slimgrad.comm.transport import Pending, Transport
+from slimgrad.layout.buckets import Parameter
+from slimgrad.synchronizer import Synchronizer
 
 T = TypeVar("T")
 
@@ -38,15 +38,19 @@ class InProcessTransport:
         return lambda: tensor.copy_(sum(wait()))
 
     def all_gather(
-        self, name: str, message: torch.Tensor, sizes: Sequence[int] | None
-    ) -> Pending[list[torch.Tensor]]:
+        self, name: str, message: torch.Tensor, sizes: Sequence[int]
+    ) -> Pending[torch.Tensor]:
+        wait = self._post(name, message.clone())
+        return lambda: torch.cat(wait())
+
+    def all_gather_ragged(self, name: str, message: torch.Tensor) -> Pending[list[torch.Tensor]]:
         return self._post(name, message.clone())
 
     def all_to_all(
-        self, name: str, messages: Sequence[torch.Tensor], sizes: Sequence[int]
-    ) -> Pending[list[torch.Tensor]]:
-        wait = self._post(name, [message.clone() for message in messages])
-        return lambda: [sent[self.rank] for sent in wait()]
+        self, name: str, messages: torch.Tensor, sent: Sequence[int], received: Sequence[int]
+    ) -> Pending[torch.Tensor]:
+        wait = self._post(name, messages.clone().split(list(sent)))
+        return lambda: torch.cat([pieces[self.rank] for pieces in wait()])
 
     def _post(self, name: str, item: T) -> Pending[list[T]]:
         world, key = self._world, (name, self._uses[name])
@@ -99,16 +103,17 @@ class Compressed:
         groups = {p: i for i, group in enumerate(optimizer.param_groups) for p in group["params"]}
         self.optimizer = optimizer
         self._parameters = [Parameter(name, p, groups[p]) for name, p in named_parameters]
-        self.reducer = Reducer(parse_spec(spec), transport, optimizer, self._parameters)
-        self.stats = self.reducer.stats
-        self.average_parameters = self.reducer.replicas.average
+        self.synchronizer = Synchronizer(parse_spec(spec), transport, optimizer, self._parameters)
+        self.synchronizer.attach()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.synchronizer, name)
 
     def synchronize(self) -> None:
         for parameter in self._parameters:
-            self.reducer.submit(parameter.name, parameter.weights.grad)
-        self.reducer.finish()
+            self.synchronizer.step.submit(parameter.name, parameter.weights.grad)
+        self.synchronizer.step.finish()
 
     def step(self) -> None:
         self.synchronize()
         self.optimizer.step()
-        self.reducer.after_step()

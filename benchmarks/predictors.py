@@ -11,7 +11,7 @@ import torch
 from benchmarks.convergence.tasks import TASKS
 from benchmarks.convergence.training import RANKS, Run, fit, prepare
 from benchmarks.in_process import Compressed, run_ranks
-from slimgrad.transport import Transport
+from slimgrad.comm.transport import Transport
 
 
 class Watched(Compressed):
@@ -26,7 +26,7 @@ class Watched(Compressed):
     def step(self) -> None:
         beta, self._steps = self.optimizer.param_groups[0]["momentum"], self._steps + 1
         looking = self._steps > 200 and self._steps % 10 == 0
-        before = self.reducer.state_dict()["state"]["unpredicted"] if looking else {}
+        before = self.synchronizer.state_dict()["state"]["unpredicted"] if looking else {}
         for name, p in self._named.items():
             self._momenta[name].mul_(beta).add_(p.grad)
             if looking:

@@ -10,9 +10,9 @@ import torch
 from benchmarks.harness import ENTRIES, STEPS, paired_ratio, streams
 from benchmarks.in_process import run_ranks
 from slimgrad import kernels, parse_spec
-from slimgrad.buckets import Parameter, plan
+from slimgrad.comm.transport import Transport
+from slimgrad.layout.buckets import Parameter, plan
 from slimgrad.plan.timing import Echo, Rank, seconds
-from slimgrad.transport import Transport
 
 Row = tuple[str, str, float]  # What, its target, and the figure.
 Timer = Callable[[int], float]
@@ -82,7 +82,7 @@ def on_data(sizes: list[int], gradients: list[torch.Tensor]) -> Iterator[Row]:
         yield f"{what}: over `e += g`", "≤ 2.5", paired_ratio(encode, add)
         rank = Rank(spec, Echo(2), sizes)
         rank.step(gradients[0])
-        stats = rank.reducer.stats()
+        stats = rank.synchronizer.stats()
         ratio = stats["dense_bytes"] / stats["bytes_sent"]
         yield f"times fewer bytes at 2 ranks, density {density}", f"≥ {fewer}", ratio
     decode = phases("topk:density=0.01", 8, slice(1, 2))
@@ -119,7 +119,7 @@ def hard_inputs() -> Iterator[Row]:
     def encode(gradient: torch.Tensor, _: int) -> float:
         rank.gradient.copy_(gradient)
         taken = seconds(rank.send)
-        rank.reducer.abandon()  # The residual stays zero, so the input keeps its pattern.
+        rank.synchronizer.step.abandon()  # The residual stays zero, so the input keeps its pattern.
         return taken
 
     position, rising = torch.arange(ENTRIES), usual.abs().sort().values
@@ -141,7 +141,7 @@ def liec_growth() -> Iterator[Row]:
         rank = Rank(spec, transport, [BUCKET])
         for _ in range(2):
             rank.step(gradient)
-        return rank.reducer.stats()["bytes_sent"]
+        return rank.synchronizer.stats()["bytes_sent"]
 
     for spec in ("liec:codec=sign", "liec:codec=topk"):
         two, many = (statistics.mean(run_ranks(n, partial(sent, spec))) for n in (2, 64))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ds_plugins.config import DROPIT, ENTRY
 from ds_plugins.entry import Seen, install
-from slimgrad.script import run_script, show_log
+from slimgrad.integrations.script import run_script, show_log
 
 USAGE = "usage: deepspeed --module ds_plugins script.py [its arguments]"
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch.distributed as dist
 
 from ds_plugins.reduction import Reduction
-from slimgrad import files
-from slimgrad.agreement import on_all_ranks
+from slimgrad.checkpoint import files
+from slimgrad.checkpoint.resizing import hand_out
+from slimgrad.comm.agreement import on_all_ranks
+from slimgrad.comm.transport import TorchTransport
 from slimgrad.errors import ConfigError
-from slimgrad.resizing import hand_out, pool
-from slimgrad.transport import TorchTransport
 
 log = logging.getLogger("slimgrad")
 
@@ -46,8 +46,8 @@ def carry_state(engine: Any, reduction: Reduction, on_load: Callable[[], None]) 
         result = stock_load(*args, **kwargs)
         if result[0] is not None:
             on_load()
-            for team, reducer in reduction.reducers.items():
-                reducer.restore(saved["teams"][team] if saved else None)
+            for team, synchronizer in reduction.synchronizers.items():
+                synchronizer.restore(saved["teams"][team] if saved else None)
             if saved and saved["optimizer"] is not None:
                 reduction.optimizer.load_state_dict(saved["optimizer"])
             if not saved and dist.get_rank() == 0:
@@ -79,8 +79,10 @@ def _file(folder: Path, rank: int) -> Path:
 
 
 def _write(folder: Path, reduction: Reduction) -> None:
-    states = {team: reducer.state_dict() for team, reducer in reduction.reducers.items()}
-    optimizer = next(iter(reduction.reducers.values())).own_optimizer()
+    states = {
+        team: synchronizer.state_dict() for team, synchronizer in reduction.synchronizers.items()
+    }
+    optimizer = next(iter(reduction.synchronizers.values())).own_optimizer()
     content = {"format": FORMAT, "teams": states, "optimizer": optimizer}
     files.write(_file(folder, dist.get_rank()), content)
 
@@ -88,20 +90,21 @@ def _write(folder: Path, reduction: Reduction) -> None:
 def _read(folder: Path | None, reduction: Reduction) -> dict[str, Any] | None:
     if folder is None or not any(folder.glob(_PATTERN)):
         return None
-    reducers, rank, world = reduction.reducers, dist.get_rank(), dist.get_world_size()
+    synchronizers, rank, world = reduction.synchronizers, dist.get_rank(), dist.get_world_size()
 
     def read(rank: int, any_rank: bool) -> dict[str, Any]:
         advice = f" To resume with zero residuals, remove {_PATTERN} there."
         with files.reading(_file(folder, rank), "teams", FORMAT, advice) as saved:
-            if saved["teams"].keys() != reducers.keys():
+            if saved["teams"].keys() != synchronizers.keys():
                 raise ConfigError("it was saved with other groups of experts.")
             teams = {
-                key: r.check_state(saved["teams"][key], any_rank) for key, r in reducers.items()
+                team: synchronizer.check_state(saved["teams"][team], any_rank)
+                for team, synchronizer in synchronizers.items()
             }
             return {"teams": teams, "optimizer": saved["optimizer"]}
 
     # With pipelines or experts, there is no telling which files belong together.
-    if reducers.keys() != {""} or reducers[""].meter.size != world:
+    if synchronizers.keys() != {""} or synchronizers[""].meter.size != world:
         return read(rank, False)
     # Nodes need not share a disk, so a rank's own file is asked first.
     asked = rank if _file(folder, rank).exists() else 0
@@ -110,6 +113,6 @@ def _read(folder: Path | None, reduction: Reduction) -> dict[str, Any] | None:
         return first if first["teams"][""].rank == rank else read(rank, False)
     states = (read(other, True)["teams"][""] for other in range(before))
     return {
-        "teams": {"": hand_out(pool(states, reducers[""].method), rank, world)},
+        "teams": {"": hand_out(synchronizers[""].pool(states), rank, world)},
         "optimizer": None,
     }

@@ -11,10 +11,10 @@ from typing import Any
 import hjson
 from deepspeed.runtime.config_utils import dict_raise_error_on_duplicate_keys
 
+from slimgrad.config.settings import Choice, Flag, Share, Spec, fold, setting
 from slimgrad.dropit import options as dropit
 from slimgrad.errors import ConfigError
-from slimgrad.settings import Choice, Flag, Share, Spec, fold, setting
-from slimgrad.spec import parse_with
+from slimgrad.methods.registry import parse_with
 
 ENTRY, DROPIT = "compressed_communication", "dropit"
 

@@ -12,7 +12,7 @@ from ds_plugins.reduction import Member, Reduction
 
 
 class HeldGradients:
-    """With `overlap`, a gradient of the last micro-step goes to the reducer as it comes."""
+    """With `overlap`, a gradient of the last micro-step is submitted as it comes."""
 
     def __init__(self, reduction: Reduction, dtype: torch.dtype, hold: bool, overlap: bool) -> None:
         self._reduction, self._dtype, self._hold = reduction, dtype, hold

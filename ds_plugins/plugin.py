@@ -12,11 +12,12 @@ from ds_plugins.config import Options
 from ds_plugins.reduction import Reduction
 from ds_plugins.support import INSTEAD, refuse
 from ds_plugins.weights import WeightSharing
-from slimgrad.health import Health
-from slimgrad.meter import COUNTERS
-from slimgrad.methods import METHODS
-from slimgrad.names import matching
-from slimgrad.settings import Spec
+from slimgrad.config.names import matching
+from slimgrad.config.settings import Spec
+from slimgrad.diagnostics.health import idle_stats
+from slimgrad.drivers.driver import Engine
+from slimgrad.methods.method import ErrorFeedback
+from slimgrad.methods.registry import method_type
 
 log = logging.getLogger("slimgrad")
 
@@ -26,37 +27,41 @@ class Plugin:
         self._engine = engine
         self._reduction: Reduction | None = None
         backend = self._backend = seams.backend_for(engine)
-        if backend.partitioned and (why_not := METHODS[spec.method].without_replicas(spec)):
+        if backend.partitioned and (why_not := method_type(spec).why_not_sharded(spec)):
             raise refuse(
                 f"this engine splits the optimizer over the ranks, but {why_not}. {INSTEAD}"
             )
         members = backend.members()
-        excluded = _agree(spec, options, [member.name for member in members]) | backend.tied()
+        names = _agree(spec, options, [member.name for member in members])
+        matching(spec.exclude, names)  # A wrong pattern is an error on one rank too.
         if backend.replicas == 1:
             log.info("there is one data-parallel rank, so nothing is sent or compressed")
             return
-        reduction = Reduction(
-            spec,
-            options,
-            engine.basic_optimizer,
-            members,
-            excluded,
-            backend.replicas,
-            backend.partitioned,
+        facts = Engine(
+            shutdowns=[(dist, "destroy_process_group")],
+            sharded=backend.partitioned,
+            narrow_residual=options.residual == "bf16",
+            dense=backend.tied(),
+            names=names,
         )
+        reduction = Reduction(spec, facts, engine.basic_optimizer, members, backend.replicas)
         self._reduction, self._checked = reduction, False
         # Weights are counted with the gradients of the data-parallel group.
-        meter = next(iter(reduction.reducers.values())).meter
+        meter = next(iter(reduction.synchronizers.values())).meter
         self._weights = WeightSharing(options, spec.bucket_size, meter)
         backend.attach(reduction, options, meter)
         backend.around_step(self._step)
         carry_state(engine, reduction, backend.forget)
+        for synchronizer in reduction.synchronizers.values():
+            synchronizer.attach()
         if dist.get_rank() == 0:
             self._announce(reduction, options)
 
     def stats(self) -> dict[str, float]:
-        parts = [r.stats() for r in self._reduction.reducers.values()] if self._reduction else []
-        first = parts[0] if parts else dict.fromkeys(COUNTERS, 0) | Health().stats()
+        if self._reduction is None:
+            return idle_stats()
+        parts = [synchronizer.stats() for synchronizer in self._reduction.synchronizers.values()]
+        first = parts[0]
         added = (key for key in first if "bytes" in key or "seconds" in key)
         return first | {key: sum(part[key] for part in parts) for key in added}
 
@@ -76,17 +81,16 @@ class Plugin:
             backend.sharing_weights(lambda: self._weights.share(groups, reduction.finite)),
         ):
             take_step()
-        reduction.after_step()
+        reduction.end_step()
         if self._engine.monitor.enabled and dist.get_rank() == 0:
             at, figures = self._engine.global_samples, self.stats().items()
             self._engine.monitor.write_events([(f"slimgrad/{k}", v, at) for k, v in figures])
 
     def _announce(self, reduction: Reduction, options: Options) -> None:
-        for reducer in reduction.reducers.values():
-            reducer.announce()
-        size = sum(reducer.state_bytes() for reducer in reduction.reducers.values())
+        synchronizers = reduction.synchronizers.values()
+        size = sum(synchronizer.state_bytes() for synchronizer in synchronizers)
         halves = options.residual == "fp32" and all(
-            r.method.absorbs for r in reduction.reducers.values()
+            isinstance(synchronizer.method, ErrorFeedback) for synchronizer in synchronizers
         )
         advice = "; residual=bf16 halves it" if halves else ""
         log.info(
@@ -98,11 +102,11 @@ class Plugin:
             )
 
 
-def _agree(spec: Spec, options: Options, names: list[str]) -> set[str]:
-    """Check that all ranks have one entry. Return the excluded names, of any pipeline stage."""
+def _agree(spec: Spec, options: Options, names: list[str]) -> list[str]:
+    """Check that all ranks have one entry. Return the names in all pipeline stages."""
     everyone: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, (f"{spec} with {options}", names))
     for rank, (entry, _) in enumerate(everyone):
         if entry != everyone[0][0]:
             raise refuse(f"rank 0 has {everyone[0][0]}, but rank {rank} has {entry}. Use one file.")
-    return matching(spec.exclude, list(dict.fromkeys(n for _, own in everyone for n in own)))
+    return list(dict.fromkeys(name for _, own in everyone for name in own))

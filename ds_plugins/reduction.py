@@ -1,23 +1,22 @@
 """Reducing one step's gradients over the groups of ranks that share each parameter."""
 
-import logging
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ds_plugins.config import Options
 from ds_plugins.support import refuse
-from slimgrad.averaging import Averager, close_before
-from slimgrad.buckets import Parameter
 from slimgrad.codecs.message import all_finite
-from slimgrad.reducer import Reducer
-from slimgrad.settings import Spec
-from slimgrad.transport import TorchTransport
-
-log = logging.getLogger("slimgrad")
+from slimgrad.comm.transport import TorchTransport, Transport, over_new_group
+from slimgrad.config.settings import Spec
+from slimgrad.drivers.driver import Engine
+from slimgrad.layout.buckets import Parameter
+from slimgrad.methods.method import GradientMethod
+from slimgrad.synchronizer import Synchronizer
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,22 +39,19 @@ class Member:
 
 
 class Reduction:
-    """One reducer for each team. They commit a step together, on all ranks, or not at all."""
+    """One synchronizer for each team. They commit a step together, on all ranks, or not at all."""
 
     def __init__(
         self,
         spec: Spec,
-        options: Options,
+        engine: Engine,
         optimizer: torch.optim.Optimizer,
         members: Sequence[Member],
-        excluded: Collection[str],
         replicas: int,
-        sharded: bool,
     ) -> None:
         self.optimizer, self.members, self._replicas = optimizer, members, replicas
         self.trained = [m for m in members if m.model.requires_grad]
-        self.reducers: dict[str, Reducer] = {}
-        self._averagers: list[Averager] = []
+        self.synchronizers: dict[str, Synchronizer] = {}
         self._overflowed = False
         self._submitted: set[Member] = set()
         self.count = 0  # Reductions since the optimizer's last step.
@@ -63,58 +59,46 @@ class Reduction:
         for team, ranks in sorted({m.team: m.ranks for m in members}.items()):
             if dist.get_world_size(ranks) == 1:
                 continue  # Experts that no other rank has.
-            reducer = self.reducers[team] = Reducer(
-                spec,
-                TorchTransport(ranks),
-                optimizer,
-                *self._of(team),
-                excluded=excluded,
-                narrow_residual=options.residual == "bf16",
-                sharded=sharded,
-            )
-            if options.residual == "bf16" and (
-                reducer.method.local or "residual" not in reducer.method.state
-            ):
-                raise refuse(f"residual=bf16 has no effect on {reducer.spec.method}. Remove it.")
-            self._average_on_request(reducer, [m for m in members if m.team == team], ranks)
+            own = replace(engine, background=partial(_background, ranks))
+            made = Synchronizer(spec, TorchTransport(ranks), optimizer, *self._of(team), own)
+            self.synchronizers[team], method = made, made.method
+            feeds_back = isinstance(method, GradientMethod) and "residual" in method.roles
+            if engine.narrow_residual and not feeds_back:
+                raise refuse(f"residual=bf16 has no effect on {method.spec.method}. Remove it.")
+        self._steps = {team: made.step for team, made in self.synchronizers.items()}
 
     def refresh(self) -> None:
         """Take in members that were unfrozen, before a step's first `submit`. None ever leaves."""
         known = set(self.trained)
         if any(m.model.requires_grad and m not in known for m in self.members):
             self.trained = [m for m in self.members if m in known or m.model.requires_grad]
-            for team, reducer in self.reducers.items():
-                reducer.regroup(*self._of(team))
+            for team, synchronizer in self.synchronizers.items():
+                synchronizer.regroup(*self._of(team))
 
     def absorb(self, member: Member, gradient: torch.Tensor, scale: float) -> bool:
         """Move a gradient into the residual if it can go there, so that it need not be held."""
         if not all_finite(gradient):
             self._overflowed = True
             return True
-        reducer = self.reducers.get(member.team)
-        if reducer is None:
+        step = self._steps.get(member.team)
+        if step is None:
             return False
-        reducer.scale_by(scale)
-        return reducer.absorb(member.name, gradient)
+        step.scale_by(scale)
+        return step.absorb(member.name, gradient)
 
     def submit(
         self, member: Member, gradient: torch.Tensor, scale: float, out: torch.Tensor | None
     ) -> None:
         """Hand over a gradient, at any time before `reduce`. Full buckets leave at once."""
-        if self.count and any(r.method.once_a_step for r in self.reducers.values()):
-            raise RuntimeError(
-                "gradients were reduced twice in one step, which this method cannot follow. "
-                "Add the losses and call backward once, or use gradient accumulation or topk."
-            )
         self._submitted.add(member)
-        if reducer := self.reducers.get(member.team):
-            reducer.scale_by(scale)
-            reducer.submit(member.name, gradient, out)
+        if step := self._steps.get(member.team):
+            step.scale_by(scale)
+            step.submit(member.name, gradient, out)
 
     def abandon(self) -> None:
         self._submitted.clear()
-        for reducer in self.reducers.values():
-            reducer.abandon()
+        for step in self._steps.values():
+            step.abandon()
 
     def reduce(
         self,
@@ -124,24 +108,22 @@ class Reduction:
     ) -> None:
         """Average the gradients in place, or this rank's ranges of them into `outputs`."""
         finite, self._overflowed = not self._overflowed, False
-        for team in dict.fromkeys([*self.reducers, *(member.team for member in gradients)]):
+        for team in dict.fromkeys([*self._steps, *(member.team for member in gradients)]):
             for member in reversed([m for m in gradients if m.team == team]):
                 if member not in self._submitted:
                     self.submit(
                         member, gradients[member], scale, outputs[member] if outputs else None
                     )
-            finite &= team not in self.reducers or self.reducers[team].exchange()
+            finite &= team not in self._steps or self._steps[team].wait()
         self._submitted.clear()
-        alone = [member for member in gradients if member.team not in self.reducers]
+        alone = [member for member in gradients if member.team not in self._steps]
         finite &= all(all_finite(gradients[member]) for member in alone)
         # An owner sees only its own slices, and a pipeline stage only its own layers.
         flag = torch.tensor([float(finite)], device=self.members[0].core.weights.device)
         dist.all_reduce(flag, dist.ReduceOp.MIN)
         finite = bool(flag)
-        for reducer in self.reducers.values():
-            reducer.conclude(finite)
-        for averager in self._averagers:
-            averager.before_step()
+        for step in self._steps.values():
+            step.conclude(finite)
         self.count, self.finite = self.count + 1, self.finite and finite
 
         results = outputs or gradients
@@ -154,17 +136,14 @@ class Reduction:
             if member.team:  # An expert has seen the tokens of more ranks than hold a copy of it.
                 results[member].mul_(dist.get_world_size(member.ranks) / self._replicas)
 
-    def after_step(self) -> None:
+    def end_step(self) -> None:
         self.count, self.finite = 0, True
-        for reducer in self.reducers.values():
-            reducer.after_step()
-        for averager in self._averagers:
-            averager.after_step()
+        for step in self._steps.values():
+            step.end()
 
     def average(self) -> None:
-        for averager in self._averagers:
-            if averager.is_stale:
-                averager.average()
+        for synchronizer in self.synchronizers.values():
+            synchronizer.average_parameters()
 
     def _of(self, team: str) -> tuple[list[Parameter], list[str]]:
         return (
@@ -172,19 +151,10 @@ class Reduction:
             [m.name for m in self.trained if m.team == team],
         )
 
-    def _average_on_request(self, reducer: Reducer, members: list[Member], ranks: Any) -> None:
-        def copy_from_masters() -> None:
-            for member in members:
-                if member.core.weights is not member.model:
-                    member.model.data.copy_(member.core.weights.data)
 
-        def beside() -> TorchTransport:
-            # A process group takes its collectives in one order, so the thread needs its own.
-            close_before(dist, "destroy_process_group")
-            everyone: list[Any] = [None] * dist.get_world_size()
-            dist.all_gather_object(everyone, tuple(dist.get_process_group_ranks(ranks)))
-            groups = {team: dist.new_group(team, backend="gloo") for team in sorted(set(everyone))}
-            return TorchTransport(groups[everyone[dist.get_rank()]])
-
-        reducer.replicas.on_adopt = copy_from_masters
-        self._averagers.append(Averager(reducer, lambda: (m.model for m in members), beside))
+def _background(ranks: Any) -> AbstractContextManager[Transport]:
+    # Every rank of the job must make every team's group.
+    everyone: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(everyone, tuple(dist.get_process_group_ranks(ranks)))
+    groups = {team: dist.new_group(team, backend="gloo") for team in sorted(set(everyone))}
+    return over_new_group(groups[everyone[dist.get_rank()]])

@@ -7,7 +7,7 @@ from typing import Any
 
 from ds_plugins.config import DROPIT, ENTRY, Options
 from slimgrad.dropit import options as dropit
-from slimgrad.methods import METHODS
+from slimgrad.methods.registry import METHODS
 
 PATH = Path(__file__).with_suffix(".json")
 

@@ -25,9 +25,10 @@ from ds_plugins.held import HeldGradients
 from ds_plugins.reduction import Member, Reduction
 from ds_plugins.support import check_tensor_parallelism, refuse
 from ds_plugins.weights import Partitioned
-from slimgrad.buckets import Parameter
-from slimgrad.gradients import own_dense_gradient
-from slimgrad.meter import Meter
+from slimgrad.diagnostics.meter import Meter
+from slimgrad.integrations.gradients import own_dense_gradient
+from slimgrad.layout.buckets import Parameter
+from slimgrad.patching import replace
 
 _OLDEST, _NEWEST = "0.19.9", "0.20.3"  # Newer releases are accepted while they have the seams.
 
@@ -81,9 +82,9 @@ class Backend:
             if p in places or not self.partitioned:
                 team = p.group_name if is_moe_param(p) else ""
                 ranks = groups._get_expert_data_parallel_group(team) if team else self.ranks
-                core = Parameter(
-                    name, self.weights(p), places.get(p, 0), self.owned(p, places, ranks)
-                )
+                weights, owned = self.weights(p), self.owned(p, places, ranks)
+                model = None if weights is p or self.partitioned else p
+                core = Parameter(name, weights, places.get(p, 0), owned, model)
                 members.append(Member(p, core, team, ranks))
         return members
 
@@ -415,15 +416,11 @@ class Stage3(Sharded):
 
 @contextmanager
 def _replaced(owner: Any, name: str, value: object) -> Iterator[None]:
-    before = vars(owner).get(name)
-    setattr(owner, name, value)
+    undo = replace(owner, name, value)
     try:
         yield
     finally:
-        if before is None:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
+        undo()
 
 
 def _require(owner: object, *names: str) -> None:

@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from ds_plugins.config import ENTRY, Options
+from slimgrad.config.settings import Spec
 from slimgrad.errors import ConfigError
-from slimgrad.methods import METHODS
 from slimgrad.methods.auto import SHARDED
-from slimgrad.settings import Spec
+from slimgrad.methods.method import ErrorFeedback
+from slimgrad.methods.registry import METHODS, method_type
 
 INSTEAD = f"Use {SHARDED}, which measured best there with Adam, or auto."
 _OWN_PATH = "it moves gradients or weights by a path of its own"
@@ -49,8 +50,8 @@ def check_config(config: Mapping[str, Any], spec: Spec, options: Options) -> Non
         if value not in (None, False, *off) and value != {"enabled": False}:
             raise refuse(f"{path}={value} cannot be used with it: {why}. Remove one of the two.")
     stage = int(_look_up(config, "zero_optimization.stage") or 0)
-    method = METHODS[spec.method]
-    if stage > 0 and (why_not := method.without_replicas(spec)):
+    method = method_type(spec)
+    if stage > 0 and (why_not := method.why_not_sharded(spec)):
         raise refuse(
             f"at ZeRO stage {stage} each rank updates a slice of one model, "
             f"but {why_not}. {INSTEAD}"
@@ -64,9 +65,10 @@ def check_config(config: Mapping[str, Any], spec: Spec, options: Options) -> Non
         raise refuse(f"weights={options.weights} needs ZeRO stage 1 or 2, not {stage}. Remove it.")
     if not options.hold_gradients and stage < 2:
         raise refuse(f"hold_gradients=false saves nothing at ZeRO stage {stage}. Remove it.")
-    if not options.hold_gradients and not method.absorbs:
-        able = " or ".join(name for name, other in METHODS.items() if other.absorbs)
-        raise refuse(f"{spec.method} needs each step's whole gradient. Hold it, or use {able}.")
+    able = ["auto", *(name for name, other in METHODS.items() if issubclass(other, ErrorFeedback))]
+    if not options.hold_gradients and spec.method not in able:
+        others = " or ".join(able)
+        raise refuse(f"{spec.method} needs each step's whole gradient. Hold it, or use {others}.")
 
 
 def check_tensor_parallelism(ranks: int) -> None:

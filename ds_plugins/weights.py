@@ -15,9 +15,9 @@ from slimgrad import kernels
 from slimgrad.codecs.message import Codec
 from slimgrad.codecs.sign import SignCodec
 from slimgrad.codecs.sparse import TopKCodec
+from slimgrad.comm.transport import TorchTransport
+from slimgrad.diagnostics.meter import Meter
 from slimgrad.kernels.operands import Vector
-from slimgrad.meter import Meter
-from slimgrad.transport import TorchTransport
 
 _BLOCK = 128
 
@@ -55,7 +55,7 @@ class WeightSharing:
             return False
         for group, before in zip(groups, self._before, strict=True):
             if len(group.shared) > 1:
-                transport = self._meter.beside(TorchTransport(group.ranks))
+                transport = self._meter.over(TorchTransport(group.ranks))
                 group.shared[transport.rank].copy_(before)
                 if changed:
                     self._send(group, self._codec, transport)
@@ -72,11 +72,10 @@ class WeightSharing:
             own = span[transport.rank]
             change = Vector([master.to(own.device, torch.float32)]) - Vector([own.float()])
             message = codec.encode(change).message
-            pending.append(
-                transport.all_gather("weights", message, [len(message)] * transport.size)
-            )
+            sizes = [len(message)] * transport.size
+            pending.append(transport.all_gather("weights", message, sizes))
         for span, wait in zip(spans, pending, strict=True):
-            for weights, message in zip(span, wait(), strict=True):
+            for weights, message in zip(span, wait().chunk(len(span)), strict=True):
                 wide = Vector([weights.float()])
                 kernels.assign(wide, wide + codec.decode(message, wide))
                 weights.copy_(wide.parts[0])

@@ -7,7 +7,7 @@ from pathlib import Path
 from hvd_compress import dropit, flag
 from hvd_compress.compression import Override
 from slimgrad.dropit.options import parse_options
-from slimgrad.script import run_script
+from slimgrad.integrations.script import run_script
 
 
 def main() -> None:

@@ -1,7 +1,8 @@
 """The objects that go to ``hvd.DistributedOptimizer(..., compression=)``."""
 
+import functools
 import logging
-import os
+import weakref
 from collections.abc import Mapping
 from typing import Any, ClassVar, NoReturn
 
@@ -10,19 +11,20 @@ import torch
 from horovod.torch.compression import Compressor
 
 from hvd_compress import seam
-from hvd_compress.driver import Driver, check_supported
-from slimgrad.checkpoint import Checkpoint
+from hvd_compress.adapter import Adapter, check_supported
+from slimgrad.checkpoint.format import Checkpoint
+from slimgrad.config.parsing import SpecLike
+from slimgrad.config.settings import Spec
 from slimgrad.errors import ConfigError
-from slimgrad.health import Health
-from slimgrad.meter import COUNTERS
-from slimgrad.methods import METHODS
-from slimgrad.settings import Spec
-from slimgrad.spec import SpecLike, parse_spec
+from slimgrad.integrations.handle import Handle
+from slimgrad.methods.method import Averaging
+from slimgrad.methods.registry import method_type, parse_spec
+from slimgrad.synchronizer import Synchronizer
 
 log = logging.getLogger("slimgrad")
 
 
-class Compression(Compressor):
+class Compression(Handle, Compressor):
     """One method, and its state, for one optimizer."""
 
     def __init__(self, spec: SpecLike, optimizer: torch.optim.Optimizer) -> None:
@@ -31,73 +33,79 @@ class Compression(Compressor):
                 f"expected the torch optimizer, got {type(optimizer).__name__}. "
                 "Call TopK(optimizer, density=0.01) or from_spec(spec, optimizer)"
             )
+        super().__init__()
         self._spec = parse_spec(spec)
-        METHODS[self._spec.method](self._spec, optimizer)  # It may refuse the optimizer.
-        self._driver: Driver | None = None
+        method_type(self._spec)(self._spec, optimizer)  # It may refuse the optimizer.
+        self._adapter: Adapter | None = None
         self._early_state: Mapping[str, Any] | None = None
-        seam.watch(_on_built)
-
-    def stats(self) -> dict[str, float]:
-        """Return this rank's `steps`, `bytes_sent`, `bytes_received`, `dense_bytes` and more."""
-        if self._driver is None:
-            return dict.fromkeys(COUNTERS, 0) | Health().stats()
-        return self._driver.reducer.stats()
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the state of all ranks to one file, on rank 0. Call it on every rank."""
-        self.average_parameters()
-        self._attached().gathering.save(path)
-
-    def load(self, path: str | os.PathLike[str]) -> None:
-        """Restore what `save` wrote, with any number of ranks. Call it on every rank."""
-        self._attached().gathering.load(path)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Return a copy of this rank's state. Every rank has its own."""
-        self.average_parameters()
-        return self._attached().reducer.state_dict()
+        # Horovod tells a compression nothing, so its constructor is watched until it has run.
+        undo = seam.watch(functools.partial(_on_given, weakref.ref(self)))
+        self._unwrapped = weakref.finalize(self, undo)
+        self._installed.callback(self._unwrapped)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what this rank saved. Call it on every rank, between steps."""
-        if self._driver is None:  # Parameters get their names from the wrapper.
+        if self._synchronizer or self._last_stats:
+            super().load_state_dict(state)
+        else:  # Parameters get their names from the wrapper.
             self._early_state = Checkpoint.from_dict(state).to_dict()
-        else:
-            self._driver.refresh()
-            self._driver.reducer.load_state_dict(state)
 
     def average_parameters(self) -> None:
         """Set the weights to their mean over the ranks, if the method lets replicas differ."""
-        if self._driver is not None:
-            self._driver.average()
+        if self._adapter and self._synchronizer:
+            in_step = self._adapter.in_backward or self._synchronizer.step.reduced
+            if in_step and isinstance(self._synchronizer.method, Averaging):
+                raise RuntimeError(
+                    "the replicas cannot be averaged in the middle of a step; "
+                    "do it after optimizer.step() and before the next backward()"
+                )
+        super().average_parameters()
+
+    def remove(self) -> None:
+        """Go back to stock Horovod, with no compression. Call it on every rank, between steps."""
+        if self._adapter and self._adapter.in_backward:
+            raise RuntimeError(
+                "slimgrad cannot be removed while gradients are in flight; "
+                "do it after optimizer.step() and before the next backward()"
+            )
+        super().remove()
+        self._adapter = None
 
     def compress(self, tensor: torch.Tensor) -> NoReturn:
         raise ConfigError(
-            f"{self._spec.method} keeps state for an optimizer's parameters, so it works only as "
-            "hvd.DistributedOptimizer(optimizer, compression=...), not on a single tensor"
+            f"{self._spec.method} keeps state for one optimizer's parameters, so it works only as "
+            "hvd.DistributedOptimizer(optimizer, compression=...), not on a single tensor. For "
+            "further optimizers, make one for each"
         )
 
     def decompress(self, tensor: torch.Tensor, ctx: object) -> NoReturn:
         self.compress(tensor)
 
-    def _attached(self) -> Driver:
-        if self._driver is None:
+    def _attached(self) -> Synchronizer:
+        if self._adapter:
+            self._adapter.refresh()
+        elif self._last_stats is None:
             raise RuntimeError(
                 "there is no state on this rank: pass this object to hvd.DistributedOptimizer first"
             )
-        return self._driver
+        return super()._attached()
 
     def _attach(self, wrapper: seam.Wrapper, spec: Spec) -> None:
-        if self._driver is not None:
+        if not self._unwrapped.alive:
             raise ConfigError("this compression already serves an optimizer; make one for each")
         check_supported(wrapper)
         self._spec = spec
-        if METHODS[spec.method].averages_replicas():
-            seam.name_every_collective()  # Also on ranks outside the process set.
+        if issubclass(method_type(spec), Averaging):  # Also on ranks outside the process set.
+            self._installed.callback(seam.name_every_collective())
         if wrapper.optimizer.process_set.included():
-            self._driver = Driver(spec, wrapper)
-            if self._early_state is not None:
-                self.load_state_dict(self._early_state)
-                self._early_state = None
+            self._adapter = Adapter(spec, wrapper, self._installed)
+            self._synchronizer = self._adapter.synchronizer
+        self._unwrapped()
+        if wrapper.compression is self:
+            self._installed.callback(wrapper.go_dense)
+        if self._adapter and self._early_state is not None:
+            self.load_state_dict(self._early_state)
+            self._early_state = None
 
 
 class _OneMethod(Compression):
@@ -174,22 +182,25 @@ class Override:
 
     @classmethod
     def set(cls, spec: Spec) -> None:
+        if cls.spec is None:
+            seam.watch(_override)
         cls.spec = spec
-        seam.watch(_on_built)
 
 
-def _on_built(wrapper: seam.Wrapper) -> None:
-    given = wrapper.compression
-    if Override.spec is None:
-        if isinstance(given, Compression):
-            given._attach(wrapper, given._spec)
-        return
+def _on_given(compression: weakref.ref[Compression], wrapper: seam.Wrapper) -> None:
+    if Override.spec is None and (given := compression()) is wrapper.compression and given:
+        given._attach(wrapper, given._spec)
+
+
+def _override(wrapper: seam.Wrapper) -> None:
+    given, spec = wrapper.compression, Override.spec
+    assert spec is not None
     Override.used = True
     own = given._spec if isinstance(given, Compression) else given
-    if own not in (Override.spec, hvd.Compression.none) and hvd.rank() == 0:
+    if own not in (spec, hvd.Compression.none) and hvd.rank() == 0:
         shown = getattr(own, "__name__", own)
-        log.warning(f"--compression {Override.spec} overrides the script's compression={shown}")
+        log.warning(f"--compression {spec} overrides the script's compression={shown}")
     # The script's own object is kept, so that its stats() and state_dict() tell the truth.
     if not isinstance(given, Compression):
-        given = Compression(Override.spec, wrapper.optimizer)
-    given._attach(wrapper, Override.spec)
+        given = Compression(spec, wrapper.optimizer)
+    given._attach(wrapper, spec)

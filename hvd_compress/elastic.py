@@ -3,61 +3,69 @@
 It cannot ride in the optimizer's state, which TorchState overwrites with that of rank 0.
 """
 
-import functools
 import os
-import weakref
 from collections.abc import Callable
-from typing import Any, Protocol
+from contextlib import ExitStack
+from typing import Any
 
 import horovod.torch as hvd
 
 from hvd_compress import seam
-from slimgrad.averaging import close_before
+from slimgrad.checkpoint.format import Checkpoint
+from slimgrad.patching import intercept
+from slimgrad.synchronizer import Synchronizer
 
-
-class Member(Protocol):
-    def commit(self) -> None: ...
-    def roll_back(self) -> None: ...
-    def leave(self) -> None: ...
-    def rejoin(self) -> None: ...
-
-
-# In the order in which they were built, since rejoining is collective.
-_members: "weakref.WeakKeyDictionary[Member, None]" = weakref.WeakKeyDictionary()
+Stock = Callable[[Any], None]
 
 
 def is_on() -> bool:
     return os.environ.get("HOROVOD_ELASTIC") == "1"
 
 
-def enrol(member: Member) -> None:
-    _members[member] = None
-    _follow_the_state()
+class Follower:
+    """Takes part in each call of a TorchState. Followers act in the order in which they were made.
 
+    Args:
+        abandon: makes the adapter forget the step under way.
+        rejoin: resizes the synchronizer for the ranks that there are now.
+    """
 
-def _for_all(name: str) -> Callable[[], None]:
-    def call() -> None:
-        for member in list(_members):
-            getattr(member, name)()
+    def __init__(
+        self, synchronizer: Synchronizer, abandon: Callable[[], None], rejoin: Callable[[], None]
+    ) -> None:
+        self._synchronizer, self._abandon, self._rejoin = synchronizer, abandon, rejoin
+        self._committed: Checkpoint | None = None
+        self._estranged = False  # The ranks have changed, and the state is not yet shared out.
 
-    return call
+    def install(self, stack: ExitStack) -> None:
+        calls = {"save": self._save, "restore": self._restore, "reset": self._reset}
+        for name, around in (calls | {"sync": self._sync}).items():
+            stack.callback(intercept(hvd.elastic.TorchState, name, around))
 
+    def catch_up(self) -> None:
+        """When ranks have only left, Horovod does not call sync()."""
+        if self._estranged:
+            self._estranged = False
+            self._rejoin()
 
-def _around(name: str, before: list[Callable[[], None]], after: list[Callable[[], None]]) -> None:
-    stock = getattr(hvd.elastic.TorchState, name)
+    def _save(self, stock: Stock, state: Any) -> None:
+        stock(state)
+        self._committed = self._synchronizer.snapshot()
 
-    @functools.wraps(stock)
-    def wrapped(state: Any) -> None:
-        for action in (*before, lambda: stock(state), *after):
-            action()
+    def _restore(self, stock: Stock, state: Any) -> None:
+        self._abandon()
+        self._synchronizer.step.roll_back()
+        if self._committed:
+            self._synchronizer.restore(self._committed.copy())
+        stock(state)
 
-    setattr(hvd.elastic.TorchState, name, wrapped)
+    def _reset(self, stock: Stock, state: Any) -> None:
+        seam.restart_names()
+        self._estranged = True
+        stock(state)
 
-
-@functools.cache
-def _follow_the_state() -> None:
-    _around("save", [], [_for_all("commit")])
-    _around("restore", [_for_all("roll_back")], [])
-    _around("reset", [seam.restart_names, _for_all("leave")], [])
-    _around("sync", [], [_for_all("rejoin"), _for_all("commit")])
-    close_before(hvd.elastic, "shutdown")
+    def _sync(self, stock: Stock, state: Any) -> None:
+        stock(state)
+        self._estranged = True
+        self.catch_up()
+        self._committed = self._synchronizer.snapshot()

@@ -11,9 +11,8 @@ from typing import Any
 
 from hvd_compress.compression import Override
 from slimgrad.errors import ConfigError
-from slimgrad.methods import METHODS
-from slimgrad.script import show_log
-from slimgrad.spec import parse_spec
+from slimgrad.integrations.script import show_log
+from slimgrad.methods.registry import METHODS, parse_spec
 
 log = logging.getLogger("slimgrad")
 

@@ -5,11 +5,12 @@ and is followed by an all-reduce for each tensor. So slimgrad takes over one ste
 the stock wrapper's hook would start that all-reduce.
 """
 
-import functools
 import inspect
 from collections import Counter
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import horovod
@@ -19,6 +20,7 @@ from horovod.torch import mpi_ops
 from horovod.torch import optimizer as stock
 
 from slimgrad.errors import ConfigError
+from slimgrad.patching import Undo, intercept, replace
 
 _SUPPORTED = "0.28.1"
 _WRAPPER_NAMES = (
@@ -57,7 +59,7 @@ class Wrapper:
         on_gradient: Callable[[torch.Tensor], None],
         finish: Callable[[], None],
         on_zero_grad: Callable[[], None],
-    ) -> None:
+    ) -> Undo:
         """Report each finished gradient, and call `finish` in place of Horovod's own wait."""
         optimizer = self.optimizer
         _require(optimizer, *_WRAPPER_NAMES)
@@ -78,45 +80,51 @@ class Wrapper:
             type(optimizer).zero_grad(optimizer)
             on_zero_grad()
 
-        optimizer.zero_grad = zero_grad
-        optimizer._groups = None  # Buckets do their job.
-        optimizer._allreduce_grad_async = start
-        optimizer.synchronize = synchronize
+        replaced = {
+            "zero_grad": zero_grad,
+            "synchronize": synchronize,
+            "_allreduce_grad_async": start,
+            "_groups": None,  # Buckets do their job.
+        }
+        return _all([replace(optimizer, name, value) for name, value in replaced.items()])
+
+    def go_dense(self) -> None:
+        """Have the stock wrapper do without the compression that it was given."""
+        self.optimizer._compression = hvd.Compression.none
 
 
-@functools.cache
-def watch(on_built: Callable[[Wrapper], None]) -> None:
-    """From now on, call `on_built` for each new `hvd.DistributedOptimizer`."""
+def watch(on_built: Callable[[Wrapper], None]) -> Undo:
+    """Call `on_built` for each new `hvd.DistributedOptimizer`, until the undo."""
+
+    def init(
+        stock_init: Any, self: Any, groups: Any, named: Any, compression: Any, *options: Any
+    ) -> None:
+        named = None if named is None else list(named)
+        stock_init(self, groups, named, compression, *options)
+        on_built(Wrapper(self, named or [], compression))
+
     classes = "_DistributedOptimizer", "_DistributedAdasumOptimizer"
     _require(stock, *classes)
-    for name in classes:
-        cls = getattr(stock, name)
-        cls.__init__ = _watched(cls.__init__, on_built)
+    return _all([intercept(getattr(stock, name), "__init__", init) for name in classes])
 
 
-@functools.cache
-def name_every_collective() -> None:
+def name_every_collective() -> Undo:
     """Let a thread run collectives beside a script that does not name its own.
 
     Horovod names those by a count of all collectives, which the thread would advance at
     different moments on each rank.
     """
 
-    def naming(start: Callable[..., int]) -> Callable[..., int]:
-        signature = inspect.signature(start)
-
-        def named(*args: Any, **kwargs: Any) -> int:
-            given = signature.bind(*args, **kwargs).arguments
-            if not given["name"]:
-                _unnamed[ranks := given["process_set"].process_set_id] += 1
-                given["name"] = f"noname.{_unnamed[ranks]}"
-            return start(**given)
-
-        return named
+    def named(signature: inspect.Signature, start: Any, /, *args: Any, **kwargs: Any) -> int:
+        given = signature.bind(*args, **kwargs).arguments
+        if not given["name"]:
+            _unnamed[ranks := given["process_set"].process_set_id] += 1
+            given["name"] = f"slimgrad.noname.{_unnamed[ranks]}"
+        return start(**given)
 
     _require(mpi_ops, *_STARTS)
-    for name in _STARTS:
-        setattr(mpi_ops, name, naming(getattr(mpi_ops, name)))
+    signatures = {name: inspect.signature(getattr(mpi_ops, name)) for name in _STARTS}
+    return _all([intercept(mpi_ops, name, partial(named, s)) for name, s in signatures.items()])
 
 
 def restart_names() -> None:
@@ -124,14 +132,11 @@ def restart_names() -> None:
     _unnamed.clear()
 
 
-def _watched(init: Callable[..., None], on_built: Callable[[Wrapper], None]) -> Callable[..., None]:
-    @functools.wraps(init)
-    def watched(self: Any, groups: Any, named: Any, compression: Any, *options: Any) -> None:
-        named = None if named is None else list(named)
-        init(self, groups, named, compression, *options)
-        on_built(Wrapper(self, named or [], compression))
-
-    return watched
+def _all(undos: list[Undo]) -> Undo:
+    stack = ExitStack()
+    for undo in undos:
+        stack.callback(undo)
+    return stack.close
 
 
 def _require(owner: object, *names: str) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import horovod.torch as hvd
 import torch
 
+from slimgrad.comm.transport import Pending, size_of
 from slimgrad.errors import ConfigError, MessageError
-from slimgrad.transport import Pending
 
 
 class HorovodTransport:
@@ -28,27 +28,27 @@ class HorovodTransport:
         return lambda: self._wait(handle)
 
     def all_gather(
-        self, name: str, message: torch.Tensor, sizes: Sequence[int] | None
-    ) -> Pending[list[torch.Tensor]]:
-        if sizes is not None:
-            if sum(sizes) >= 1 << 31:
-                raise ConfigError(
-                    f"one bucket's messages from {self.size} ranks take {sum(sizes):,} bytes, and "
-                    "Horovod gathers less than 2 GiB at a time. Lower bucket_size."
-                )
-            handle = hvd.allgather_async(message, **self._address(name))
-            return lambda: list(self._wait(handle).split(list(sizes)))
+        self, name: str, message: torch.Tensor, sizes: Sequence[int]
+    ) -> Pending[torch.Tensor]:
+        if sum(sizes) >= 1 << 31:
+            raise ConfigError(
+                f"one bucket's messages from {self.size} ranks take {sum(sizes):,} bytes, and "
+                "Horovod gathers less than 2 GiB at a time. Lower bucket_size."
+            )
+        handle = hvd.allgather_async(message, **self._address(name))
+        return lambda: self._wait(handle)
+
+    def all_gather_ragged(self, name: str, message: torch.Tensor) -> Pending[list[torch.Tensor]]:
         # Horovod gathers unequal messages, but does not say where each one ends.
-        size = message.new_tensor([len(message)], dtype=torch.int64).view(torch.uint8)
-        handle = hvd.allgather_async(torch.cat([size, message]), **self._address(name))
+        handle = hvd.allgather_async(torch.cat([size_of(message), message]), **self._address(name))
         return lambda: self._separate(self._wait(handle))
 
     def all_to_all(
-        self, name: str, messages: Sequence[torch.Tensor], sizes: Sequence[int]
-    ) -> Pending[list[torch.Tensor]]:
-        splits = torch.tensor([len(m) for m in messages], dtype=torch.int32, device="cpu")
-        handle = hvd.alltoall_async(torch.cat(list(messages)), splits, **self._address(name))
-        return lambda: list(self._wait(handle)[0].split(list(sizes)))
+        self, name: str, messages: torch.Tensor, sent: Sequence[int], received: Sequence[int]
+    ) -> Pending[torch.Tensor]:
+        splits = torch.tensor(sent, dtype=torch.int32, device="cpu")
+        handle = hvd.alltoall_async(messages, splits, **self._address(name))
+        return lambda: self._wait(handle)[0]
 
     def _address(self, name: str) -> dict[str, object]:
         return {"name": f"{self.prefix}.{name}", "process_set": self.process_set}

@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from slimgrad.ddp import register_ddp_hook
 from slimgrad.errors import ConfigError
+from slimgrad.integrations.ddp import register_ddp_hook
 from slimgrad.methods.custom import register_method
-from slimgrad.spec import parse_spec
+from slimgrad.methods.registry import parse_spec
 
 if TYPE_CHECKING:
     from slimgrad.dropit.apply import apply_dropit

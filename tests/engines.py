@@ -1,5 +1,6 @@
 """One interface to each way of running ranks, so that a test is written once."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -8,11 +9,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import slimgrad
 from benchmarks.in_process import Compressed
-from slimgrad.gathering import Gathering
-from slimgrad.transport import TorchTransport
-from tests.models import FRONTS
+from slimgrad.comm.transport import TorchTransport
+from tests.models import FRONTS, Stream, sgd
 
-CALLS = "stats", "state_dict", "load_state_dict", "save", "load", "average_parameters"
+CALLS = "stats", "state_dict", "load_state_dict", "save", "load", "average_parameters", "remove"
 
 
 class OverTransport:
@@ -20,18 +20,18 @@ class OverTransport:
         self.transport, self.rank, self.size = transport, transport.rank, transport.size
 
     def wrap(self, spec, model, optimizer):
-        wrapped = Compressed(spec, self.transport, optimizer, model.named_parameters())
-        gathering = Gathering(wrapped.reducer, self.transport)
-        wrapped.save = lambda path: (wrapped.average_parameters(), gathering.save(path))
-        wrapped.load = gathering.load
-        wrapped.state_dict = wrapped.reducer.state_dict
-        wrapped.load_state_dict = wrapped.reducer.load_state_dict
-        return wrapped
+        return Compressed(spec, self.transport, optimizer, model.named_parameters())
 
     def gather(self, tensor):
         message = tensor.detach().contiguous().view(-1).view(torch.uint8)
-        others = self.transport.all_gather("test", message, [len(message)] * self.size)()
-        return [other.view(tensor.dtype).view(tensor.shape) for other in others]
+        joined = self.transport.all_gather("test", message, [len(message)] * self.size)()
+        return list(joined.view(tensor.dtype).view(self.size, *tensor.shape))
+
+
+def start(spec, transport, optimizer=sgd, model=None):
+    """Give a rank in this process its model, and what drives it."""
+    model = model or Stream()
+    return model, OverTransport(transport).wrap(spec, model, optimizer(model))
 
 
 class Gloo(OverTransport):
@@ -45,10 +45,11 @@ class Gloo(OverTransport):
 
 class DDP(Gloo):
     def wrap(self, spec, model, optimizer):
+        """With no spec, this is stock DDP."""
         model.forward = lambda compute: compute()
         FRONTS[model] = DistributedDataParallel(model, bucket_cap_mb=0.001, init_sync=False)
-        hook = slimgrad.register_ddp_hook(FRONTS[model], optimizer, spec)
-        calls = {name: getattr(hook, name) for name in CALLS}
+        hook = spec and slimgrad.register_ddp_hook(FRONTS[model], optimizer, spec)
+        calls = {name: getattr(hook, name) for name in CALLS if hook}
         return SimpleNamespace(
             optimizer=optimizer, step=optimizer.step, synchronize=lambda: None, **calls
         )
@@ -91,6 +92,29 @@ class DeepSpeed(Gloo):
         deepspeed.utils.logger.setLevel("ERROR")
         deepspeed.init_distributed("gloo")
         OverTransport.__init__(self, TorchTransport())
+
+    def wrap(self, spec, model, optimizer):
+        """An engine at ZeRO stage 0, where every method runs."""
+        from tests.ds_plugins.running import build, synchronizer
+
+        model.forward = lambda compute: compute()
+        given = {p: p.data for p in model.parameters()}
+        for p in given:  # DeepSpeed broadcasts contiguous weights only.
+            p.data = p.data.contiguous()
+        engine = build(model, spec, 0, optimizer=lambda _: optimizer)
+        for p, data in given.items():
+            p.data = data
+        FRONTS[model] = lambda compute: SimpleNamespace(
+            backward=partial(engine.backward, engine(compute))
+        )
+        calls = {name: getattr(synchronizer(engine), name) for name in CALLS}
+        return SimpleNamespace(
+            optimizer=optimizer,
+            step=engine.step,
+            skip=engine.step,
+            synchronize=lambda: None,
+            **calls,
+        )
 
 
 ENGINES = {"horovod": Horovod, "ddp": DDP, "deepspeed": DeepSpeed}

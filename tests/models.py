@@ -13,7 +13,7 @@ def flat(tensors):
     return torch.cat([tensor.detach().reshape(-1).float() for tensor in reversed(list(tensors))])
 
 
-FRONTS = {}  # A model's DistributedDataParallel wrapper, which must see each forward pass.
+FRONTS = {}  # A model's wrapper or engine, which must see each forward pass.
 
 
 def routed(method):
@@ -63,16 +63,20 @@ class Network(nn.Module):
             self.head = nn.Linear(20, 3)
 
     @routed
-    def loss(self, rank, step, branch=True):
+    def loss(self, rank, step, branch=True, weight=1):
         x = torch.randn(4, 3, 4, 4, generator=seeded(rank, step)).to(self.conv.weight.dtype)
         hidden = self.norm(self.conv(x).flatten(1).to(self.norm.weight.dtype))
         if branch:
             hidden = hidden + self.branch(hidden).tanh()
-        return (self.head(hidden) - x[:, :, 0, 0]).square().mean()
+        return weight * (self.head(hidden) - x[:, :, 0, 0]).square().mean()
 
 
 def sgd(model, **options):
     return torch.optim.SGD(model.parameters(), **{"lr": 0.05, "momentum": 0.9, **options})
+
+
+def adam(model, **options):
+    return torch.optim.AdamW(model.parameters(), **{"lr": 0.01, **options})
 
 
 def train(wrapped, model, rank, steps):

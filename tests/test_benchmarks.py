@@ -33,7 +33,7 @@ def equals_real_ranks(spec, engine):
 
 CASES = {
     spec: partial(equals_real_ranks, spec)
-    for spec in ("drift", "topk:two_way=true,values=int8", "threshold", "liec")
+    for spec in ("drift", "drift:lead=0", "topk:two_way=true,values=int8", "threshold", "liec")
 }
 
 

@@ -5,8 +5,8 @@ from functools import partial
 import torch
 from torch.nn.utils import parameters_to_vector
 
-from slimgrad.meter import Meter, ring_bytes
-from slimgrad.transport import Transport
+from slimgrad.comm.transport import Transport
+from slimgrad.diagnostics.meter import Meter, ring_bytes
 
 
 class Peer:

@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+from benchmarks.convergence.llama import ByteLlama
+
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
 
@@ -27,7 +29,7 @@ class CNN:
     """Fashion-MNIST with momentum SGD. The score is accuracy, in percent."""
 
     title, unit, best = "CNN on Fashion-MNIST, momentum SGD", "test accuracy (%)", max
-    steps, batch = 1500, 32
+    steps, batch, clip = 1500, 32, None
     _HELD_OUT = 5000  # Training images that only tuning sees.
 
     def model(self) -> nn.Module:
@@ -103,7 +105,7 @@ class GPT:
     """Python's standard library, byte by byte, with AdamW. The score is the loss, in nats."""
 
     title, unit, best = "Byte-level GPT on Python source, AdamW", "test loss", min
-    steps, batch, context = 600, 8, 32
+    steps, batch, context, clip = 600, 8, 32, None
 
     def model(self) -> nn.Module:
         return ByteGPT(width=64, layers=2, heads=4, context=self.context)
@@ -130,6 +132,23 @@ class LargerGPT(GPT):
 
     def model(self) -> nn.Module:
         return ByteGPT(width=160, layers=4, heads=4, context=self.context)
+
+
+class Llama(GPT):
+    """The usual recipe: betas of 0.9 and 0.95, weight decay of 0.1, and clipping at 1."""
+
+    title = "Byte-level Llama on Python source, AdamW"
+    steps, clip = 1000, 1.0
+
+    def model(self) -> nn.Module:
+        return ByteLlama(width=64, layers=2, heads=4, context=self.context)
+
+    def optimizer(self, model: nn.Module, rate: float, momentum: float) -> torch.optim.Optimizer:
+        groups = [
+            {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
+            {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
+        ]
+        return torch.optim.AdamW(groups, rate, betas=(momentum, 0.95), fused=True)
 
 
 class FineTune(GPT):
@@ -166,4 +185,10 @@ class FineTune(GPT):
         return torch.tensor(tokens).unfold(0, cls.context, cls.context)
 
 
-TASKS = {"cnn": CNN(), "gpt": GPT(), "larger": LargerGPT(), "finetune": FineTune()}
+TASKS = {
+    "cnn": CNN(),
+    "gpt": GPT(),
+    "llama": Llama(),
+    "larger": LargerGPT(),
+    "finetune": FineTune(),
+}

@@ -9,8 +9,8 @@ import torch
 from benchmarks.convergence.peers import PEERS
 from benchmarks.convergence.tasks import TASKS
 from benchmarks.in_process import Compressed, run_ranks
-from slimgrad.meter import COUNTERS
-from slimgrad.transport import Transport
+from slimgrad.comm.transport import Transport
+from slimgrad.diagnostics.meter import COUNTERS
 
 RANKS = 4
 ALONE = "alone"  # In place of a spec: one rank that never communicates.
@@ -23,12 +23,20 @@ class Run(NamedTuple):
     momentum: float
     seed: int
     steps: int
+    ranks: int = RANKS
 
 
 def prepare(run: Run) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     torch.manual_seed(run.seed)
     model = TASKS[run.task].model()
-    return model, TASKS[run.task].optimizer(model, run.rate, run.momentum)
+    optimizer = TASKS[run.task].optimizer(model, run.rate, run.momentum)
+
+    def clip(*_: object) -> None:  # As a hook, it follows the reduction, whoever makes that.
+        torch.nn.utils.clip_grad_norm_(model.parameters(), TASKS[run.task].clip, foreach=True)
+
+    if TASKS[run.task].clip:
+        optimizer.register_step_pre_hook(clip)
+    return model, optimizer
 
 
 def rate_factor(done: int, steps: int) -> float:
@@ -47,7 +55,8 @@ def fit(
     generator = torch.Generator().manual_seed(1000 * run.seed + rank)
     peak = optimizer.param_groups[0]["lr"]
     for done in range(run.steps):
-        optimizer.param_groups[0]["lr"] = peak * rate_factor(done, run.steps)
+        for group in optimizer.param_groups:
+            group["lr"] = peak * rate_factor(done, run.steps)
         optimizer.zero_grad()
         backward(TASKS[run.task].loss(model, generator))
         step()
@@ -72,7 +81,7 @@ def train(run: Run) -> tuple[torch.nn.Module, dict[str, int]]:
         compressed.average_parameters()
         return model, {key: compressed.stats()[key] for key in COUNTERS}
 
-    return run_ranks(RANKS, rank)[0]
+    return run_ranks(run.ranks, rank)[0]
 
 
 def measure(run: Run) -> dict[str, float]:

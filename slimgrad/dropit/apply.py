@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
+from slimgrad.config.names import matching
 from slimgrad.dropit import watch
 from slimgrad.dropit.layers import is_layer
 from slimgrad.dropit.options import DROP, Options, parse_options
 from slimgrad.dropit.saving import check_torch
 from slimgrad.errors import ConfigError
-from slimgrad.names import matching
 
 log = logging.getLogger("slimgrad")
 

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
+from slimgrad.config.parsing import parse_keys, split_keys
+from slimgrad.config.settings import Choice, Fraction, Patterns, setting, spell
 from slimgrad.errors import ConfigError
-from slimgrad.settings import Choice, Fraction, Patterns, setting, spell
-from slimgrad.spec import parse_keys, split_keys
 
 DROP = 0.7
 OTHER_LAYERS = ("keep", "lossless", "quantize")

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from slimgrad.config.names import matches
 from slimgrad.dropit import layers, lossless, quantize
 from slimgrad.dropit.call import Call, Frame, Rule, follow_weights, is_plain
 from slimgrad.dropit.forms import Copies
@@ -24,7 +25,6 @@ from slimgrad.dropit.saving import (
     outer_hooks,
     stepping_aside,
 )
-from slimgrad.names import matches
 
 _LOSSLESS: dict[Any, Rule] = {
     **layers.RULES,

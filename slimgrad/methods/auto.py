@@ -1,14 +1,15 @@
 """Choosing a method for the optimizer at hand. docs/choosing.md has the measurements."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
 
+from slimgrad.config.settings import VALUES, Share, Spec, setting
+from slimgrad.layout.state import NoState
 from slimgrad.methods.drift import DriftSpec
 from slimgrad.methods.method import Method
 from slimgrad.methods.topk import TopKSpec
-from slimgrad.settings import VALUES, Share, Spec, setting
 
 # Under ZeRO the weights travel too, at a bit an entry or more, so a lower density saves little.
 _SHARDED: dict[str, Any] = {"density": 0.1, "momentum": 0.5}
@@ -24,28 +25,31 @@ class AutoSpec(Spec):
     density: float = setting(None, Share())
     values: str = setting(None, VALUES)
 
+    def given(self) -> dict[str, Any]:
+        """Return the keys that differ from their defaults."""
+        values = {key: getattr(self, key.name) for key in fields(self)}
+        return {key.name: value for key, value in values.items() if value != key.default}
 
-class Auto(Method[AutoSpec]):
+    def resuming(self, saved: Spec) -> Spec:
+        """A run goes on as it began, but for the keys that are given now."""
+        return replace(saved, **self.given())
+
+
+class Auto(Method[AutoSpec, NoState]):
     """A name for `choose`. It never runs."""
 
     spec_type = AutoSpec
-    absorbs = True  # As does its choice wherever that matters.
 
 
 def choose(spec: Spec, optimizer: torch.optim.Optimizer, sharded: bool) -> Spec:
     """Replace `auto` by a full spec. `sharded` says that each rank updates a slice of the model."""
     if not isinstance(spec, AutoSpec):
         return spec
-    given = given_keys(spec)
     if isinstance(optimizer, torch.optim.SGD):
-        return TopKSpec(**_FOR_SGD | given)
+        return TopKSpec(**_FOR_SGD | spec.given())
     if sharded:
-        return TopKSpec(**_SHARDED | given)
-    return DriftSpec(**given)
-
-
-def given_keys(spec: Spec) -> dict[str, Any]:
-    return {key: value for key, value in vars(spec).items() if value is not None}
+        return TopKSpec(**_SHARDED | spec.given())
+    return DriftSpec(lead=0.0, **spec.given())
 
 
 def advice(spec: Spec, optimizer: torch.optim.Optimizer, sharded: bool) -> str | None:

@@ -9,10 +9,10 @@ import torch
 
 from slimgrad import kernels
 from slimgrad.codecs.values import FORMATS
+from slimgrad.config.settings import Between, Choice, Spec, setting
 from slimgrad.errors import ConfigError, MessageError
 from slimgrad.kernels.operands import Vector, ceil_div
 from slimgrad.methods.opaque import Opaque
-from slimgrad.settings import Between, Choice, Spec, setting
 
 _BLOCK = 1024  # Entries that share a scale: their mean magnitude.
 _FORMATS = {"fp4": (2, 1), "fp8": (5, 2)}  # Bits of exponent and of mantissa.

@@ -6,8 +6,8 @@ from typing import ClassVar
 from slimgrad.codecs.message import Codec
 from slimgrad.codecs.sign import SignCodec
 from slimgrad.codecs.sparse import TopKCodec
+from slimgrad.config.settings import Choice, Share, Spec, Whole, setting
 from slimgrad.errors import ConfigError
-from slimgrad.settings import Choice, Share, Spec, Whole, setting
 
 
 @dataclass(frozen=True, kw_only=True)

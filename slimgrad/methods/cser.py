@@ -6,10 +6,16 @@ import torch
 
 from slimgrad import kernels
 from slimgrad.codecs.sparse import TopKCodec
-from slimgrad.kernels.operands import Vector
-from slimgrad.methods.local import Local, Position
-from slimgrad.settings import Share, Spec, Whole, setting
-from slimgrad.turn import Commit, Turn
+from slimgrad.config.settings import Share, Spec, Whole, setting
+from slimgrad.kernels.operands import mean
+from slimgrad.layout.state import (
+    OneWay,
+    Transient,
+)
+from slimgrad.methods.leading import Leading
+from slimgrad.work.patterns import share
+from slimgrad.work.pipeline import Collectives
+from slimgrad.work.update import UpdateWork
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +26,12 @@ class CSERSpec(Spec):
     period: int = setting(8, Whole(1))
 
 
-class CSER(Local[CSERSpec]):
+@dataclass(frozen=True)
+class CSERState(OneWay):
+    before: Transient  # The weights from which the optimizer stepped.
+
+
+class CSER(Leading[CSERSpec, CSERState]):
     """Xie et al., "CSER: Communication-efficient SGD with Error Reset" (2020).
 
     A rank's weights are ``w - e``, and its optimizer takes the step u::
@@ -30,22 +41,24 @@ class CSER(Local[CSERSpec]):
     """
 
     spec_type = CSERSpec
-    state = ("residual", "before")
-    scratch_state = ("before",)
+    state_type = CSERState
 
     def __init__(self, spec: CSERSpec, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(spec, optimizer)
-        self._usual = TopKCodec(spec.density, spec.values), "before"
-        self._reset = TopKCodec(spec.reset_density, spec.values), "residual"
+        self._usual = TopKCodec(spec.density, spec.values)
+        self._reset = TopKCodec(spec.reset_density, spec.values)
 
     def begin_step(self, step: int) -> None:
-        self.rounds = [self._usual] if (step + 1) % self.spec.period else [self._usual, self._reset]
+        self._resets = (step + 1) % self.spec.period == 0
 
-    def to_own(self, turn: Turn, position: Position) -> Commit:
-        move, before = super().to_own(turn, position), turn.state("before")
+    def prepare(self, work: UpdateWork, state: CSERState) -> None:
+        super().prepare(work, state)
+        kernels.assign(state.before, work.read())
 
-        def move_and_note(x: Vector) -> None:
-            move(x)
-            kernels.assign(before, x)
-
-        return move_and_note
+    def send(self, work: UpdateWork, state: CSERState) -> Collectives[None]:
+        w = state.residual
+        rounds = [(self._usual, state.before), (self._reset, w)]
+        for codec, origin in rounds if self._resets else rounds[:1]:
+            sent = codec.encode(origin - work.read())
+            received = yield from share(work, codec, sent)
+            self.advance(work, w, sent.decoded, mean(received))

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from slimgrad.config.settings import Between, Choice, Flag, Kind, Spec, Whole, fold, setting
 from slimgrad.errors import ConfigError
 from slimgrad.kernels.operands import Vector
-from slimgrad.methods import METHODS
 from slimgrad.methods.opaque import Opaque
-from slimgrad.settings import Between, Choice, Flag, Kind, Spec, Whole, fold, setting
+from slimgrad.methods.registry import METHODS
 
 _KINDS: dict[type, Kind] = {bool: Flag(), int: Whole(-(10**9)), float: Between(-1e37, 1e37)}
 _TAKEN = {fold(key) for key in (*Spec.__dataclass_fields__, "residual", "weights")}

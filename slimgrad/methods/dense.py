@@ -4,10 +4,18 @@ from dataclasses import dataclass
 
 import torch
 
-from slimgrad.methods.method import Method, Talk
-from slimgrad.methods.patterns import dense_mean, shards
-from slimgrad.settings import Choice, Spec, setting
-from slimgrad.turn import Commit, Turn
+from slimgrad import kernels
+from slimgrad.config.settings import Choice, Spec, setting
+from slimgrad.layout.state import (
+    NoState,
+)
+from slimgrad.methods.method import (
+    Linear,
+)
+from slimgrad.work.gradient import GradientWork
+from slimgrad.work.patterns import dense_mean, round_trip, shards
+from slimgrad.work.pipeline import Collectives
+from slimgrad.work.work import Commit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,14 +24,14 @@ class DenseSpec(Spec):
     values: str = setting("fp32", Choice("fp32"))
 
 
-class Dense(Method[Spec]):
+class Dense(Linear[Spec, NoState]):
     """``gradient = mean(g)``, in fp32. Warm-up steps and excluded parameters use it too."""
 
     spec_type = DenseSpec
-    linear = True
+    state_type = NoState
 
-    def reduce(self, turn: Turn) -> Talk[Commit]:
-        return dense_mean(turn, turn.gradient.joined())
+    def reduce(self, work: GradientWork, state: NoState) -> Collectives[Commit]:
+        return _averaged(work, work.gradient.joined())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +40,7 @@ class HalfSpec(Spec):
     values: str = setting("fp16", Choice("fp16"))
 
 
-class Half(Method[HalfSpec]):
+class Half(Linear[HalfSpec, NoState]):
     """``gradient = fp16(mean(fp16(g)))``.
 
     It moves the bytes of an fp16 ring, but each rank sums its shard in fp32, so the sum of
@@ -40,22 +48,27 @@ class Half(Method[HalfSpec]):
     """
 
     spec_type = HalfSpec
-    linear = True
+    state_type = NoState
 
-    def reduce(self, turn: Turn) -> Talk[Commit]:
-        transport = turn.transport
-        halves = torch.cat([part.half() for part in turn.gradient.parts])
-        if turn.bucket.owner is not None:
-            return (yield from dense_mean(turn, halves))
-        sizes = [2 * shard.size for shard in shards(turn, turn.gradient)]
-        own = [sizes[transport.rank]] * transport.size
-        up = halves.view(torch.uint8).split(sizes)
-        received = yield transport.all_to_all(f"{turn.name}.up", up, own)
-        total = turn.scratch.take(own[0] // 2, halves.device).zero_()
-        for message in received:
-            total += message.view(torch.float16)
-        reply = total.div_(transport.size).half().view(torch.uint8)
-        replies = yield transport.all_gather(f"{turn.name}.down", reply, sizes)
-        result = torch.cat(replies, out=halves.view(torch.uint8)).view(torch.float16)
-        turn.watch(result)
+    def reduce(self, work: GradientWork, state: NoState) -> Collectives[Commit]:
+        halves = torch.cat([part.half() for part in work.gradient.parts])
+        if work.bucket.owner is not None:
+            return (yield from _averaged(work, halves))
+        ranks, sizes = work.transport.size, [2 * shard.size for shard in shards(work, work.shape)]
+
+        def reply(received: torch.Tensor) -> torch.Tensor:
+            total = work.scratch.take(sizes[work.transport.rank] // 2, halves.device).zero_()
+            for message in received.view(torch.float16).view(ranks, len(total)):
+                total += message
+            return total.div_(ranks).half().view(torch.uint8)
+
+        replies = yield from round_trip(work, halves.view(torch.uint8), sizes, reply)
+        result = replies.view(torch.float16)
+        work.watch(result)
         return lambda gradient: gradient.copy_(result)
+
+
+def _averaged(work: GradientWork, flat: torch.Tensor) -> Collectives[Commit]:
+    result = yield from dense_mean(work, flat)
+    # A rank that does not own the bucket has no result.
+    return lambda gradient: kernels.assign(gradient, result) if result.terms else None

@@ -5,12 +5,19 @@ from dataclasses import dataclass
 import torch
 
 from slimgrad import kernels
+from slimgrad.config.settings import Whole, setting
 from slimgrad.kernels.operands import Vector
+from slimgrad.layout.state import (
+    ServerResidual,
+)
 from slimgrad.methods.codec_choice import CodecSpec
-from slimgrad.methods.method import Method, Talk
-from slimgrad.methods.patterns import dense_mean, serve_with_feedback, shards
-from slimgrad.settings import Whole, setting
-from slimgrad.turn import Commit, Turn
+from slimgrad.methods.method import (
+    Averaging,
+)
+from slimgrad.work.gradient import GradientWork
+from slimgrad.work.patterns import dense_mean, serve_with_feedback, shards
+from slimgrad.work.pipeline import Collectives
+from slimgrad.work.work import Commit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +27,12 @@ class LIECSpec(CodecSpec):
     period: int = setting(32, Whole(1))
 
 
-class LIEC(Method[LIECSpec]):
+@dataclass(frozen=True)
+class LIECState:
+    server_residual: ServerResidual
+
+
+class LIEC(Averaging[LIECSpec, LIECState]):
     """Cheng et al., on Local Immediate Error Compensated SGD::
 
         worker:  p_i = C(g)
@@ -32,8 +44,7 @@ class LIEC(Method[LIECSpec]):
     """
 
     spec_type = LIECSpec
-    served_state = ("server_residual",)
-    splits_replicas = True
+    state_type = LIECState
 
     def __init__(self, spec: LIECSpec, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(spec, optimizer)
@@ -43,32 +54,31 @@ class LIEC(Method[LIECSpec]):
     def begin_step(self, step: int) -> None:
         self._dense_round = (step + 1) % self.spec.period == 0
 
-    def reduce(self, turn: Turn) -> Talk[Commit]:
-        return self._dense(turn) if self._dense_round else self._compressed(turn)
+    def reduce(self, work: GradientWork, state: LIECState) -> Collectives[Commit]:
+        return (self._dense if self._dense_round else self._compressed)(work, state.server_residual)
 
     def wants_average(self) -> bool:
         return self._dense_round
 
-    def _compressed(self, turn: Turn) -> Talk[Commit]:
-        sent = [self._codec.encode(g) for g in shards(turn, turn.gradient)]
-        error = turn.state("server_residual")
-        replies, commit_server = yield from serve_with_feedback(turn, self._codec, sent, error)
+    def _compressed(self, work: GradientWork, error: Vector) -> Collectives[Commit]:
+        sent = [self._codec.encode(g) for g in shards(work, work.gradient)]
+        replies, commit_server = yield from serve_with_feedback(work, self._codec, sent, error)
 
         def commit(gradient: Vector) -> None:
             commit_server(gradient)
-            for g, own, reply in zip(shards(turn, gradient), sent, replies, strict=True):
+            for g, own, reply in zip(shards(work, gradient), sent, replies, strict=True):
                 kernels.assign(g, g - own.decoded + reply)
 
         return commit
 
-    def _dense(self, turn: Turn) -> Talk[Commit]:
-        error, flat = turn.state("server_residual"), turn.gradient.joined()
-        served = shards(turn, turn.bucket.cut(flat))[turn.transport.rank]
-        kernels.assign(served, served + error * turn.transport.size)
-        commit_mean = yield from dense_mean(turn, flat)
+    def _dense(self, work: GradientWork, error: Vector) -> Collectives[Commit]:
+        flat = work.gradient.joined()
+        served = shards(work, work.bucket.cut(flat))[work.transport.rank]
+        kernels.assign(served, served + error * work.transport.size)
+        total = yield from dense_mean(work, flat)
 
         def commit(gradient: Vector) -> None:
-            commit_mean(gradient)
+            kernels.assign(gradient, total)
             for part in error.parts:
                 part.zero_()
 

@@ -1,70 +1,135 @@
-"""What a method is."""
+"""The two kinds of method.
 
-from collections.abc import Generator
+A method is its equations and the type of its state. Warm-up, exclusion, the guard against inf and
+NaN, byte counts and checkpoints are written once, outside it.
+"""
+
+from collections.abc import Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
-from slimgrad.settings import Spec
-from slimgrad.transport import Pending
-from slimgrad.turn import Commit, Turn
+from slimgrad.comm.transport import Pending, Transport
+from slimgrad.config.settings import Spec
+from slimgrad.errors import ConfigError
+from slimgrad.layout.buckets import Parameter
+from slimgrad.layout.state import Roles, roles_of
+from slimgrad.work.gradient import GradientWork
+from slimgrad.work.pipeline import Collectives
+from slimgrad.work.update import UpdateWork
+from slimgrad.work.work import Commit
 
 S = TypeVar("S", bound=Spec)
-T = TypeVar("T")
-
-# Yields each collective that it starts, and is resumed with the result.
-Talk = Generator[Pending[Any], Any, T]
+State = TypeVar("State")
 
 
-class Method(Generic[S]):
-    """The equations of one method, and the names of its state.
-
-    Warm-up, exclusion, the non-finite guard, byte counts and checkpoints are the reducer's.
-    """
-
+class Method(Generic[S, State]):
     spec_type: ClassVar[type[Spec]]
-    state: tuple[str, ...] = ()  # An fp32 number for each entry of a parameter.
-    served_state: tuple[str, ...] = ()  # The same, on the rank that serves the entry.
-    common_state: tuple[str, ...] = ()  # Fields of `state` that are the same on every rank.
-    private_state: tuple[str, ...] = ()  # Those that start afresh if the number of ranks changes.
-    scratch_state: tuple[str, ...] = ()  # Those that mean nothing between steps, and are not saved.
-    linear: ClassVar[bool] = False  # Whether a loss scale can simply pass through it.
-    absorbs: ClassVar[bool] = False  # Whether its first act is ``residual += gradient``.
-    once_a_step: ClassVar[bool] = False  # Whether it assumes one reduction for each update.
-    splits_replicas: ClassVar[bool] = False  # Whether ranks are handed different gradients.
-    local: ClassVar[bool] = False  # Whether it is a `Local`, which exchanges after the step.
+    state_type: type[State]  # A dataclass of a bucket's Vectors. See `layout.state`.
 
     def __init__(self, spec: S, optimizer: torch.optim.Optimizer) -> None:
         self.spec = spec
         self.optimizer = optimizer  # The one that steps. Its param_groups may be replaced.
-        self.scalars: dict[str, float] = {}  # State that belongs to no parameter.
+        self.scalars: dict[str, float] = {}  # State that has no entry for each weight.
 
     @property
-    def is_stateful(self) -> bool:
-        return bool(self.state or self.served_state)
+    def roles(self) -> Roles:
+        return roles_of(self.state_type)
 
     @classmethod
-    def averages_replicas(cls) -> bool:
-        """Say whether a rank needs the others to see the weights that are to be evaluated."""
-        return cls.splits_replicas and not cls.local
+    def variant(cls, spec: S) -> "type[Method[Any, Any]]":
+        """Return the class that runs a spec, if the method's keys choose between several."""
+        return cls
 
     @classmethod
-    def without_replicas(cls, spec: S) -> str | None:
+    def why_not_sharded(cls, spec: S) -> str | None:
         """Say why the spec cannot work when each rank updates only its own part of the model."""
-        if cls.splits_replicas:
-            return f"{spec.method} needs a replica on each rank that may differ"
         return None
+
+    def check_parameters(self, trained: Sequence[Parameter]) -> None:
+        """Raise ConfigError if it cannot serve them."""
+
+    def check_second_reduction(self) -> None:
+        """Raise if it cannot follow two reductions before one step of the optimizer."""
 
     def begin_step(self, step: int) -> None:
         """Prepare for a step, counted from 0 after the warm-up. It may never be committed."""
 
-    def reduce(self, turn: Turn) -> Talk[Commit]:
+    def pool_scalars(self, first: dict[str, float]) -> dict[str, float]:
+        """Return those of rank 0's scalars with which a new set of ranks starts."""
+        return first
+
+
+class GradientMethod(Method[S, State]):
+    """It replaces the gradient by a reduction, before the optimizer's step."""
+
+    def reduce(self, work: GradientWork, state: State) -> Collectives[Commit]:
         """Exchange one bucket, and return what to do if the whole step proves finite."""
         raise NotImplementedError
 
     def end_step(self) -> None:
         """Update `scalars`, once every bucket is committed."""
 
+
+class Local(Method[S, State]):
+    """A method of either kind under which each rank's optimizer sees a gradient of its own."""
+
+    def __init__(self, spec: S, optimizer: torch.optim.Optimizer) -> None:
+        super().__init__(spec, optimizer)
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise ConfigError(
+                f"under {spec.method} each rank has its own gradient, so LBFGS would evaluate its "
+                "closure a different number of times on each. Use another optimizer."
+            )
+
+    @classmethod
+    def why_not_sharded(cls, spec: S) -> str | None:
+        return f"{spec.method} needs a replica on each rank that may differ"
+
+    def check_parameters(self, trained: Sequence[Parameter]) -> None:
+        require_one_optimizer(self.spec, trained)
+
+
+class UpdateMethod(Local[S, State]):
+    """The optimizer steps on the rank's own gradient, and ranks then exchange their updates."""
+
+    def prepare(self, work: UpdateWork, state: State) -> None:
+        """Make a bucket ready for the optimizer's step."""
+        raise NotImplementedError
+
+    def exchange(self, work: UpdateWork, state: State) -> Collectives[None]:
+        """Exchange a bucket's update, and write its new weights. It may be a dense bucket."""
+        raise NotImplementedError
+
+    def revert(self, work: UpdateWork, state: State) -> None:
+        """With no other rank, bring back the shared weights. The update so far stays unsent."""
+        raise NotImplementedError
+
+    def calibrate(self, transport: Transport, trained: Sequence[Parameter]) -> Pending[None]:
+        """Start what ranks tell each other beside the buckets. It is awaited after them."""
+        return lambda: None
+
+
+class Linear(GradientMethod[S, State]):
+    """It commutes with scaling, so it is given gradients with their loss scale on."""
+
+
+class Averaging(Local[S, State], GradientMethod[S, State]):
+    """Replicas drift apart, and the model to evaluate is their mean."""
+
     def wants_average(self) -> bool:
-        """Say whether the ranks' weights are to be averaged after this step of the optimizer."""
-        return False
+        """Say whether the weights are to be averaged after this step of the optimizer."""
+        raise NotImplementedError
+
+
+class ErrorFeedback(GradientMethod[S, State]):
+    """It begins with ``residual += gradient``, so a gradient can be added early and freed."""
+
+
+def require_one_optimizer(spec: Spec, trained: Sequence[Parameter]) -> None:
+    for parameter in trained:
+        if parameter.group is None:
+            raise ConfigError(
+                f"{spec.method} follows one optimizer, and this one lacks '{parameter.name}'. "
+                "Give it every trained parameter, or use topk."
+            )

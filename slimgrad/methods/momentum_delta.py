@@ -1,5 +1,6 @@
 """Momentum-delta coding: only the part of the momentum that was not predicted travels."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,13 +8,25 @@ import torch
 
 from slimgrad import kernels
 from slimgrad.codecs.corrected import Corrected, CorrectedCodec
+from slimgrad.config.settings import Choice, Flag, setting
 from slimgrad.errors import ConfigError
 from slimgrad.kernels.operands import Operand, Sparse, Vector, mean
+from slimgrad.layout.buckets import Parameter
+from slimgrad.layout.state import (
+    Averaged,
+    Common,
+    Private,
+    Residual,
+)
 from slimgrad.methods.codec_choice import CodecSpec
-from slimgrad.methods.method import Method, Talk
-from slimgrad.methods.patterns import error_feedback, share
-from slimgrad.settings import Choice, Flag, setting
-from slimgrad.turn import Commit, Turn
+from slimgrad.methods.method import (
+    GradientMethod,
+    require_one_optimizer,
+)
+from slimgrad.work.gradient import GradientWork
+from slimgrad.work.patterns import error_feedback, share
+from slimgrad.work.pipeline import Collectives
+from slimgrad.work.work import Commit
 
 _CLOCK = 1 << 24  # Step numbers wrap here, where fp32 stops counting exactly.
 
@@ -44,7 +57,35 @@ class MomentumDeltaSpec(CodecSpec):
         raise ConfigError(f"momentum_delta: {problem}")
 
 
-class MomentumDelta(Method[MomentumDeltaSpec]):
+@dataclass(frozen=True)
+class WithoutFeedback:
+    momentum: Averaged
+    carry: Common
+
+
+@dataclass(frozen=True)
+class WithFeedback(WithoutFeedback):
+    residual: Residual
+
+
+@dataclass(frozen=True)
+class LinearState:
+    miss: Residual  # Of the prediction: d.
+
+
+@dataclass(frozen=True)
+class EstKState:
+    unpredicted: Averaged
+    carry: Common
+    residual: Residual
+    estimate: Private
+    sent_at: Private
+
+
+State = WithoutFeedback | LinearState | EstKState
+
+
+class MomentumDelta(GradientMethod[MomentumDeltaSpec, State]):
     """Adikari and Draper, "Compressing gradients by exploiting temporal correlation in
     momentum-SGD" (2021), with the momentum m in torch's scaling and the prediction q::
 
@@ -59,9 +100,6 @@ class MomentumDelta(Method[MomentumDeltaSpec]):
     """
 
     spec_type = MomentumDeltaSpec
-    common_state = ("carry",)
-    private_state = ("estimate", "sent_at")
-    once_a_step = True
 
     def __init__(self, spec: MomentumDeltaSpec, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(spec, optimizer)
@@ -73,12 +111,21 @@ class MomentumDelta(Method[MomentumDeltaSpec]):
                 f"optimizer is {found}. Use {'topk' if is_sgd else 'auto'} instead."
             )
         self._codec = spec.make_codec()
-        residual = ("residual",) if spec.error_feedback else ()
-        self.state = {
-            "none": ("momentum", "carry", *residual),
-            "linear": ("miss",),
-            "estk": ("unpredicted", "carry", "residual", "estimate", "sent_at"),
-        }[spec.predictor]
+        states: dict[str, type[State]] = {
+            "none": WithFeedback if spec.error_feedback else WithoutFeedback,
+            "linear": LinearState,
+            "estk": EstKState,
+        }
+        self.state_type = states[spec.predictor]
+
+    def check_parameters(self, trained: Sequence[Parameter]) -> None:
+        require_one_optimizer(self.spec, trained)
+
+    def check_second_reduction(self) -> None:
+        raise RuntimeError(
+            "gradients were reduced twice in one step, which momentum_delta cannot follow. Add the "
+            "losses and call backward once, accumulate (with DDP, under no_sync()), or use topk."
+        )
 
     def begin_step(self, step: int) -> None:
         groups = self.optimizer.param_groups
@@ -95,20 +142,22 @@ class MomentumDelta(Method[MomentumDeltaSpec]):
     def end_step(self) -> None:
         self.scalars.update({key: rate for key, rate in self._rates.items() if rate})
 
-    def reduce(self, turn: Turn) -> Talk[Commit]:
-        groups = [piece.parameter.group for piece in turn.bucket.pieces]
+    def reduce(self, work: GradientWork, state: State) -> Collectives[Commit]:
+        groups = np.array([piece.parameter.group for piece in work.bucket.pieces])
         beta, ratio = self._betas[groups], self._ratios[groups]
-        if self.spec.predictor == "estk":
-            return self._estk(turn, beta, ratio)
-        if self.spec.predictor == "linear":  # Then d is a residual that decays by beta.
-            return error_feedback(turn, self._codec, "miss", beta)
-        return self._plain(turn, beta, ratio)
+        if isinstance(state, EstKState):
+            return self._estk(work, state, beta, ratio)
+        if isinstance(state, LinearState):  # Then d is a residual that decays by beta.
+            return error_feedback(work, self._codec, state.miss, beta)
+        return self._plain(work, state, beta, ratio)
 
-    def _plain(self, turn: Turn, beta: np.ndarray, ratio: np.ndarray) -> Talk[Commit]:
-        momentum, carry = turn.state("momentum"), turn.state("carry")
-        residual = turn.state("residual") if self.spec.error_feedback else None
-        sent = self._codec.encode(turn.accumulate(momentum, beta, residual and residual * ratio))
-        received = yield from share(turn, self._codec, sent)
+    def _plain(
+        self, work: GradientWork, state: WithoutFeedback, beta: np.ndarray, ratio: np.ndarray
+    ) -> Collectives[Commit]:
+        momentum, carry = state.momentum, state.carry
+        residual = state.residual if isinstance(state, WithFeedback) else None
+        sent = self._codec.encode(work.accumulate(momentum, beta, residual and residual * ratio))
+        received = yield from share(work, self._codec, sent)
 
         def commit(gradient: Vector) -> None:
             if residual:
@@ -118,13 +167,15 @@ class MomentumDelta(Method[MomentumDeltaSpec]):
 
         return commit
 
-    def _estk(self, turn: Turn, beta: np.ndarray, ratio: np.ndarray) -> Talk[Commit]:
-        unpredicted, carry, residual, estimate, sent_at = map(turn.state, self.state)
+    def _estk(
+        self, work: GradientWork, state: EstKState, beta: np.ndarray, ratio: np.ndarray
+    ) -> Collectives[Commit]:
+        unpredicted, carry, residual = state.unpredicted, state.carry, state.residual
         codec = CorrectedCodec(self.spec.density, self.spec.values)
-        predictor = _EstK(estimate, sent_at, beta, self._step + 1)
-        first = codec.encode(turn.accumulate(unpredicted, beta, residual * ratio))
+        predictor = _EstK(state.estimate, state.sent_at, beta, self._step + 1)
+        first = codec.encode(work.accumulate(unpredicted, beta, residual * ratio))
         sent = codec.correct(first, predictor.correction)
-        received = yield from share(turn, codec, sent)
+        received = yield from share(work, codec, sent)
 
         def commit(gradient: Vector) -> None:
             own = _correction(sent.decoded)

@@ -8,9 +8,17 @@ from slimgrad import kernels
 from slimgrad.codecs import message as framing
 from slimgrad.codecs.message import Packet, all_finite
 from slimgrad.kernels.operands import Operand, Vector
-from slimgrad.methods.method import Method, S, Talk
-from slimgrad.methods.patterns import share
-from slimgrad.turn import Commit, Turn
+from slimgrad.layout.state import (
+    OneWay,
+)
+from slimgrad.methods.method import (
+    GradientMethod,
+    S,
+)
+from slimgrad.work.gradient import GradientWork
+from slimgrad.work.patterns import share
+from slimgrad.work.pipeline import Collectives
+from slimgrad.work.work import Commit
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,10 +33,10 @@ class Sealed(Operand):
         return [self.peak]
 
 
-class Opaque(Method[S]):
+class Opaque(GradientMethod[S, OneWay]):
     """``a = g + decay*e;  p = C(a);  e = a - p;  gradient = mean(p)``."""
 
-    state = ("residual",)
+    state_type = OneWay
     decay = 1.0
 
     def compress(self, a: Vector) -> tuple[torch.Tensor, torch.Tensor]:
@@ -38,22 +46,22 @@ class Opaque(Method[S]):
     def expand(self, data: torch.Tensor, shape: Vector) -> torch.Tensor:
         raise NotImplementedError
 
-    def reduce(self, turn: Turn) -> Talk[Commit]:
-        residual, shape = turn.state("residual"), turn.gradient
-        flat = turn.scratch.take(shape.size, shape.device, "sum")
-        kernels.assign(a := turn.bucket.cut(flat), turn.accumulate(residual, self.decay))
+    def reduce(self, work: GradientWork, state: OneWay) -> Collectives[Commit]:
+        residual, shape = state.residual, work.gradient
+        flat = work.scratch.take(shape.size, shape.device, "sum")
+        kernels.assign(a := work.bucket.cut(flat), work.accumulate(residual, self.decay))
         data, peak = flat.new_empty(0, dtype=torch.uint8), flat.new_full((1,), torch.nan)
         if all_finite(flat):
             data, p = self.compress(a)
             peak = torch.stack(p.aminmax()).abs().max().view(1)
-            turn.amend(residual, turn.bucket.cut(p))
+            work.amend(residual, work.bucket.cut(p))
         packet = Packet(framing.frame(len(data), [peak, data]), Sealed(peak, data))
-        received = yield from share(turn, _Envelope(), packet)
+        received = yield from share(work, _Envelope(), packet)
 
         def commit(gradient: Vector) -> None:
             for rank, sealed in enumerate(received):
                 assert isinstance(sealed, Sealed)
-                term = turn.bucket.cut(self.expand(sealed.data, shape)) * (1 / len(received))
+                term = work.bucket.cut(self.expand(sealed.data, shape)) * (1 / len(received))
                 kernels.assign(gradient, gradient + term if rank else term)
 
         return commit

@@ -8,11 +8,19 @@ import torch
 from slimgrad import kernels
 from slimgrad.codecs.message import Packet
 from slimgrad.codecs.sign import SignCodec
+from slimgrad.config.settings import Choice, Fraction, Spec, setting
 from slimgrad.kernels.operands import Operand, Signs, Vector, mean
-from slimgrad.methods.method import Method, Talk
-from slimgrad.methods.patterns import recode, serve, shards, share
-from slimgrad.settings import Choice, Fraction, Spec, setting
-from slimgrad.turn import Commit, Turn
+from slimgrad.layout.state import (
+    Averaged,
+    NoState,
+)
+from slimgrad.methods.method import (
+    GradientMethod,
+)
+from slimgrad.work.gradient import GradientWork
+from slimgrad.work.patterns import recode, serve, shards, share
+from slimgrad.work.pipeline import Collectives
+from slimgrad.work.work import Commit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +37,12 @@ class _Votes(SignCodec):
         return super().pack(replace(exact, scales=(exact.scales * 0).add_(1)), shape)
 
 
-class SignSGD(Method[SignSGDSpec]):
+@dataclass(frozen=True)
+class Momentum:
+    momentum: Averaged
+
+
+class SignSGD(GradientMethod[SignSGDSpec, Momentum | NoState]):
     """Bernstein et al., "signSGD with Majority Vote is Communication Efficient and Fault
     Tolerant" (2019)::
 
@@ -43,33 +56,33 @@ class SignSGD(Method[SignSGDSpec]):
 
     def __init__(self, spec: SignSGDSpec, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(spec, optimizer)
-        self.state = ("momentum",) if spec.beta else ()
+        self.state_type = Momentum if spec.beta else NoState
         self._codec = _Votes(4096, spec.values)
 
     def begin_step(self, step: int) -> None:
         self._flip = -1.0 if step % 2 else 1.0
 
-    def reduce(self, turn: Turn) -> Talk[Commit]:
-        momentum, owner = turn.state("momentum") if self.state else None, turn.bucket.owner
+    def reduce(self, work: GradientWork, state: Momentum | NoState) -> Collectives[Commit]:
+        momentum, owner = state.momentum if isinstance(state, Momentum) else None, work.bucket.owner
 
         def cut(vector: Vector) -> list[Vector]:
-            return shards(turn, vector) if owner is None else [vector]
+            return shards(work, vector) if owner is None else [vector]
 
         def vote(g: Vector, m: Vector) -> Packet:
             # The last term clears the sign bit of a zero.
             return self._codec.encode((g + m * self.spec.beta + m * -0.0) * self._flip)
 
         def count(received: Sequence[Operand]) -> Operand:
-            return mean(received) * len(received) + received[turn.transport.rank] * 0.5
+            return mean(received) * len(received) + received[work.transport.rank] * 0.5
 
-        votes = list(map(vote, cut(turn.gradient), cut(momentum or turn.gradient)))
+        votes = list(map(vote, cut(work.gradient), cut(momentum or work.gradient)))
         if owner is None:
-            _, results = yield from serve(turn, self._codec, votes, count)
+            _, results = yield from serve(work, self._codec, votes, count)
         else:
-            received = yield from share(turn, self._codec, votes[0])
+            received = yield from share(work, self._codec, votes[0])
             results = []
             if received:
-                results.append(recode(turn, self._codec, count(received), turn.gradient).decoded)
+                results.append(recode(work, self._codec, count(received), work.gradient).decoded)
 
         def commit(gradient: Vector) -> None:
             if momentum:

@@ -8,12 +8,19 @@ import torch
 from slimgrad import kernels
 from slimgrad.codecs.message import Packet, all_finite
 from slimgrad.codecs.sparse import SparseCodec, share_of
+from slimgrad.config.settings import Positive, Share, Spec, setting
 from slimgrad.errors import ConfigError
 from slimgrad.kernels.operands import Operand, Sparse, shape_of
-from slimgrad.methods.method import Method, Talk
-from slimgrad.methods.patterns import error_feedback
-from slimgrad.settings import Positive, Share, Spec, setting
-from slimgrad.turn import Commit, Turn
+from slimgrad.layout.state import (
+    OneWay,
+)
+from slimgrad.methods.method import (
+    ErrorFeedback,
+)
+from slimgrad.work.gradient import GradientWork
+from slimgrad.work.patterns import error_feedback
+from slimgrad.work.pipeline import Collectives
+from slimgrad.work.work import Commit
 
 _GAIN = 0.02  # Of log(threshold), for one step's budget overspent.
 _PAYBACK = 200  # Steps over which an earlier excess is made up.
@@ -59,7 +66,7 @@ class _StepCodec(SparseCodec):
         return self.pack(picked, shape)
 
 
-class Threshold(Method[ThresholdSpec]):
+class Threshold(ErrorFeedback[ThresholdSpec, OneWay]):
     """Sahu et al., "Rethinking gradient sparsification as total error minimization" (2021)::
 
         a = g + e;   p = a where |a| >= threshold;   e = a - p;   gradient = mean(p)
@@ -69,16 +76,15 @@ class Threshold(Method[ThresholdSpec]):
     """
 
     spec_type = ThresholdSpec
-    state = ("residual",)
-    absorbs = True
+    state_type = OneWay
 
     def begin_step(self, step: int) -> None:
         if self.scalars.get("density", self.spec.density) != self.spec.density:
             self.scalars = {}  # They were saved by a run with another density.
         self._codec = _StepCodec(self.spec, self.spec.threshold or self.scalars.get("threshold"))
 
-    def reduce(self, turn: Turn) -> Talk[Commit]:
-        return error_feedback(turn, self._codec)
+    def reduce(self, work: GradientWork, state: OneWay) -> Collectives[Commit]:
+        return error_feedback(work, self._codec, state.residual)
 
     def end_step(self) -> None:
         codec = self._codec

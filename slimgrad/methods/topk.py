@@ -7,11 +7,19 @@ import torch
 from slimgrad import kernels
 from slimgrad.codecs.message import Codec
 from slimgrad.codecs.sparse import TopKCodec
+from slimgrad.config.settings import Flag, Share, Spec, setting
 from slimgrad.kernels.operands import Vector
-from slimgrad.methods.method import Method, Talk
-from slimgrad.methods.patterns import error_feedback, serve_with_feedback, shards
-from slimgrad.settings import Flag, Share, Spec, setting
-from slimgrad.turn import Commit, Turn
+from slimgrad.layout.state import (
+    OneWay,
+    TwoWay,
+)
+from slimgrad.methods.method import (
+    ErrorFeedback,
+)
+from slimgrad.work.gradient import GradientWork
+from slimgrad.work.patterns import error_feedback, serve_with_feedback, shards
+from slimgrad.work.pipeline import Collectives
+from slimgrad.work.work import Commit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +29,7 @@ class TopKSpec(Spec):
     two_way: bool = setting(False, Flag())
 
 
-class TopK(Method[TopKSpec]):
+class TopK(ErrorFeedback[TopKSpec, OneWay]):
     """Stich, Cordonnier and Jaggi, "Sparsified SGD with Memory" (2018)::
 
         a = g + e;   p = C(a);   e = a - p;   gradient = mean(p)
@@ -31,36 +39,36 @@ class TopK(Method[TopKSpec]):
     """
 
     spec_type = TopKSpec
-    state = ("residual",)
-    absorbs = True
 
     def __init__(self, spec: TopKSpec, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(spec, optimizer)
-        self.served_state = ("server_residual",) if spec.two_way else ()
+        self.state_type = TwoWay if spec.two_way else OneWay
         self._codec = TopKCodec(spec.density, spec.values)
 
     @classmethod
-    def without_replicas(cls, spec: TopKSpec) -> str | None:
+    def why_not_sharded(cls, spec: TopKSpec) -> str | None:
         if spec.two_way:
             return "two_way compresses the mean on its way back, and there is none"
         return None
 
-    def reduce(self, turn: Turn) -> Talk[Commit]:
-        return (_two_way if self.spec.two_way else error_feedback)(turn, self._codec)
+    def reduce(self, work: GradientWork, state: OneWay) -> Collectives[Commit]:
+        if isinstance(state, TwoWay):
+            return _two_way(work, self._codec, state)
+        return error_feedback(work, self._codec, state.residual)
 
 
-def _two_way(turn: Turn, codec: Codec) -> Talk[Commit]:
-    residuals = shards(turn, turn.state("residual"))
+def _two_way(work: GradientWork, codec: Codec, state: TwoWay) -> Collectives[Commit]:
+    residuals = shards(work, state.residual)
     sent = [
-        codec.encode(g + e) for g, e in zip(shards(turn, turn.gradient), residuals, strict=True)
+        codec.encode(g + e) for g, e in zip(shards(work, work.gradient), residuals, strict=True)
     ]
     replies, commit_server = yield from serve_with_feedback(
-        turn, codec, sent, turn.state("server_residual")
+        work, codec, sent, state.server_residual
     )
 
     def commit(gradient: Vector) -> None:
         commit_server(gradient)
-        for g, e, own, reply in zip(shards(turn, gradient), residuals, sent, replies, strict=True):
+        for g, e, own, reply in zip(shards(work, gradient), residuals, sent, replies, strict=True):
             kernels.assign(e, g + e - own.decoded)
             kernels.assign(g, reply)
 

@@ -8,15 +8,16 @@ from collections.abc import Callable
 import torch
 
 from slimgrad.errors import ConfigError
+from slimgrad.methods.registry import parse_spec
 from slimgrad.plan import prediction
 from slimgrad.plan.prediction import Setting, break_even, step_time
-from slimgrad.reducer import MOST_RANKS
-from slimgrad.spec import parse_spec
+from slimgrad.synchronizer import MOST_RANKS
 
 _SPECS = [
     "topk:density=0.01",
     "topk:density=0.001",
     "topk:density=0.01,two_way=true",
+    "drift:lead=0",
     "drift",
     "threshold",
     "liec",

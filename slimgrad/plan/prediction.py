@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import torch
 
+from slimgrad.config.settings import Spec
+from slimgrad.diagnostics.meter import ring_bytes
 from slimgrad.kernels.operands import ceil_div
-from slimgrad.meter import ring_bytes
+from slimgrad.methods.method import UpdateMethod
 from slimgrad.plan.timing import Echo, Rank, seconds
-from slimgrad.settings import Spec
 
 _PAYLOAD = 1448 / 1514  # Of an Ethernet frame, under TCP.
 _BACKWARD = 2 / 3  # Of a step's computing.
@@ -41,7 +42,7 @@ def compressed(spec: Spec, parameters: int, ranks: int, device: str) -> Cost:
     echo = Echo(ranks)
     rank, generator = Rank(spec, echo, [size], device), torch.Generator(device)
     gradient = torch.randn(size, generator=generator.manual_seed(0), device=device)
-    counts, method = rank.reducer.meter.counts, rank.reducer.method
+    counts, method = rank.synchronizer.meter.counts, rank.synchronizer.method
 
     def measure(step: int) -> tuple[float, float]:
         counts.update(steps=spec.warmup_steps + step, bytes_sent=0)
@@ -56,8 +57,9 @@ def compressed(spec: Spec, parameters: int, ranks: int, device: str) -> Cost:
         more_work, more_sent = measure(period - 1)
         work, sent = work + (more_work - work) / period, usual + (more_sent - usual) / period
     buckets, rounds = ceil_div(parameters, spec.bucket_size), 2 if echo.served else 1
-    early = 0.0 if method.local else min(usual / sent / rounds, 1.0)
-    return Cost(work, sent, early, buckets, (rounds + method.local) * buckets * (ranks - 1))
+    late = isinstance(method, UpdateMethod)  # Then one more collective asks if all is finite.
+    early = 0.0 if late else min(usual / sent / rounds, 1.0)
+    return Cost(work, sent, early, buckets, (rounds * buckets + late) * (ranks - 1))
 
 
 class Setting(NamedTuple):

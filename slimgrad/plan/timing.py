@@ -1,4 +1,4 @@
-"""Timing one rank of the reducer, with the network taken out."""
+"""Timing one rank of a synchronizer, with the network taken out."""
 
 import time
 from collections import defaultdict, deque
@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from slimgrad.buckets import Parameter
-from slimgrad.reducer import Reducer
-from slimgrad.spec import SpecLike, parse_spec
-from slimgrad.transport import Pending, Transport
+from slimgrad.comm.transport import Pending, Transport
+from slimgrad.config.parsing import SpecLike
+from slimgrad.layout.buckets import Parameter
+from slimgrad.methods.method import Local, UpdateMethod
+from slimgrad.methods.registry import parse_spec
+from slimgrad.synchronizer import Synchronizer
 
 
 class Echo:
@@ -20,56 +22,76 @@ class Echo:
     def __init__(self, size: int) -> None:
         self.size = size
         self.served = False  # Whether a method has used the sharded server.
-        self._sent: dict[str, deque] = defaultdict(lambda: deque(maxlen=size))
+        self._sent: dict[str, deque[torch.Tensor]] = defaultdict(lambda: deque(maxlen=size))
+        self._to_others: dict[str, torch.Tensor] = {}
 
     def all_reduce(self, name: str, tensor: torch.Tensor) -> Pending[torch.Tensor]:
         return lambda: tensor
 
     def all_gather(
-        self, name: str, message: torch.Tensor, sizes: Sequence[int] | None
-    ) -> Pending[list[torch.Tensor]]:
+        self, name: str, message: torch.Tensor, sizes: Sequence[int]
+    ) -> Pending[torch.Tensor]:
         if name.endswith(".down"):
-            return lambda: [message, *self._sent[name.replace("down", "up")][0][1:]]
-        if not name.endswith(".share"):
-            return lambda: [message] * self.size
-        self._sent[name].appendleft(message)
-        return lambda: (list(self._sent[name]) * self.size)[: self.size]
+            return lambda: torch.cat([message, self._to_others[name.replace("down", "up")]])
+        if name.endswith(".share"):
+            return lambda: torch.cat(self._recent(f"{name}.{len(message)}", message))
+        return lambda: message.repeat(self.size)
+
+    def all_gather_ragged(self, name: str, message: torch.Tensor) -> Pending[list[torch.Tensor]]:
+        if name.endswith(".share"):
+            return lambda: self._recent(name, message)
+        return lambda: [message] * self.size
 
     def all_to_all(
-        self, name: str, messages: Sequence[torch.Tensor], sizes: Sequence[int]
-    ) -> Pending[list[torch.Tensor]]:
-        self.served = True
-        self._sent[name].appendleft(messages)
-        return lambda: ([sent[0] for sent in self._sent[name]] * self.size)[: self.size]
+        self, name: str, messages: torch.Tensor, sent: Sequence[int], received: Sequence[int]
+    ) -> Pending[torch.Tensor]:
+        self.served, self._to_others[name] = True, messages[sent[0] :]
+        return lambda: torch.cat(self._recent(name, messages[: sent[0]]))
+
+    def _recent(self, name: str, message: torch.Tensor) -> list[torch.Tensor]:
+        self._sent[name].appendleft(message)
+        return (list(self._sent[name]) * self.size)[: self.size]
 
 
 class Rank:
-    """A reducer over tensors of the given sizes, whose gradients are ranges of `gradient`."""
+    """A synchronizer over tensors of the given sizes, whose gradients are ranges of `gradient`.
+
+    Its optimizer never steps. With `adam`, it holds a second moment for the method to read.
+    """
 
     def __init__(
-        self, spec: SpecLike, transport: Transport, sizes: list[int], device: str = "cpu"
+        self,
+        spec: SpecLike,
+        transport: Transport,
+        sizes: list[int],
+        device: str = "cpu",
+        adam: bool = False,
     ) -> None:
-        self.gradient, spec = torch.zeros(sum(sizes), device=device), parse_spec(spec)
+        self.gradient = torch.zeros(sum(sizes), device=device)
         self._named = [(str(i), part) for i, part in enumerate(self.gradient.split(sizes))]
-        optimizer = torch.optim.SGD([self.gradient], lr=0.1, momentum=0.9)
         # Only some methods touch the weights. Until then they take no memory.
         self._weights = torch.empty_like(self.gradient)
-        parameters = [Parameter(str(i), part) for i, part in enumerate(self._weights.split(sizes))]
-        self.reducer = Reducer(spec, transport, optimizer, parameters)
-        if self.reducer.method.splits_replicas:
+        parts = self._weights.split(sizes)
+        optimizer = torch.optim.AdamW(parts) if adam else torch.optim.SGD(parts, 0.1, momentum=0.9)
+        for part in parts if adam else ():
+            optimizer.state[part]["exp_avg_sq"] = torch.ones_like(part)
+        parameters = [Parameter(str(i), part) for i, part in enumerate(parts)]
+        self.synchronizer = Synchronizer(parse_spec(spec), transport, optimizer, parameters)
+        if isinstance(self.synchronizer.method, Local):
             self._weights.zero_()
 
     def send(self) -> None:
         for name, part in reversed(self._named):
-            self.reducer.submit(name, part)
+            self.synchronizer.step.submit(name, part)
 
     def step(self, gradient: torch.Tensor) -> tuple[float, float]:
-        """Return the seconds until the last message is sent, and the seconds after that."""
+        """Return the seconds until the last gradient is handed over, and the seconds after that."""
         self.gradient.copy_(gradient)
-        sending, rest = seconds(self.send), seconds(self.reducer.finish)
-        if self.reducer.method.local:
+        step, driver = self.synchronizer.step, self.synchronizer.step.driver
+        sending, rest = seconds(self.send), seconds(step.finish) + seconds(driver.before_step)
+        if isinstance(driver.method, UpdateMethod):
             self._weights.sub_(self.gradient, alpha=0.1)
-        return sending, rest + seconds(self.reducer.after_step)
+        return sending, rest + seconds(step.after_update)
 
 
 def seconds(action: Callable[[], object]) -> float:

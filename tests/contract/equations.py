@@ -160,12 +160,19 @@ def co3(spec, n, cuts):
     return step
 
 
-def moved(spec, w, e, u, t):
+def moved(spec, w, e, s, u, t):
     """One step of drift or CSER, in place. `u` holds the steps that the ranks' optimizers took."""
 
     def send(x, density):
-        p = torch.stack([keep(own, largest(own, density), spec.values) for own in x])
-        w.sub_(mean(p))
+        if getattr(spec, "two_way", False):
+            p = torch.stack([by_shard(own, spec, [], len(x)) for own in x])
+            v = mean(p) + s
+            update = by_shard(v, spec, [], len(x))
+            s[:] = v - update
+        else:
+            p = torch.stack([keep(own, largest(own, density), spec.values) for own in x])
+            update = mean(p)
+        w.sub_(update)
         e.sub_(p)
 
     e += u
@@ -209,15 +216,17 @@ def simulate(spec, sizes, w, gradients, rates, beta, dtype=torch.float32):
     local = spec.method in ("drift", "cser")
     reduce = (lambda g, t: g) if local else globals()[spec.method](spec, n, cuts)
     weights, momenta, e = w.repeat(n, 1), *torch.zeros(2, n, len(w))
+    s = torch.zeros(len(w))
     for t, (g, rate) in enumerate(zip(gradients, rates, strict=True), -spec.warmup_steps):
         reduced = [mean(g)] * n if t < 0 else reduce(g, t)
         cap = spec.momentum if t >= 0 and isinstance(spec.momentum, float) else beta
-        gain = (1 - cap) / (1 - beta) if t > -spec.warmup_steps else 1  # SGD starts from g itself.
+        first = t == -spec.warmup_steps and cap  # SGD's buffer starts from g itself.
+        gain = 1 if first else (1 - cap) / (1 - beta)
         momenta = cap * momenta + gain * torch.stack(reduced).to(dtype).float()
         u = rate * momenta
         if local and t >= 0:
             w = weights[0].clone() if t == 0 else w
-            moved(spec, w, e, u, t)
+            moved(spec, w, e, s, u, t)
             weights = w - getattr(spec, "lead", 1) * e
         else:
             weights = weights - u

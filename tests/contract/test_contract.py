@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from slimgrad import ConfigError, parse_spec
-from slimgrad.methods import METHODS
+from slimgrad.methods.registry import METHODS
 from tests import launch
 from tests.contract import equations
 from tests.models import (
@@ -46,6 +46,10 @@ SPECS = [
     "topk:density=0.3,values=sign,momentum=0.5,warmup_steps=2",
     "drift:density=0.1,lead=0.25",
     "drift:density=0.05,lead=1,decay=0.9,values=fp32,momentum=keep,warmup_steps=2",
+    "drift:density=0.1,two_way=true,values=fp32",
+    "drift:lead=0",
+    "drift:lead=0,density=0.2,decay=1,values=fp32,momentum=0.5,warmup_steps=2",
+    "drift:lead=0,two_way=false,values=fp32",
     "cser:density=0.02,reset_density=0.1,period=3,values=fp32",
     "signsgd",
     "signsgd:beta=0",
@@ -62,6 +66,7 @@ LOSSLESS = [
     "momentum_delta:density=1,values=fp32,predictor=linear",
     "momentum_delta:density=1,values=fp32,predictor=estk",
     "drift:density=1,lead=0.5,values=fp32,momentum=keep,exclude=norm",
+    "drift:density=1,lead=0,decay=1,values=fp32,momentum=keep,exclude=norm",
     "cser:density=1,values=fp32,period=2,exclude=norm",
 ]
 # One of each kind of state, in several buckets, one of them smaller than the number of ranks.
@@ -79,6 +84,7 @@ STATEFUL = [
         "momentum_delta:codec=sign,predictor=none,",
         "momentum_delta:density=0.1,predictor=estk,",
         "drift:warmup_steps=1,exclude=p5,",
+        "drift:lead=0,warmup_steps=1,exclude=p5,",
         "cser:period=3,",
         "signsgd:",
         "co3:",
@@ -141,16 +147,42 @@ def lossless_equals_stock_sgd(spec, engine):
     )
 
 
+def put(model, vector):
+    parts = vector.split([p.numel() for p in model.parameters()][::-1])
+    for p, part in zip(model.parameters(), parts[::-1], strict=True):
+        p.data.copy_(part.view_as(p))
+
+
+def auto_with_adam_equals_its_equations_with_the_gain(values, engine):
+    """Rank r's loss counts 3**r times, so the gains are far from 1. They change at step 10."""
+    model, plain, n = Network(), Network(), engine.size
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, (0.9, 0.95), 1e-3, weight_decay=0.1)
+    wrapped = engine.wrap(f"auto:values={values}", model, optimizer)
+    spec = parse_spec(f"drift:lead=0,values={values}")
+    w, sizes = flat(model.parameters()), [p.numel() for p in model.parameters()][::-1]
+    (e, v), s, gain = torch.zeros(2, n, len(w)), torch.zeros(len(w)), torch.ones(n, len(w))
+    for step in range(13):
+        put(plain, w)
+        losses = (plain.loss(rank, step, weight=3**rank) for rank in range(n))
+        g = torch.stack([flat(torch.autograd.grad(x, list(plain.parameters()))) for x in losses])
+        v = 0.95 * v + 0.05 * g**2
+        u = 0.01 * (g / ((v / (1 - 0.95 ** (step + 1))).sqrt() + 1e-3) + 0.1 * (w - e / gain))
+        equations.moved(spec, w, e, s, gain * u, step)
+        if step % 10 == 0:
+            moments = torch.stack([part.mean(1) for part in v.split(sizes, 1)], 1)
+            gain = (moments / moments.mean(0)).sqrt().repeat_interleave(torch.tensor(sizes), 1)
+        wrapped.optimizer.zero_grad()
+        model.loss(engine.rank, step, weight=3**engine.rank).backward()
+        wrapped.step()
+    assert_replicas_identical(engine, model)
+    torch.testing.assert_close(flat(model.parameters()), w, rtol=0, atol=1e-5)
+
+
 def drift_takes_gradients_ahead_with_any_optimizer(kind, engine):
     """Here the gradient depends on the weights, and a rank evaluates on its own."""
 
     def optimizer_of(model):
         return getattr(torch.optim, kind)(model.parameters(), 0.01, weight_decay=0.1, eps=1e-3)
-
-    def put(model, vector):
-        parts = vector.split([p.numel() for p in model.parameters()][::-1])
-        for p, part in zip(model.parameters(), parts[::-1], strict=True):
-            p.data.copy_(part.view_as(p))
 
     text = "drift:density=0.1,values=fp32,momentum=keep"
     model, replicas = Network(), [Network() for _ in range(engine.size)]
@@ -169,7 +201,7 @@ def drift_takes_gradients_ahead_with_any_optimizer(kind, engine):
             put(replica, w - e[rank])
             optimizer.step()
             steps.append(w - e[rank] - flat(replica.parameters()))
-        equations.moved(spec, w, e, torch.stack(steps), step)
+        equations.moved(spec, w, e, None, torch.stack(steps), step)
         train(wrapped, model, engine.rank, [step])
         if (engine.rank, step) == (0, 3):
             seen, wanted = flat(model.eval().parameters()), w.clone()
@@ -222,6 +254,7 @@ def non_finite_step_leaves_no_trace(spec, engine):
                 model.backward(gradients)
                 wrapped.synchronize()
                 assert not flat(p.grad for p in model.parameters()).isfinite().any()
+                getattr(wrapped, "skip", lambda: None)()  # DeepSpeed skips by itself.
             train(wrapped, model, engine.rank, [step])
         wrapped.average_parameters()
         return {"weights": flat(model.parameters()), **without_bytes(wrapped.state_dict())}
@@ -271,7 +304,7 @@ def strided_and_narrow_gradients_give_the_same_result(spec, engine):
         model.p4.data = model.p4.data.bfloat16()
         wrapped = engine.wrap(spec, model, sgd(model))
         train(wrapped, model, engine.rank, range(5))
-        assert model.p0.grad.is_contiguous() != strided
+        assert model.p0.is_contiguous() != strided
         wrapped.average_parameters()
         return {"weights": flat(model.parameters()), **wrapped.state_dict()}
 
@@ -306,10 +339,10 @@ def ranks_that_differ_all_get_an_error(engine):
     odd = engine.rank == 1
     for spec, shapes, difference in [
         ("topk:density=0.02" if odd else "topk", [(9,)], "density=0.01.*rank 1 .*density=0.02"),
-        ("liec" if odd else "none", [(9,)], "spec none.*rank 1 has spec liec"),
+        ("liec" if odd else "none", [(9,)], "none.*rank 1 has (spec )?liec"),
         ("topk", [(9,), (4 + odd,)], r"'p1' \[4\].*rank 1 .*'p1' \[5\]"),
         ("topk", [(9,), (4,)][: 1 + odd], "nothing more, but rank 1 has parameter 'p1'"),
-    ]:
+    ][: 2 if type(engine).__name__ == "DeepSpeed" else 4]:  # It broadcasts the model before that.
         model = Stream(shapes)
         before = flat(model.parameters())
         with pytest.raises(ConfigError, match=difference):
@@ -323,6 +356,7 @@ CASES = {
         (equals_its_equations, SPECS),
         (lossless_equals_stock_sgd, LOSSLESS),
         (drift_takes_gradients_ahead_with_any_optimizer, ["AdamW", "RMSprop"]),
+        (auto_with_adam_equals_its_equations_with_the_gain, ["fp32"]),
         (resumes_exactly, STATEFUL),
         (non_finite_step_leaves_no_trace, STATEFUL),
         (strided_and_narrow_gradients_give_the_same_result, STATEFUL),
@@ -335,6 +369,7 @@ CASES = {
                 "threshold:density=0.02",
                 "liec:period=5",
                 "drift:lead=0.5",
+                "drift:lead=0,decay=1",
                 "cser:period=2",
             ],
         ),
@@ -349,7 +384,9 @@ PLAN = launch.plan(
         ("horovod", 2): "^(?!leaves_the|loses_no)",
         ("horovod", 3): "^(equals|lossless|resumes.*(topk|drift))",
         ("ddp", 2): launch.ALL,
-        ("ddp", 3): None,
+        ("ddp", 3): "lead=0,|lead=0]|gain",
+        ("deepspeed", 2): launch.ALL,
+        ("deepspeed", 3): None,
     },
 )
 

@@ -10,7 +10,7 @@ import torch
 from tests import launch
 from tests.models import Stream, flat, seeded, sgd
 
-SPECS = ["topk", "drift", "threshold", "liec", "momentum_delta:predictor=estk"]
+SPECS = ["topk", "drift", "drift:lead=0", "threshold", "liec", "momentum_delta:predictor=estk"]
 
 
 def plain(spec, engine, target):
@@ -26,12 +26,15 @@ def plain(spec, engine, target):
 
 
 def zero(spec, engine, target):
-    from tests.deepspeed.running import build, weights
+    from tests.ds_plugins.running import build, weights
 
     model = Stream([(3000,)])
     model.forward = lambda: (model.p0 - target()).square().sum() / 2
     built = build(
-        model, spec, 0 if spec in ("liec", "drift") else 2, optimizer=partial(sgd, lr=0.002)
+        model,
+        spec,
+        0 if spec.startswith(("liec", "drift")) else 2,
+        optimizer=partial(sgd, lr=0.002),
     )
     return lambda: (built.backward(built()), built.step()), lambda: weights(built.eval())
 

@@ -1,6 +1,7 @@
 """What real runs meet, for every method: loss scaling, one checkpoint file, other sets of ranks."""
 
 import copy
+import pickle
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -10,8 +11,10 @@ import pytest
 import torch
 
 from benchmarks.in_process import run_ranks
-from slimgrad import ConfigError, gathering
-from slimgrad.methods import METHODS
+from slimgrad import ConfigError, parse_spec
+from slimgrad.comm import objects
+from slimgrad.methods.method import Local
+from slimgrad.methods.registry import method_type
 from tests import launch
 from tests.contract.test_contract import STATEFUL, held_back, without_bytes
 from tests.engines import OverTransport
@@ -57,6 +60,27 @@ def a_loss_scale_that_grows_and_backs_off_leaves_no_trace(spec, engine):
 
 
 @cases()
+def a_scaler_made_for_each_epoch_is_followed_and_can_be_pickled(engine):
+    model, wrapped = start(engine, "topk")
+    for step in range(6):
+        if step % 2 == 0:
+            scaler = torch.amp.GradScaler("cpu", 4.0**step)
+        model.zero_grad()
+        scaler.scale(model.loss(model.gradients(engine.rank, step))).backward()
+        scaler.unscale_(wrapped.optimizer)
+        with getattr(wrapped.optimizer, "skip_synchronize", nullcontext)():
+            scaler.step(wrapped.optimizer)
+        scaler.update()
+    pickled = pickle.dumps(scaler)
+    assert b"slimgrad" not in pickled
+    assert pickle.loads(pickled).scale(torch.ones(())) == 4.0**4
+    scaled = outcome(model, wrapped)
+    model, wrapped = start(engine, "topk")
+    train(wrapped, model, engine.rank, range(6))
+    assert_same(scaled, outcome(model, wrapped))
+
+
+@cases()
 def fp16_keeps_the_loss_scale_that_saves_small_gradients(engine):
     model, wrapped = start(engine, "fp16", [(5,)])
     scaler = torch.amp.GradScaler("cpu")
@@ -71,11 +95,11 @@ def one_file_resumes_every_rank_exactly(spec, engine):
     model, wrapped = start(engine, spec)
     train(wrapped, model, engine.rank, range(5))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(gathering, "_PIECE", 5000)
+        patch.setattr(objects, "_PIECE", 5000)
         wrapped.save(path)
     other, resumed = start(engine, spec)
     other.load_state_dict(model.state_dict())
-    if not METHODS[spec.split(":")[0]].splits_replicas:  # Otherwise the file has each rank's.
+    if not issubclass(method_type(parse_spec(spec)), Local):  # Otherwise the file has each rank's.
         resumed.optimizer.load_state_dict(copy.deepcopy(wrapped.optimizer.state_dict()))
     resumed.load(path)
     results = []
@@ -157,7 +181,13 @@ def save_elsewhere(engine, spec, ranks, **options):
 @cases(
     *(
         (spec, ranks)
-        for spec in ("topk:two_way=true,", "threshold:", "liec:period=50,", "drift:lead=1,")
+        for spec in (
+            "topk:two_way=true,",
+            "threshold:",
+            "liec:period=50,",
+            "drift:lead=1,",
+            "drift:lead=0,decay=1,",
+        )
         for ranks in (1, 5)
     )
 )

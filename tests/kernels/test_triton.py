@@ -103,10 +103,11 @@ def compile_for_gpus():
         "momentum_delta",
     ):
         rank = Rank(spec, Echo(3), [4000, 1000], "meta")
-        rank.reducer._agreed = True
+        step = rank.synchronizer.step
+        step._agreed = True
         rank.send()
-        rank.reducer._round.converse()
-        rank.reducer._round.commit()
+        for work, commit in zip(step.driver._works, step.driver._pipeline.finish(), strict=True):
+            work.commit(commit)
     modules = arithmetic, indices, packing, selection
     everything = (f for module in modules for f in vars(module).values())
     assert compiled == {f for f in everything if getattr(f, "do_not_specialize", None)}

@@ -1,0 +1,169 @@
+"""Feeding one wrapped optimizer's gradients to a synchronizer."""
+
+import logging
+import threading
+import warnings
+import weakref
+from collections import Counter
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import horovod.torch as hvd
+import torch
+
+from hvd_compress import elastic
+from hvd_compress.seam import Wrapper
+from hvd_compress.transport import BackgroundTransport, HorovodTransport
+from slimgrad.comm.transport import Transport
+from slimgrad.config.settings import Spec
+from slimgrad.drivers.driver import Engine
+from slimgrad.errors import ConfigError
+from slimgrad.integrations.gradients import own_dense_gradient
+from slimgrad.integrations.loss_scale import LossScale
+from slimgrad.layout.buckets import Parameter
+from slimgrad.methods.method import GradientMethod
+from slimgrad.synchronizer import Synchronizer
+
+log = logging.getLogger("slimgrad")
+
+_DISCARDED = (
+    "gradients were synchronized and then dropped without optimizer.step(). What was not sent of "
+    "them stays in the compression's state, and later steps will apply it. Decide to skip a batch "
+    "before backward(), and freeze a model with requires_grad_(False) while another one trains."
+)
+
+# A process set's ranks build its optimizers in one order, so a count names each the same on all.
+_built: Counter[tuple[int, ...]] = Counter()
+
+
+def check_supported(wrapper: Wrapper) -> None:
+    if wrapper.op not in (hvd.Average, hvd.Sum):
+        raise ConfigError(
+            "compression needs op=hvd.Average or op=hvd.Sum: Adasum, Min, Max and Product "
+            "cannot be computed from compressed gradients"
+        )
+
+
+class Adapter:
+    """What it does to Horovod, `installed` undoes."""
+
+    def __init__(self, spec: Spec, wrapper: Wrapper, installed: ExitStack) -> None:
+        self._wrapper, self._optimizer = wrapper, wrapper.optimizer
+        self._names = {weights: name for name, weights in wrapper.named_parameters}
+        self._trained: dict[torch.Tensor, str] = {}
+        self._sparse_dims: dict[torch.Tensor, int] = {}
+        self._unsent: dict[torch.Tensor, str] | None = None  # None between steps.
+        self._latest: torch.Tensor | None = None
+        self._reduced: list[weakref.ref[Any]] = []  # The gradients, from synchronize() to step().
+        self._lock = threading.Lock()  # Autograd has a thread for each device.
+        process_set = self._optimizer.process_set
+        members = tuple(process_set.ranks) if process_set.process_set_id else ()
+        _built[members] += 1
+        self._prefix = f"slimgrad.{_built[members]}"
+        engine = Engine(self._background, [(hvd, "shutdown"), (hvd.elastic, "shutdown")])
+        self.synchronizer = Synchronizer(
+            spec, self._transport(), self._optimizer, *self._survey(), engine
+        )
+        self._step = self.synchronizer.step
+        self._elastic = elastic.Follower(self.synchronizer, self._forget_step, self._rejoin)
+        if hvd.size() == 1 and not elastic.is_on():
+            log.info("there is one rank, so nothing is sent or compressed")
+            return
+        installed.callback(wrapper.take_over(self._on_gradient, self._finish, self._end_step))
+        self._scale = LossScale(self._optimizer, self._settle)
+        installed.callback(self._scale.remove)
+        self.synchronizer.attach()
+        installed.callback(self._optimizer.register_step_post_hook(self._end_step).remove)
+        if elastic.is_on():
+            self._elastic.install(installed)
+
+    @property
+    def in_backward(self) -> bool:
+        """Whether gradients have come that synchronize() has not seen."""
+        return self._wrapper.has_new_gradients
+
+    def refresh(self) -> None:
+        """Take in parameters that were unfrozen or added. As in Horovod, none ever leaves."""
+        self._elastic.catch_up()
+        groups = self._optimizer.param_groups
+        if any(p.requires_grad and p not in self._trained for g in groups for p in g["params"]):
+            self.synchronizer.regroup(*self._survey())
+
+    def _transport(self) -> Transport:
+        return HorovodTransport(self._prefix, self._optimizer.process_set)
+
+    def _background(self) -> AbstractContextManager[Transport]:
+        return nullcontext(BackgroundTransport(self._prefix, self._optimizer.process_set))
+
+    def _rejoin(self) -> None:
+        self.synchronizer.resize(self._transport())
+
+    def _forget_step(self) -> None:
+        self._unsent = self._latest = None
+        self._reduced = []
+
+    def _settle(self) -> None:
+        if self._latest is not None:
+            self._optimizer.synchronize()
+
+    def _end_step(self, *_: object) -> None:
+        """The reduced gradients were used by the optimizer, or thrown away."""
+        method = self.synchronizer.method
+        if self._step.reduced and isinstance(method, GradientMethod) and method.roles:
+            warnings.warn(_DISCARDED, stacklevel=1)
+        self._reduced = []
+        self._step.end()
+
+    def _survey(self) -> tuple[list[Parameter], list[str]]:
+        groups = {}
+        for i, group in enumerate(self._optimizer.param_groups):
+            for j, weights in enumerate(group["params"]):
+                name = self._names.setdefault(weights, f"allreduce.noname.{i}.{j}")
+                groups[weights] = i
+                if weights.requires_grad:
+                    self._trained[weights] = name
+        parameters = [Parameter(name, p, groups.get(p, 0)) for p, name in self._names.items()]
+        return parameters, list(self._trained.values())
+
+    def _on_gradient(self, weights: torch.Tensor) -> None:
+        # One gradient behind: while its own hook runs, autograd still holds a gradient's memory,
+        # and there is no telling whether the rest of the backward pass reads it too.
+        with self._lock:
+            self._scale.see_gradient(first=self._latest is None)
+            previous, self._latest = self._latest, weights
+            if previous is not None:
+                self._submit(previous)
+
+    def _open_step(self) -> dict[torch.Tensor, str]:
+        if self._unsent is None:
+            self._end_step()
+            self.refresh()
+            self._unsent = dict(self._trained)
+            self._step.scale_by(self._scale.value)
+        return self._unsent
+
+    def _submit(self, weights: torch.Tensor) -> None:
+        name = self._open_step().pop(weights)
+        if weights.grad is not None and weights.grad.is_sparse:
+            self._sparse_dims[weights] = weights.grad.sparse_dim()
+        self._step.submit(name, own_dense_gradient(weights))
+
+    def _finish(self) -> None:
+        pairs = zip(self._trained, self._reduced, strict=False)
+        same = self._reduced and all(p.grad is not None and p.grad is old() for p, old in pairs)
+        if same and not self._wrapper.has_new_gradients:
+            return  # step() after synchronize(): these gradients are reduced already.
+        try:
+            for weights in list(self._open_step()):
+                self._submit(weights)
+            self._step.finish()
+        finally:
+            self._step.abandon()
+            self._unsent = self._latest = None
+        for weights in self._trained:
+            assert weights.grad is not None
+            if self._wrapper.op == hvd.Sum:
+                weights.grad.mul_(self.synchronizer.meter.size)
+            if weights in self._sparse_dims:
+                weights.grad = weights.grad.to_sparse(self._sparse_dims[weights])
+        self._reduced = [weakref.ref(weights.grad) for weights in self._trained]

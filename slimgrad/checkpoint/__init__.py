@@ -1,0 +1,1 @@
+"""Saved state: its format, its files, and carrying it to other ranks."""

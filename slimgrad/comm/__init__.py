@@ -1,0 +1,1 @@
+"""Collectives, and agreement between ranks."""

@@ -1,0 +1,51 @@
+"""Making sure that all ranks go on alike, or all raise."""
+
+import hashlib
+from collections.abc import Callable
+from itertools import zip_longest
+from typing import TypeVar
+
+import torch
+
+from slimgrad.comm.transport import Transport
+from slimgrad.errors import ConfigError
+
+T = TypeVar("T")
+
+
+def agree(transport: Transport, facts: list[str], flag: bool, device: torch.device) -> bool:
+    """Raise on every rank unless all have the same facts. Return whether any set the flag."""
+    text = "\n".join(facts).encode()
+    digests = gather_bytes(
+        transport, "digest", hashlib.sha256(text).digest()[:15] + bytes([flag]), device
+    )
+    if len({digest[:15] for digest in digests}) == 1:
+        return any(digest[15] for digest in digests)
+    texts = gather_bytes(transport, "facts", text, device)
+    ranks = [other.decode().split("\n") for other in texts]
+    lines = next(row for row in zip_longest(*ranks, fillvalue="nothing more") if len(set(row)) > 1)
+    rank = next(rank for rank, line in enumerate(lines) if line != lines[0])
+    raise ConfigError(
+        f"the ranks differ: rank 0 has {lines[0]}, but rank {rank} has {lines[rank]}. "
+        "Give every rank the same spec and model, and load a saved state on all or on none."
+    )
+
+
+def on_all_ranks(transport: Transport, device: torch.device, action: Callable[[], T]) -> T:
+    """Run an action, and raise everywhere if it failed anywhere."""
+    try:
+        result = action()
+    except Exception as error:
+        report = f"{'OSError' if isinstance(error, OSError) else ''}:{error}"
+        gather_bytes(transport, "outcome", report.encode(errors="replace"), device)
+        raise
+    for rank, told in enumerate(gather_bytes(transport, "outcome", b"", device)):
+        if told:
+            kind, _, cause = told.decode().partition(":")
+            raise (OSError if kind else ConfigError)(f"on rank {rank}: {cause}")
+    return result
+
+
+def gather_bytes(transport: Transport, name: str, data: bytes, device: torch.device) -> list[bytes]:
+    message = torch.tensor(list(data), dtype=torch.uint8, device=device)
+    return [bytes(other.tolist()) for other in transport.all_gather_ragged(name, message)()]

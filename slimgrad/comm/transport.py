@@ -1,0 +1,96 @@
+"""The asynchronous collectives that methods need, and their torch.distributed version."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Protocol, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+Pending = Callable[[], T]  # Call it once, to wait for the result.
+
+
+class Transport(Protocol):
+    """Every rank starts, and waits for, the same collectives in the same order.
+
+    Messages are flat uint8 tensors. Those of several ranks travel joined, in rank order, so that
+    no work grows with the ranks. `name` is unique among the collectives in flight.
+    """
+
+    rank: int
+    size: int
+
+    def all_reduce(self, name: str, tensor: torch.Tensor) -> Pending[torch.Tensor]:
+        """Sum an fp32 tensor in place, with the same bits on every rank."""
+
+    def all_gather(
+        self, name: str, message: torch.Tensor, sizes: Sequence[int]
+    ) -> Pending[torch.Tensor]:
+        """Give every rank every message. Rank r's has ``sizes[r]`` bytes."""
+
+    def all_gather_ragged(self, name: str, message: torch.Tensor) -> Pending[list[torch.Tensor]]:
+        """The same, for sizes that only the sender knows. Each travels as 8 more bytes."""
+
+    def all_to_all(
+        self, name: str, messages: torch.Tensor, sent: Sequence[int], received: Sequence[int]
+    ) -> Pending[torch.Tensor]:
+        """Send rank r the next ``sent[r]`` bytes, and receive ``received[r]`` from it."""
+
+
+class TorchTransport:
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        self._group = group
+        self.rank = dist.get_rank(group)
+        self.size = dist.get_world_size(group)
+
+    def all_reduce(self, name: str, tensor: torch.Tensor) -> Pending[torch.Tensor]:
+        return _after(dist.all_reduce(tensor, group=self._group, async_op=True), tensor)
+
+    def all_gather(
+        self, name: str, message: torch.Tensor, sizes: Sequence[int]
+    ) -> Pending[torch.Tensor]:
+        if len(set(sizes)) > 1:  # Gloo's all-gather takes equal sizes only.
+            own = [len(message)] * self.size
+            return self.all_to_all(name, message.repeat(self.size), own, sizes)
+        rows = message.new_empty(self.size, len(message))
+        work = dist.all_gather(list(rows.unbind()), message, self._group, async_op=True)
+        return _after(work, rows.flatten())
+
+    def all_gather_ragged(self, name: str, message: torch.Tensor) -> Pending[list[torch.Tensor]]:
+        told = self.all_gather(name, size_of(message), [8] * self.size)
+
+        def wait() -> list[torch.Tensor]:
+            sizes = told().view(torch.int64).tolist()
+            return list(self.all_gather(name, message, sizes)().split(sizes))
+
+        return wait
+
+    def all_to_all(
+        self, name: str, messages: torch.Tensor, sent: Sequence[int], received: Sequence[int]
+    ) -> Pending[torch.Tensor]:
+        result, splits = messages.new_empty(sum(received)), (list(received), list(sent))
+        work = dist.all_to_all_single(result, messages, *splits, self._group, async_op=True)
+        return _after(work, result)
+
+
+@contextmanager
+def over_new_group(group: dist.ProcessGroup) -> Iterator[TorchTransport]:
+    """Give a transport over a group of slimgrad's own, and destroy the group afterwards."""
+    yield TorchTransport(group)
+    if dist.is_initialized():
+        dist.destroy_process_group(group)
+
+
+def size_of(message: torch.Tensor) -> torch.Tensor:
+    """Return a message's size, as a message of 8 bytes."""
+    return message.new_tensor([len(message)], dtype=torch.int64).view(torch.uint8)
+
+
+def _after(work: dist.Work | None, result: T) -> Pending[T]:
+    def wait() -> T:
+        if work is not None:
+            work.wait()
+        return result
+
+    return wait

@@ -1,0 +1,1 @@
+"""The keys of a spec, and how they are read."""

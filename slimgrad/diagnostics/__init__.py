@@ -1,0 +1,1 @@
+"""What stats() reports: bytes, times and the health of the residual."""

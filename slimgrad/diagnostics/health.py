@@ -1,0 +1,90 @@
+"""What stats() tells beyond bytes, and the warning about a residual that keeps growing."""
+
+import logging
+import math
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+
+from slimgrad.diagnostics.meter import COUNTERS
+
+log = logging.getLogger("slimgrad")
+
+_EVERY = 20  # Steps between two readings of the norms, each of which is a pass over memory.
+_TURNS = 5  # A residual should level off before each entry could be sent this many times,
+_SOONEST, _LATEST = 200, 5000  # within these numbers of steps.
+_HIGH = 10  # Times the gradient's norm.
+
+
+class Health:
+    def __init__(self, warns: bool = False) -> None:
+        self._warns = warns
+        self.skipped = 0
+        self._seconds = dict.fromkeys(("encode", "wait", "decode"), 0.0)
+        self._sent = self._offered = 0
+        self._gradient: list[torch.Tensor] = []
+        self._residual = self._ratio = 0.0
+        self._rise = 0, 0.0, 0, 0  # When it began: the step, the norm and the entries so far.
+
+    def stats(self) -> dict[str, float]:
+        return {
+            "skipped_steps": self.skipped,
+            "density": self._sent / max(self._offered, 1),
+            "residual_ratio": self._ratio,
+            **{f"{phase}_seconds": seconds for phase, seconds in self._seconds.items()},
+        }
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._seconds[phase] += time.perf_counter() - start
+
+    def see_gradient(self, step: int, parts: Iterable[torch.Tensor], scale: float = 1.0) -> None:
+        if step % _EVERY == 0:
+            self._gradient += [_norm(part) / scale for part in parts]
+
+    def forget_gradient(self) -> None:
+        self._gradient = []
+
+    def see_step(
+        self, step: int, sent: int, offered: int, residuals: Iterable[torch.Tensor]
+    ) -> None:
+        """Take note of a compressed step that was committed."""
+        self._sent, self._offered = self._sent + sent, self._offered + offered
+        if step % _EVERY:
+            return
+        before, self._residual = self._residual, _total(map(_norm, residuals))
+        gradient = _total(self._gradient)
+        self._ratio = self._residual / gradient if gradient else self._ratio
+        if not 0 < before < self._residual:
+            self._rise = step, self._residual, self._sent, self._offered
+        elif self._warns and self._ratio > _HIGH:
+            self._judge(step)
+
+    def _judge(self, step: int) -> None:
+        since, norm, sent, offered = self._rise
+        density = (self._sent - sent) / (self._offered - offered)
+        patience = min(max(_TURNS / density, _SOONEST), _LATEST) if density else _SOONEST
+        if step - since >= patience and self._residual > 2 * norm:
+            self._warns = False
+            log.warning(
+                f"warning: the residual has grown for {step - since:,} steps, to "
+                f"{self._ratio:,.0f} times the gradient, at a density of {density:.2g}. Updates "
+                "arrive late or never: raise the density, lower the threshold, or lower the rate."
+            )
+
+
+def idle_stats() -> dict[str, float]:
+    """Return the figures of a rank that has sent nothing."""
+    return dict.fromkeys(COUNTERS, 0) | Health().stats()
+
+
+def _norm(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _total(norms: Iterable[torch.Tensor]) -> float:
+    return math.hypot(*map(float, norms))

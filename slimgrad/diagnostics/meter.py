@@ -1,0 +1,79 @@
+"""Counting the bytes that cross the link."""
+
+import copy
+import logging
+import threading
+from collections.abc import Sequence
+
+import torch
+
+from slimgrad.comm.transport import Pending, Transport
+
+log = logging.getLogger("slimgrad")
+
+COUNTERS = ("steps", "bytes_sent", "bytes_received", "dense_bytes")
+
+
+def ring_bytes(size: int, ranks: int) -> int:
+    """Return what each rank sends in a ring all-reduce of `size` bytes."""
+    return 2 * size * (ranks - 1) // ranks
+
+
+class Meter:
+    """A Transport that counts for another. What a rank sends to itself is free."""
+
+    def __init__(self, transport: Transport) -> None:
+        self._lock = threading.Lock()
+        self.counts = dict.fromkeys(COUNTERS, 0)
+        self.connect(transport)
+
+    def connect(self, transport: Transport) -> None:
+        self.transport, self.rank, self.size = transport, transport.rank, transport.size
+
+    def over(self, transport: Transport) -> "Meter":
+        """Return a Meter over another transport that adds to the same counts."""
+        other = copy.copy(self)
+        other.connect(transport)
+        return other
+
+    def log_savings(self) -> None:
+        steps, sent, _, dense = (self.counts[key] for key in COUNTERS)
+        if self.rank == 0 and sent:
+            log.info(
+                f"{steps:,} steps sent {sent / 1e6:,.2f} MB from rank 0 in place of "
+                f"{dense / 1e6:,.2f} MB: {dense / sent:,.1f}x fewer bytes"
+            )
+
+    def all_reduce(self, name: str, tensor: torch.Tensor) -> Pending[torch.Tensor]:
+        moved = ring_bytes(tensor.nbytes, self.size)
+        self.count(moved, moved)
+        return self.transport.all_reduce(name, tensor)
+
+    def all_gather(
+        self, name: str, message: torch.Tensor, sizes: Sequence[int]
+    ) -> Pending[torch.Tensor]:
+        self.count(len(message) * (self.size - 1), sum(sizes) - len(message))
+        return self.transport.all_gather(name, message, sizes)
+
+    def all_gather_ragged(self, name: str, message: torch.Tensor) -> Pending[list[torch.Tensor]]:
+        prefixes = 8 * (self.size - 1)
+        self.count(prefixes + len(message) * (self.size - 1), prefixes)
+        pending = self.transport.all_gather_ragged(name, message)
+
+        def wait() -> list[torch.Tensor]:
+            messages = pending()
+            self.count(0, sum(other.numel() for other in messages) - len(message))
+            return messages
+
+        return wait
+
+    def all_to_all(
+        self, name: str, messages: torch.Tensor, sent: Sequence[int], received: Sequence[int]
+    ) -> Pending[torch.Tensor]:
+        self.count(sum(sent) - sent[self.rank], sum(received) - received[self.rank])
+        return self.transport.all_to_all(name, messages, sent, received)
+
+    def count(self, sent: int, received: int) -> None:
+        with self._lock:
+            self.counts["bytes_sent"] += sent
+            self.counts["bytes_received"] += received

@@ -1,0 +1,1 @@
+"""Drivers take a method through a step: one for each kind of method."""

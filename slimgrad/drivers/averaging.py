@@ -1,0 +1,106 @@
+"""Driving a gradient method whose replicas drift apart, such as LIEC."""
+
+import logging
+from typing import Any
+
+from slimgrad.diagnostics.meter import Meter
+from slimgrad.drivers.driver import Context
+from slimgrad.drivers.gradient import GradientDriver
+from slimgrad.drivers.listener import Listener, Mean, mean_weights
+from slimgrad.drivers.watcher import ScriptWatcher
+from slimgrad.layout.buckets import Bucket
+from slimgrad.methods.method import Averaging
+
+log = logging.getLogger("slimgrad")
+
+
+class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
+    def __init__(self, method: Averaging[Any, Any], context: Context) -> None:
+        super().__init__(method, context)
+        self._watcher = ScriptWatcher(self, context, "costs dense traffic")
+        self._background: Meter | None = None
+        self._listener: Listener | None = None
+        self._buckets: list[Bucket] = []  # Those of the last reduction, on which all ranks agree.
+        self._differ = self._due = False
+        self._reduced: int | None = None  # The step whose gradients the optimizer has yet to use.
+        self._step = 0  # The last one that it is done with.
+
+    def attach(self) -> None:
+        if background := self._context.engine.background:
+            self._background = self._context.meter.over(self._installed.enter_context(background()))
+            self._watcher.install(self._installed)
+
+    def detach(self) -> None:
+        self._stop_listening()
+        super().detach()
+
+    def commit(self) -> None:
+        super().commit()
+        self._buckets, self._reduced = self._context.buckets, self._age + 1
+        self._due |= self.method.wants_average()
+
+    def before_step(self) -> None:
+        """Take up a mean that another rank asked for, now that backward has used the weights."""
+        if self._listener and self._listener.contributing:
+            self._collect()
+
+    def after_step(self) -> None:
+        if self._reduced is None:
+            return
+        self._differ = True
+        if self._due:
+            self._adopt(mean_weights(self._buckets, self._context.meter, "average"))
+        self._step, self._reduced, self._due = self._reduced, None, False
+        self._watcher.see_step()
+        if self._differ and self._background and not self._listener:
+            self._listener = Listener(self._background, lambda: (self._step, self._buckets))
+
+    def end_step(self) -> None:
+        if self._reduced is not None:  # The optimizer did not step.
+            self.before_step()
+            self.after_step()
+
+    @property
+    def is_stale(self) -> bool:
+        return self._differ and self._reduced is None
+
+    def average(self, keep_edits: bool = False) -> None:
+        """With a background transport, no other rank need call it. Edits go into the mean."""
+        if not self._differ:
+            return
+        if self._background:
+            self._collect()
+        else:
+            self._adopt(mean_weights(self._buckets, self._context.meter, "average"))
+        self._watcher.see_average()
+
+    def leave(self) -> None:
+        """Leave the other ranks with the mean, and end the thread."""
+        try:
+            if self.is_stale and self._listener:
+                self.average()
+        except RuntimeError as error:
+            log.warning(f"warning: this rank keeps its own replica ({error})")
+        self._stop_listening()
+
+    def forget(self) -> None:
+        self._differ = self._due = False
+        self._step, self._reduced = 0, None
+        self._stop_listening()
+
+    def _collect(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener is None:
+            raise RuntimeError("the replicas could not be averaged: the ranks have parted")
+        self._adopt(listener.collect())
+
+    def _stop_listening(self) -> None:
+        if self._listener:
+            self._listener.stop()
+            self._listener = None
+
+    def _adopt(self, means: list[Mean]) -> None:
+        for mean in means:
+            mean.adopt()
+        self._differ = False
+        self._context.copy_masters()

@@ -1,0 +1,132 @@
+"""What the synchronizer asks of a driver, and what it gives it."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from slimgrad.comm.transport import Transport
+from slimgrad.diagnostics.health import Health
+from slimgrad.diagnostics.meter import Meter
+from slimgrad.layout.buckets import Bucket, Parameter
+from slimgrad.layout.gradients import Gradients
+from slimgrad.layout.scratch import Scratch
+from slimgrad.layout.state import Store
+from slimgrad.methods.method import Method
+from slimgrad.work.work import Resources
+
+M = TypeVar("M", bound=Method[Any, Any])
+
+
+@dataclass(frozen=True)
+class Engine:
+    """What an adapter says about its engine."""
+
+    # Opens a second transport over the same ranks, for a thread. With none, one rank alone cannot
+    # ask for the mean of the replicas.
+    background: Callable[[], AbstractContextManager[Transport]] | None = None
+    shutdowns: Sequence[tuple[object, str]] = ()  # The functions that end its communication.
+    sharded: bool = False  # Whether each rank's optimizer updates only a slice of the model.
+    narrow_residual: bool = False  # Whether to store the residual in bf16.
+    dense: Collection[str] = ()  # Parameters that must travel dense, whatever the spec.
+    names: Sequence[str] = ()  # Of the whole model's parameters, if this rank serves only some.
+
+
+@dataclass
+class Context:
+    """The synchronizer replaces its parts between steps."""
+
+    engine: Engine
+    meter: Meter
+    health: Health
+    store: Store
+    trained: list[Parameter] = field(default_factory=list)
+    buckets: list[Bucket] = field(default_factory=list)
+    scratch: Scratch = field(default_factory=Scratch)
+
+    @property
+    def resources(self) -> Resources:
+        return Resources(self.meter, self.store, self.scratch)
+
+    @property
+    def device(self) -> torch.device:
+        return self.buckets[0].device if self.buckets else torch.device("cpu")
+
+    def copy_masters(self) -> None:
+        """Give the model the weights that a driver has written to their master copies."""
+        for parameter in self.trained:
+            if parameter.model is not None:
+                parameter.model.data.copy_(parameter.weights.data)
+
+
+class Driver(Generic[M]):
+    """A step is `begin`, `start` for each bucket in order, `wait`, and `commit` if it was finite.
+
+    `abandon` ends it either way. `before_step` and `after_step` enclose the optimizer's update.
+    """
+
+    def __init__(self, method: M, context: Context) -> None:
+        self.method, self._context = method, context
+        self._installed = ExitStack()
+        self._age = 0
+
+    def attach(self) -> None:
+        """Install what the method needs beyond its steps. All ranks call it."""
+
+    def detach(self) -> None:
+        self._installed.close()
+
+    def begin(self, age: int) -> None:
+        """`age` counts the steps since the warm-up."""
+        self._age = age
+        self.method.begin_step(age)
+
+    def start(self, index: int, bucket: Bucket, gradients: Gradients) -> None:
+        """It never waits for another rank."""
+        raise NotImplementedError
+
+    def wait(self) -> bool:
+        """Say whether all that this rank received was finite."""
+        raise NotImplementedError
+
+    def commit(self) -> None:
+        raise NotImplementedError
+
+    def abandon(self) -> None:
+        """Forget the reduction. Unless it was committed, restore the state that it found."""
+        raise NotImplementedError
+
+    def before_step(self) -> None:
+        pass
+
+    def after_step(self) -> None:
+        pass
+
+    def end_step(self) -> None:
+        """The reduced gradients are used up, or were dropped."""
+
+    @property
+    def entries_held(self) -> int:
+        """For how many entries the method keeps state."""
+        return sum(bucket.size for bucket in self._context.buckets if not bucket.dense)
+
+    @property
+    def in_update(self) -> bool:
+        """Whether the optimizer is stepping, and the state cannot be read."""
+        return False
+
+    def reveal(self) -> None:
+        """Put the shared weights in the parameters, if this rank holds them elsewhere."""
+
+    def average(self) -> None:
+        """Give this rank the weights that all share, if need be with the others' help."""
+        self.reveal()
+
+    def on_load(self) -> None:
+        """The state has been replaced."""
+
+    def forget(self) -> None:
+        """The weights are about to be replaced on every rank, with no word to the others."""
+        self.on_load()

@@ -1,0 +1,55 @@
+"""Driving a method that acts before the optimizer: overlap, the loss scale and the guard."""
+
+from typing import Any, TypeVar
+
+import torch
+
+from slimgrad.drivers.driver import Context, Driver
+from slimgrad.layout.buckets import Bucket
+from slimgrad.layout.gradients import Gradients
+from slimgrad.methods.dense import Dense
+from slimgrad.methods.method import GradientMethod, Linear
+from slimgrad.work.gradient import GradientWork
+from slimgrad.work.pipeline import Pipeline
+from slimgrad.work.work import Commit
+
+M = TypeVar("M", bound=GradientMethod[Any, Any])
+
+
+class GradientDriver(Driver[M]):
+    def __init__(self, method: M, context: Context) -> None:
+        super().__init__(method, context)
+        self._dense = Dense(method.spec, method.optimizer)
+        self._works: list[GradientWork] = []
+        self._commits: list[Commit] = []
+        self._pipeline: Pipeline[Commit] = Pipeline(context.health)
+
+    def start(self, index: int, bucket: Bucket, gradients: Gradients) -> None:
+        method: GradientMethod[Any, Any] = self._dense if bucket.dense else self.method
+        scale = 1.0 if isinstance(method, Linear) else gradients.scale
+        work = GradientWork(str(index), bucket, gradients, scale, self._context.resources)
+        self._works.append(work)
+        if method.roles:
+            self._context.health.see_gradient(self._age, work.gradient.parts)
+        self._pipeline.start(method.reduce(work, work.state(method.state_type)))
+
+    def wait(self) -> bool:
+        self._commits = self._pipeline.finish()
+        return all(work.is_finite() for work in self._works)
+
+    @torch.no_grad()
+    def commit(self) -> None:
+        health = self._context.health
+        with health.timing("decode"):
+            for work, commit in zip(self._works, self._commits, strict=True):
+                work.commit(commit)
+        if self._age >= 0:
+            works = [work for work in self._works if not work.bucket.dense]
+            sent, offered = sum(w.sent for w in works), sum(w.bucket.size for w in works)
+            health.see_step(self._age, sent, offered, self._context.store.residuals())
+        self.method.end_step()
+
+    def abandon(self) -> None:
+        for work in self._works:
+            work.undo()
+        self._works, self._commits, self._pipeline = [], [], Pipeline(self._context.health)

@@ -1,0 +1,101 @@
+"""Driving an update method whose parameters hold the rank's own weights between steps."""
+
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from slimgrad.drivers.driver import Context
+from slimgrad.drivers.update import UpdateDriver
+from slimgrad.drivers.watcher import ScriptWatcher
+from slimgrad.layout.buckets import Bucket
+from slimgrad.methods.leading import Leading, Position, checksums
+from slimgrad.work.pipeline import Pipeline
+
+log = logging.getLogger("slimgrad")
+
+_CHECKED = 20  # Steps between two comparisons of the ranks' shared weights.
+
+
+class LeadDriver(UpdateDriver[Leading[Any, Any]]):
+    def __init__(self, method: Leading[Any, Any], context: Context) -> None:
+        super().__init__(method, context)
+        self._left: dict[Bucket, torch.Tensor] = {}  # Checksums, as the last exchange left them.
+        self._watcher = ScriptWatcher(self, context, "cancels drift's lead")
+
+    def attach(self) -> None:
+        self._watcher.install(self._installed)
+
+    @property
+    def is_stale(self) -> bool:
+        return self.method.position is not Position.SHARED and not self.in_update
+
+    def reveal(self) -> None:
+        if self.is_stale:
+            self._heed_edits()
+            self._revert()
+            self._context.copy_masters()
+
+    def average(self, keep_edits: bool = False) -> None:
+        """`keep_edits` leaves weights that the script has just put in, to evaluate or save them."""
+        if self.is_stale:
+            if not (keep_edits and self._edited()):
+                self.reveal()
+            self._watcher.see_average()
+
+    def leave(self) -> None:
+        self.reveal()
+
+    def on_load(self) -> None:
+        super().on_load()
+        self.method.position, self._left = Position.SHARED, {}
+
+    def _prepare(self) -> None:
+        self._heed_edits()
+        super()._prepare()
+        self.method.position = Position.OWN
+
+    def _exchange(self) -> None:
+        if self._age % _CHECKED == 0:
+            self._reconcile()
+        super()._exchange()
+        self.method.position = Position.AHEAD
+        if self.method.lead != 1:
+            self._left = {b: checksums(self._work(b)[0].read()) for b in self._context.buckets}
+        self._watcher.see_step()
+
+    def _revert(self) -> None:
+        """Here a bucket that has left holds the rank's own weights too."""
+        self._prepared = list(self._context.buckets)
+        super()._revert()
+        self.method.position = Position.SHARED
+
+    def _residuals(self) -> Iterable[torch.Tensor]:
+        return (self.method.unsent(*self._work(b)) for b in self._context.buckets if not b.dense)
+
+    def _reconcile(self) -> None:
+        pipeline: Pipeline[bool] = Pipeline(self._context.health)
+        for index, bucket in enumerate(self._context.buckets):
+            pipeline.start(self.method.reconcile(*self._work(bucket, f"check.{index}")))
+        if any(pipeline.finish()) and self._context.meter.rank == 0:
+            log.warning(
+                "warning: the ranks' shared weights differed, and were averaged. Broadcast them at "
+                "the start, and call model.eval() before copying or editing them."
+            )
+
+    def _heed_edits(self) -> None:
+        if edited := self._edited():
+            self.method.stop_leading(edited)
+            log.info(f"lead=1 for {len(edited)} parameter(s) that the script edits: {edited[0]}")
+        self._left = {}
+
+    def _edited(self) -> list[str]:
+        """Name the leading parameters that the script has written to since the last exchange."""
+        names = []
+        for bucket, left in self._left.items():
+            work, _ = self._work(bucket)
+            changed = (checksums(work.read()) != left).tolist()
+            pieces = zip(bucket.pieces, changed, self.method.leads(work), strict=True)
+            names += [p.parameter.name for p, differs, lead in pieces if differs and lead != 1]
+        return names

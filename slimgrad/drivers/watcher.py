@@ -1,0 +1,100 @@
+"""Noticing that a script evaluates, saves or exits, while its ranks hold weights of their own."""
+
+import atexit
+import logging
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+import torch
+
+from slimgrad.drivers.driver import Context
+from slimgrad.patching import Around, intercept
+
+log = logging.getLogger("slimgrad")
+
+_OFTEN = 10  # Averagings in a row, each after a single step, that earn a warning.
+
+
+class Replica(Protocol):
+    @property
+    def is_stale(self) -> bool:
+        """Whether the parameters are not those that all ranks share, and could be made so now."""
+
+    def average(self, keep_edits: bool = False) -> None: ...
+    def leave(self) -> None: ...
+
+
+class ScriptWatcher:
+    """`harm` says what it costs to average after every step."""
+
+    def __init__(self, replica: Replica, context: Context, harm: str) -> None:
+        self._replica, self._context, self._harm = replica, context, harm
+        self._evaluating: set[int] = set()  # Parameters put in eval mode since the last step.
+        self._averaged, self._streak = False, 0
+
+    def install(self, stack: ExitStack) -> None:
+        # On the class, because hooks on the user's modules would break pickling and deepcopy.
+        on_modules: dict[str, Around] = {
+            "train": self._on_train,
+            "state_dict": self._on_read,
+            "__getstate__": self._on_read,
+            "load_state_dict": self._on_replace,
+            "_apply": self._on_replace,
+        }
+        for name, around in on_modules.items():
+            stack.callback(intercept(torch.nn.Module, name, around))
+        for owner, name in self._context.engine.shutdowns:
+            stack.callback(intercept(owner, name, self._on_shutdown))
+        leave = weakref.WeakMethod(self._replica.leave)
+
+        def on_exit() -> None:
+            if alive := leave():
+                alive()
+
+        stack.callback(atexit.unregister, atexit.register(on_exit))
+
+    def see_step(self) -> None:
+        self._evaluating.clear()
+        self._streak, self._averaged = self._streak + 1 if self._averaged else 0, False
+
+    def see_average(self) -> None:
+        if self._streak == _OFTEN and not self._averaged:
+            log.warning(
+                "warning: the model is averaged after every step, because the script calls eval() "
+                f"or state_dict() that often. This {self._harm}; call them less, or use auto."
+            )
+        self._averaged = True
+
+    def _on_train(
+        self, stock: Callable[..., Any], module: torch.nn.Module, mode: bool = True
+    ) -> Any:
+        # Not for a small part of the model: freezing BatchNorm with eval() is no evaluation.
+        if not mode and self._replica.is_stale:
+            self._evaluating.update(map(id, module.parameters()))
+            sizes = self._sizes()
+            if 2 * sum(sizes.get(key, 0) for key in self._evaluating) > sum(sizes.values()):
+                self._replica.average(keep_edits=True)
+        return stock(module, mode)
+
+    def _on_read(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._average_if_ours(args[0], keep_edits=True)
+        return stock(*args, **kwargs)
+
+    def _on_replace(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The weights are loaded, or go to another device or type. A later mean would undo that."""
+        self._average_if_ours(args[0], keep_edits=False)
+        return stock(*args, **kwargs)
+
+    def _on_shutdown(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._replica.leave()
+        return stock(*args, **kwargs)
+
+    def _average_if_ours(self, module: torch.nn.Module, keep_edits: bool) -> None:
+        if self._replica.is_stale and self._sizes().keys() & map(id, module.parameters()):
+            self._replica.average(keep_edits)
+
+    def _sizes(self) -> dict[int, int]:
+        tensors = (p.weights if p.model is None else p.model for p in self._context.trained)
+        return {id(tensor): tensor.numel() for tensor in tensors}

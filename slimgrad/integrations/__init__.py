@@ -1,0 +1,1 @@
+"""Front doors for plain PyTorch, and what every engine's adapter shares."""

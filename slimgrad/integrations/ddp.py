@@ -1,0 +1,171 @@
+"""The DistributedDataParallel hook."""
+
+import logging
+import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from slimgrad.comm.agreement import agree
+from slimgrad.comm.transport import TorchTransport, Transport, over_new_group
+from slimgrad.config.parsing import SpecLike
+from slimgrad.config.settings import Spec
+from slimgrad.drivers.driver import Engine
+from slimgrad.errors import ConfigError
+from slimgrad.integrations.handle import Handle
+from slimgrad.integrations.loss_scale import LossScale
+from slimgrad.layout.buckets import Parameter
+from slimgrad.methods.method import Local
+from slimgrad.methods.registry import parse_spec
+from slimgrad.synchronizer import Synchronizer
+
+log = logging.getLogger("slimgrad")
+
+
+def register_ddp_hook(
+    ddp_model: DistributedDataParallel, optimizer: torch.optim.Optimizer, spec: SpecLike
+) -> "Hook":
+    """Compress a DDP model's gradients. Call it on every rank, before the first backward pass.
+
+    Raises:
+        ConfigError: for a bad spec, or one that cannot work with this optimizer.
+    """
+    if not isinstance(ddp_model, DistributedDataParallel):
+        raise ConfigError(
+            f"expected a DistributedDataParallel model, got {type(ddp_model).__name__}. "
+            "Wrap the model first, and call this before torch.compile"
+        )
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise ConfigError(
+            f"expected the torch optimizer, got {type(optimizer).__name__}. "
+            "Call register_ddp_hook(ddp_model, optimizer, spec)"
+        )
+    return Hook(ddp_model, optimizer, parse_spec(spec))
+
+
+class _Delivery(NamedTuple):
+    """One of DDP's buckets, waiting for the end of the step."""
+
+    future: torch.futures.Future[torch.Tensor]
+    buffer: torch.Tensor
+    gradients: dict[torch.Tensor, torch.Tensor]
+
+
+class Hook(Handle):
+    """DDP's buckets only deliver gradients. State and messages follow slimgrad's own."""
+
+    def __init__(
+        self, ddp: DistributedDataParallel, optimizer: torch.optim.Optimizer, spec: Spec
+    ) -> None:
+        super().__init__()
+        groups = {p: i for i, group in enumerate(optimizer.param_groups) for p in group["params"]}
+        self._names: dict[torch.Tensor, str] = {p: n for n, p in ddp.module.named_parameters()}
+        parameters = [Parameter(name, p, groups.get(p)) for p, name in self._names.items()]
+        # As in DDP itself, parameters that are unfrozen later are not reduced.
+        trained = {
+            p: name
+            for p, name in self._names.items()
+            if p.requires_grad and name not in ddp.parameters_to_ignore
+        }
+        transport = TorchTransport(ddp.process_group)
+        agree(transport, [f"spec {spec}"], False, next(iter(trained)).device)
+        engine = Engine(partial(_background, ddp.process_group), [(dist, "destroy_process_group")])
+        self._synchronizer = Synchronizer(
+            spec, transport, optimizer, parameters, list(trained.values()), engine
+        )
+        if transport.size == 1:
+            log.info("there is one rank, so nothing is sent or compressed")
+            return
+        self._may_skip = ddp.find_unused_parameters or ddp.static_graph
+        self._ddp: Callable[[], Any] = weakref.ref(ddp)
+        self._views = ddp.gradient_as_bucket_view
+        self._deliveries: list[_Delivery] = []
+        ddp.register_comm_hook(None, self._on_bucket)
+        # DDP lists its hooks only for its own tools, and could not be copied with this one there.
+        ddp._comm_hooks.pop()
+        self._installed.callback(self._unregister)
+        self._scale = LossScale(optimizer)
+        self._installed.callback(self._scale.remove)
+        self._synchronizer.attach()
+
+    def _unregister(self) -> None:
+        """DDP has no call for this, so it gets a new reducer, as when it is unpickled."""
+        if (ddp := self._ddp()) is None:
+            return
+        ddp._remove_autograd_hooks()
+        parameters, sparse = ddp._build_params_for_reducer()
+        names, static = ddp._build_debug_param_to_name_mapping(parameters), ddp.static_graph
+        ddp._ddp_init_helper(parameters, sparse, names, static)
+        ddp._has_rebuilt_buckets = ddp.static_graph = False
+        if static:
+            ddp._set_static_graph()
+
+    def _on_bucket(self, _: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        if bucket.index() == 0:
+            self._begin()
+        buffer, parameters = bucket.buffer(), bucket.parameters()
+        if buffer.is_sparse:
+            gradients = {parameters[0]: buffer.to_dense()}
+        else:
+            pairs = zip(parameters, bucket.gradients(), strict=True)
+            gradients = {p: _laid_out_like(p, gradient) for p, gradient in pairs}
+        future: torch.futures.Future[torch.Tensor] = torch.futures.Future(
+            devices=None if buffer.is_cpu else [buffer.device]
+        )
+        self._deliveries.append(_Delivery(future, buffer, gradients))
+        for p, gradient in gradients.items():
+            self._attached().step.submit(self._names[p], gradient)
+        if bucket.is_last():
+            self._finish()
+        return future
+
+    def _begin(self) -> None:
+        method, step = self._attached().method, self._attached().step
+        if isinstance(method, Local) and self._ddp()._join_config.enable:
+            raise ConfigError(
+                f"{method.spec.method} also communicates after the optimizer's step, which "
+                "join() cannot stand in for. Give the ranks equal numbers of batches, or use topk."
+            )
+        step.abandon()
+        self._deliveries = []
+        self._scale.see_gradient(first=True)
+        step.scale_by(self._scale.value)
+
+    def _finish(self) -> None:
+        self._attached().step.finish()
+        deliveries, self._deliveries = self._deliveries, []
+        for future, buffer, gradients in deliveries:
+            for p, gradient in gradients.items():
+                if buffer.is_sparse:
+                    buffer = gradient.to_sparse(buffer.sparse_dim())
+                elif self._may_skip:
+                    _hand_over(p, gradient, self._views)
+            future.set_result(buffer)
+
+
+def _background(group: dist.ProcessGroup) -> AbstractContextManager[Transport]:
+    ranks = dist.get_process_group_ranks(group)
+    some = len(ranks) < dist.get_world_size()
+    return over_new_group(dist.new_group(ranks, backend="gloo", use_local_synchronization=some))
+
+
+def _laid_out_like(weights: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """DDP stores a gradient in its parameter's memory order, but shows it as row-major."""
+    if weights.is_contiguous():
+        return gradient
+    order = sorted(range(weights.dim()), key=weights.stride().__getitem__, reverse=True)
+    dense = weights.permute(order).is_contiguous()
+    return gradient.as_strided(weights.shape, weights.stride()) if dense else gradient
+
+
+def _hand_over(weights: torch.Tensor, gradient: torch.Tensor, view: bool) -> None:
+    """DDP drops the result for a parameter that no rank used, though a residual may have come."""
+    if weights.grad is not None:
+        weights.grad.copy_(gradient)
+    elif gradient.any():
+        weights.grad = gradient if view else gradient.clone()

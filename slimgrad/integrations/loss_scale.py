@@ -1,0 +1,131 @@
+"""Following torch.amp.GradScaler, which a script tells neither the optimizer nor the engine about.
+
+Its class is left alone. The garbage collector finds the scalers, and each gets hooks of its own.
+"""
+
+import gc
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.amp import GradScaler
+
+_HOOKED = "scale", "unscale_", "step"
+
+
+class LossScale:
+    """The factor that one optimizer's gradients carry.
+
+    Args:
+        settle: finishes the reduction. It is called before a scaler reads the gradients.
+    """
+
+    def __init__(self, optimizer: object, settle: Callable[[], None] = lambda: None) -> None:
+        self.optimizer, self.settle = optimizer, settle
+        self._seen: list[GradScaler | None] = []
+        _scalers.followers.add(self)
+        _find_scalers()
+
+    def see_gradient(self, first: bool) -> None:
+        """Call it during backward. `first` says that the gradient is the first of its step."""
+        if first:
+            for scaler in _find_scalers():
+                if scaler._scale is not None:  # It was used before it could be hooked.
+                    _scalers.latest = scaler
+                    _begin_backward(scaler)
+        self._seen = [_scalers.running]
+
+    @property
+    def value(self) -> float:
+        scaler = self._seen[0] if self._seen else _scalers.latest
+        return 1.0 if scaler is None else scaler.get_scale()
+
+    def remove(self) -> None:
+        _scalers.followers.discard(self)
+        if not _scalers.followers:
+            for scaler in _scalers.known:
+                for name in _HOOKED:
+                    if isinstance(hook := vars(scaler).get(name), _Hook):
+                        hook.remove()
+            _scalers.known.clear()
+            _scalers.latest = _scalers.references = None
+
+
+class _Scalers:
+    def __init__(self) -> None:
+        self.followers: weakref.WeakSet[LossScale] = weakref.WeakSet()
+        self.known: weakref.WeakSet[GradScaler] = weakref.WeakSet()
+        self.references: int | None = None  # To their classes, other than from known scalers.
+        self.latest: GradScaler | None = None
+        self.running: GradScaler | None = None  # That of the backward pass under way.
+
+
+_scalers = _Scalers()
+
+
+class _Hook:
+    """Stands in for a method of one scaler. In a copy or a pickle of the scaler, it is stock."""
+
+    def __init__(self, scaler: GradScaler, name: str) -> None:
+        self._scaler, self._name, self._before = scaler, name, vars(scaler).get(name)
+        self._stock = getattr(scaler, name)
+        setattr(scaler, name, self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._name != "scale":
+            optimizer = args[0] if args else kwargs.get("optimizer")
+            for follower in list(_scalers.followers):
+                if follower.optimizer is optimizer:
+                    follower.settle()
+            return self._stock(*args, **kwargs)
+        _scalers.latest, scaled = self._scaler, self._stock(*args, **kwargs)
+        for loss in scaled if isinstance(scaled, list | tuple) else [scaled]:
+            if self._scaler.is_enabled() and getattr(loss, "requires_grad", False):
+                loss.register_hook(partial(_begin_backward, self._scaler))
+        return scaled
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (getattr(type(self._scaler), self._name), self._scaler)
+
+    def remove(self) -> None:
+        delattr(self._scaler, self._name)
+        if self._before is not None:
+            setattr(self._scaler, self._name, self._before)
+
+
+def _find_scalers() -> list[GradScaler]:
+    """Hook the scalers that are new, and return them."""
+    # A search takes tens of milliseconds. But each instance refers to its class, so there is
+    # nothing new while the number of other references stays the same.
+    if _references() == _scalers.references:
+        return []
+    classes = set(_classes(GradScaler))
+    found = [o for o in gc.get_referrers(*classes) if type(o) in classes]
+    found = [scaler for scaler in found if scaler not in _scalers.known]
+    for scaler in found:
+        _scalers.known.add(scaler)
+        for name in _HOOKED:
+            _Hook(scaler, name)
+    del classes
+    _scalers.references = _references()
+    return found
+
+
+def _references() -> int:
+    return sum(map(sys.getrefcount, _classes(GradScaler))) - len(_scalers.known)
+
+
+def _classes(root: type) -> Iterator[type]:
+    yield root
+    for subclasses in map(_classes, root.__subclasses__()):
+        yield from subclasses
+
+
+def _begin_backward(scaler: GradScaler, _: object = None) -> None:
+    _scalers.running = scaler
+    # Put off twice, since DDP may hand over its buckets in a callback of its own.
+    later = torch.autograd.Variable._execution_engine.queue_callback
+    later(lambda: later(lambda: setattr(_scalers, "running", None)))

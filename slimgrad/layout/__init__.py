@@ -1,0 +1,1 @@
+"""Parameters, their buckets and shards, and the state that belongs to them."""

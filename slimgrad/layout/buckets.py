@@ -1,0 +1,139 @@
+"""Grouping parameters into buckets.
+
+A bucket is one flat range of indices over its parameters. Kernels read and write the gradients
+where autograd put them, so it has no buffer of its own.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+
+import torch
+
+from slimgrad.errors import ConfigError
+from slimgrad.kernels.operands import Vector, ceil_div
+
+MOST_BUCKETS = 1 << 16
+
+Tensors = Mapping[str, torch.Tensor]  # By parameter name.
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    name: str
+    weights: torch.Tensor  # What the optimizer updates.
+    group: int | None = 0  # Its place in the optimizer's param_groups, or None if it has none.
+    # If each rank needs only a part of the reduced gradient: that range, rank by rank.
+    owned: tuple[tuple[int, int], ...] | None = None
+    model: torch.Tensor | None = None  # The model's own tensor, if `weights` is a master copy.
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A range of a parameter's entries, in row-major order."""
+
+    parameter: Parameter
+    start: int
+    stop: int
+
+    @cached_property
+    def _whole(self) -> bool:
+        return self.stop - self.start == self.parameter.weights.numel()
+
+    def of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the range, flat. It is a view if the tensor is contiguous."""
+        flat = tensor.reshape(-1)
+        return flat if self._whole else flat[self.start : self.stop]
+
+
+@dataclass(eq=False)
+class Bucket:
+    dense: bool  # Excluded from compression.
+    owner: int | None = None  # The one rank that needs the result, or None for all.
+    pieces: list[Piece] = field(default_factory=list)
+    size: int = 0
+
+    @property
+    def device(self) -> torch.device:
+        return self.pieces[0].parameter.weights.device
+
+    def shard(self, rank: int, ranks: int) -> tuple[int, int]:
+        """Return the range that a rank serves."""
+        cuts = shard_cuts(self.size, ranks)
+        return cuts[rank], cuts[rank + 1]
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        return {piece.parameter.name: piece.parameter.weights.data for piece in self.pieces}
+
+    def pieces_within(self, start: int, stop: int) -> list[Piece]:
+        pieces, offset = [], 0
+        for piece in self.pieces:
+            shift = piece.start - offset
+            first, last = max(piece.start, start + shift), min(piece.stop, stop + shift)
+            if first < last:
+                pieces.append(Piece(piece.parameter, first, last))
+            offset += piece.stop - piece.start
+        return pieces
+
+    def view(self, tensors: Tensors) -> Vector | None:
+        """Return the tensors' own memory, or None if kernels cannot work on it."""
+        parts = []
+        for piece in self.pieces:
+            tensor = tensors[piece.parameter.name]
+            if tensor.dtype is not torch.float32 or not tensor.is_contiguous():
+                return None
+            parts.append(piece.of(tensor))
+        return Vector(parts)
+
+    def cut(self, flat: torch.Tensor) -> Vector:
+        return Vector(flat[: self.size].split([piece.stop - piece.start for piece in self.pieces]))
+
+    def read(self, tensors: Tensors, into: torch.Tensor) -> Vector:
+        """Copy tensors of any type and stride into a flat fp32 buffer."""
+        vector = self.cut(into)
+        for piece, part in zip(self.pieces, vector.parts, strict=True):
+            part.copy_(piece.of(tensors[piece.parameter.name]))
+        return vector
+
+    def write(self, tensors: Tensors, vector: Vector) -> None:
+        for piece, part in zip(self.pieces, vector.parts, strict=True):
+            tensor = tensors[piece.parameter.name]
+            ordered = tensor.contiguous()
+            piece.of(ordered).copy_(part)
+            if ordered is not tensor:
+                tensor.copy_(ordered)
+
+
+@cache
+def shard_cuts(size: int, ranks: int) -> tuple[int, ...]:
+    """Return where each rank's shard of a bucket starts, and where the last one ends."""
+    return tuple(size * rank // ranks for rank in range(ranks + 1))
+
+
+def plan(parameters: Sequence[Parameter], capacity: int, dense: Collection[str]) -> list[Bucket]:
+    """Fill buckets from the last parameter to the first, roughly as backward produces them.
+
+    A parameter is split only between owners, or if it is larger than a bucket. Buckets are listed
+    as they fill.
+    """
+    entries = sum(parameter.weights.numel() for parameter in parameters)
+    if entries > capacity * MOST_BUCKETS:
+        raise ConfigError(
+            f"bucket_size={capacity} would cut {entries:,} entries into more than "
+            f"{MOST_BUCKETS:,} buckets. Raise it to at least {ceil_div(entries, MOST_BUCKETS):,}."
+        )
+    filling: dict[tuple[bool, int | None, torch.device], Bucket] = {}
+    ordered: dict[Bucket, None] = {}
+    for parameter in reversed(parameters):
+        for rank, (first, last) in enumerate(parameter.owned or [(0, parameter.weights.numel())]):
+            owner = rank if parameter.owned else None
+            kind = parameter.name in dense, owner, parameter.weights.device
+            for start in range(first, last, capacity):
+                stop = min(start + capacity, last)
+                if kind not in filling or filling[kind].size + stop - start > capacity:
+                    filling[kind] = Bucket(*kind[:2])
+                bucket = filling[kind]
+                bucket.pieces.append(Piece(parameter, start, stop))
+                bucket.size += stop - start
+                ordered[bucket] = ordered.pop(bucket, None)
+    return list(ordered)

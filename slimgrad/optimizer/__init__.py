@@ -1,0 +1,1 @@
+"""Working with the user's optimizer: its step, its momentum and its state."""

@@ -1,0 +1,55 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from slimgrad import ConfigError
+from slimgrad.config.names import matching
+from slimgrad.layout.buckets import Parameter, plan
+
+NAMES = ["stem.weight", "stem.bias", "layer.0.norm1.weight", "layer.10.fc.weight", "lm_head.weight"]
+
+
+def on_meta(sizes):
+    return [Parameter(str(i), torch.empty(size, device="meta")) for i, size in enumerate(sizes)]
+
+
+@given(st.lists(st.integers(0, 50), max_size=8), st.integers(1, 60), st.integers(1, 5))
+def test_every_entry_is_in_one_bucket_and_one_shard(sizes, capacity, ranks):
+    buckets = plan(on_meta(sizes), capacity, dense={"1", "4"})
+    entries = [
+        (piece.parameter.name, entry)
+        for bucket in buckets
+        for rank in range(ranks)
+        for piece in bucket.pieces_within(*bucket.shard(rank, ranks))
+        for entry in range(piece.start, piece.stop)
+    ]
+    assert sorted(entries) == [(str(i), j) for i, size in enumerate(sizes) for j in range(size)]
+    for bucket in buckets:
+        assert 0 < bucket.size <= capacity
+        assert {piece.parameter.name in "14" for piece in bucket.pieces} == {bucket.dense}
+
+
+def test_a_parameter_past_int32_is_split():
+    sizes = [bucket.size for bucket in plan(on_meta([2**32 + 5]), 2**28, dense=())]
+    assert sizes == [2**28] * 16 + [5]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("bias", [1]),
+        ("*.bias", [1]),
+        ("lm_head", [4]),
+        ("norm*", [2]),
+        ("layer.0", [2]),
+        ("stem.weight", [0]),
+    ],
+)
+def test_patterns_match_whole_components(pattern, expected):
+    assert matching([pattern], NAMES) == {NAMES[i] for i in expected}
+
+
+def test_a_pattern_that_matches_nothing_is_an_error():
+    with pytest.raises(ConfigError, match="'head' matches no parameter"):
+        matching(["bias", "head"], NAMES)

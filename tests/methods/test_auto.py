@@ -1,0 +1,61 @@
+"""What `auto` chooses, and how it resumes."""
+
+import copy
+import logging
+
+from benchmarks.in_process import run_ranks
+from slimgrad import parse_spec
+from slimgrad.methods import auto
+from tests.engines import start
+from tests.models import Network, adam, assert_same, flat, sgd, train
+
+
+def test_what_is_changed_or_measured_badly_is_logged_once(caplog):
+    caplog.set_level(logging.INFO, "slimgrad")
+    for spec in ("auto", "drift:momentum=keep", "topk", "none"):
+        run_ranks(2, lambda t, spec=spec: start(spec, t, adam))
+    assert caplog.text.count(f"{parse_spec('drift:lead=0')} on 2 ranks") == 1
+    assert caplog.text.count("betas (0.0, 0.999) in place of (0.9, 0.999)") == 1
+    assert caplog.text.count("measured badly") == 1
+    assert "topk measured badly with Adam. Use auto, which here is drift:" in caplog.text
+
+
+def test_auto_resumes_with_the_spec_that_it_saved(monkeypatch):
+    def first(transport):
+        model, wrapped = start("auto:exclude=p4,warmup_steps=1,bucket_size=99", transport, adam)
+        train(wrapped, model, transport.rank, range(3))
+        saved = copy.deepcopy([part.state_dict() for part in (wrapped, model, wrapped.optimizer)])
+        train(wrapped, model, transport.rank, range(3, 6))
+        return saved, wrapped.state_dict(), flat(model.parameters())
+
+    def second(transport):
+        saved, state, weights = results[transport.rank]
+        model, wrapped = start("auto", transport, adam)
+        assert wrapped.method.spec.method == "topk"
+        for part, content in zip((wrapped, model, wrapped.optimizer), saved, strict=True):
+            part.load_state_dict(content)
+        train(wrapped, model, transport.rank, range(3, 6))
+        assert_same(wrapped.state_dict() | {"stats": 0}, state | {"stats": 0})
+        assert_same(flat(model.parameters()), weights)
+
+    results = run_ranks(2, first)
+    monkeypatch.setattr("slimgrad.synchronizer.choose", lambda *_: parse_spec("topk"))
+    run_ranks(2, second)
+
+
+def test_keys_given_to_auto_hold_over_the_saved_ones():
+    def rank(transport):
+        _, wrapped = start("auto:density=0.2", transport, adam)
+        wrapped.load_state_dict(start("drift:lead=0.5", transport, adam)[1].state_dict())
+        assert wrapped.method.spec == parse_spec("drift:lead=0.5,density=0.2")
+
+    run_ranks(1, rank)
+
+
+def test_auto_passes_its_keys_on():
+    spec, optimizer = parse_spec("auto:density=0.1,exclude=bias"), adam(Network())
+    assert auto.choose(spec, optimizer, False) == parse_spec(
+        "drift:lead=0,density=0.1,exclude=bias"
+    )
+    assert auto.choose(parse_spec("auto"), optimizer, True) == parse_spec(auto.SHARDED)
+    assert auto.choose(parse_spec("auto"), sgd(Network()), False) == parse_spec("topk:momentum=0.5")

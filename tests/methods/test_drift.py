@@ -1,0 +1,95 @@
+"""Drift with no lead, over ranks in one process."""
+
+import pytest
+import torch
+
+from benchmarks.in_process import run_ranks
+from slimgrad import ConfigError, parse_spec
+from slimgrad.plan.timing import Echo, Rank
+from tests.contract.test_contract import held_back
+from tests.engines import start
+from tests.models import Stream, adam, assert_same, flat, seeded, sgd, train
+
+
+def test_the_lead_sets_the_other_defaults():
+    def keys(text):
+        spec = parse_spec(text)
+        return spec.density, spec.decay, spec.momentum, spec.two_way, spec.values
+
+    assert keys("drift") == keys("drift:lead=1") == (0.017, 1, 0.5, False, "sign")
+    assert keys("drift:lead=0") == keys("drift:lead=-0") == (0.04, 0.95, 0, True, "sign")
+    assert keys("drift:lead=0,two_way=no,decay=0,momentum=keep") == (0.04, 0, "keep", False, "sign")
+    with pytest.raises(ConfigError, match=r"from 0\.05 to 1, or 0"):
+        parse_spec("drift:lead=0.01")
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 8, 16, 64])
+def test_it_sends_a_hundredth_of_the_bytes_on_any_number_of_ranks(ranks):
+    rank = Rank("auto", Echo(ranks), [2**22], adam=True)
+    for step in range(10):
+        rank.step(torch.ones(2**22) * step)
+    stats = rank.synchronizer.stats()
+    assert stats["dense_bytes"] > 100 * stats["bytes_sent"]
+    assert rank.synchronizer.state_bytes() == 4 * 2**22 * (1 + 1 / ranks)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("more", ["two_way=true", "two_way=false", "exclude=p0"])
+def test_narrow_weights_lose_no_step_that_their_optimizer_took(more, dtype):
+    """A third of a step is no 16-bit number, so the shared update is rounded all the time."""
+
+    def rank(transport):
+        model, spec = Stream().to(dtype), f"drift:lead=0,decay=1,density=0.2,{more}"
+        _, wrapped = start(spec, transport, lambda m: sgd(m, lr=0.02, momentum=0), model)
+        initial, seen = flat(model.parameters()), []
+
+        def look(*_):
+            seen.append(flat(model.parameters()))
+
+        wrapped.optimizer.register_step_pre_hook(look)
+        hook = wrapped.optimizer.register_step_post_hook(look)
+        wrapped.optimizer._optimizer_step_post_hooks.move_to_end(hook.id, last=False)
+        train(wrapped, model, transport.rank, range(30))
+        taken = sum(before - after for before, after in zip(seen[::2], seen[1::2], strict=True))
+        return initial - flat(model.parameters()), held_back(model, wrapped.state_dict()), taken
+
+    applied, held, taken = zip(*run_ranks(3, rank), strict=True)
+    assert_same(applied[0], applied[2])
+    # One rounding of a weight in bf16 may lose 0.008.
+    torch.testing.assert_close(applied[0] + sum(held), sum(taken) / 3, rtol=0, atol=2e-4)
+
+
+def test_gains_are_saved_and_start_afresh_on_other_ranks(tmp_path):
+    def first(transport):
+        model, wrapped = start("auto", transport, adam)
+        model.backward([(1 + 6 * transport.rank) * torch.ones_like(p) for p in model.parameters()])
+        wrapped.step()
+        wrapped.save(tmp_path / "state.pt")
+
+    def second(transport):
+        _, wrapped = start("auto", transport, adam)
+        wrapped.load(tmp_path / "state.pt")
+        return wrapped.state_dict()["scalars"].get("gain.p0", 1)
+
+    run_ranks(2, first)
+    assert run_ranks(2, second) == pytest.approx([1 / 5, 7 / 5])
+    assert run_ranks(3, second) == [1, 1, 1]
+
+
+def test_a_tensor_without_gradients_on_one_rank_keeps_its_gain():
+    def rank(transport):
+        model, wrapped = start("auto", transport, adam, Stream([(90,), (90,), (90,)]))
+        for step in range(3):
+            gradient = torch.randn(90, generator=seeded(step))
+            model.zero_grad()
+            model.backward(
+                [gradient * transport.rank, gradient * 1e-9**transport.rank, gradient * 0]
+            )
+            wrapped.step()
+        assert flat(model.parameters()).isfinite().all()
+        return wrapped.state_dict()["scalars"]
+
+    assert run_ranks(2, rank) == [
+        pytest.approx({"gain.p1": 2**0.5}),
+        pytest.approx({"gain.p0": 2**0.5, "gain.p1": 1e-3}),
+    ]
