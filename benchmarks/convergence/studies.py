@@ -4,7 +4,7 @@ from itertools import product
 from typing import NamedTuple
 
 from benchmarks.convergence.peers import PEERS
-from benchmarks.convergence.training import ALONE
+from benchmarks.convergence.training import ALONE, RANKS
 
 
 class Study(NamedTuple):
@@ -13,6 +13,8 @@ class Study(NamedTuple):
     grid: list[tuple[float, float]]  # Rate and momentum.
     specs: list[str]
     seeds: int = 3
+    ranks: int = RANKS
+    more_alone: tuple[tuple[float, float], ...] = ()  # A small batch may want a lower rate.
 
 
 REFERENCES = ["none", ALONE]
@@ -44,6 +46,7 @@ STUDIES = {
         [
             *REFERENCES,
             *PEERS,
+            "drift:lead=0",
             "drift",
             "drift:density=0.001,decay=0.99",
             "topk",
@@ -56,6 +59,22 @@ STUDIES = {
             "co3",
         ],
     ),
+    # The script's first beta stays 0.9. The third line shows what dense gains from a lower one.
+    **{
+        f"llama{ranks}": Study(
+            "llama",
+            f", {ranks} ranks",
+            list(product(rates, (0.9,))),
+            [*REFERENCES, "none:momentum=0.5", "drift:lead=0"],
+            ranks=ranks,
+            more_alone=((0.00125, 0.9), (0.0025, 0.9)),
+        )
+        for ranks, rates in {
+            4: (0.0025, 0.005, 0.01, 0.02),
+            8: (0.0025, 0.005, 0.01, 0.02),
+            16: (0.005, 0.01, 0.02),
+        }.items()
+    },
     # Each predictor has 30% fewer bytes than its `none`; Est-K also runs with as many entries.
     "predictors": Study(
         "cnn",
@@ -71,8 +90,10 @@ STUDIES = {
         ],
     ),
     # These two confirm drift's defaults, which were fixed on the tasks above.
-    "larger": Study("larger", "", [(0.003, 0.8)], [*REFERENCES, "drift"], seeds=1),
-    "finetune": Study("finetune", "", [(2e-4, 0.9)], [*REFERENCES, "drift"], seeds=1),
+    "larger": Study("larger", "", [(0.003, 0.8)], [*REFERENCES, "drift:lead=0", "drift"], seeds=1),
+    "finetune": Study(
+        "finetune", "", [(2e-4, 0.9)], [*REFERENCES, "drift:lead=0", "drift"], seeds=1
+    ),
 }
 
-USUAL = "cnn", "gpt", "predictors"
+USUAL = "cnn", "gpt", "llama4", "llama8", "llama16", "predictors"

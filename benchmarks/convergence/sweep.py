@@ -22,7 +22,7 @@ class Sweep:
     def run(self, studies: Iterable[Study]) -> list[dict[str, dict[Run, Result]]]:
         """For each study and spec, return the seeds' results at the best setting of the grid."""
         studies = list(studies)
-        total = sum(len(s.specs) * (len(s.grid) + s.seeds - 1) for s in studies)
+        total = sum(len(self._grid(s, spec)) + s.seeds - 1 for s in studies for spec in s.specs)
         outcomes = []
         with tqdm(total=total, unit="run", smoothing=0.05) as bar:
             for study in studies:
@@ -43,7 +43,9 @@ class Sweep:
         # In full, so that a change of default is not mistaken for a finished run.
         full = spec if spec in (ALONE, *PEERS) else str(parse_spec(spec))
         steps = self._steps or TASKS[study.task].steps
-        return [Run(study.task, full, *setting, 0, steps) for setting in study.grid]
+        grid = dict.fromkeys([*study.grid, *(study.more_alone if spec == ALONE else ())])
+        ranks = 1 if spec == ALONE else study.ranks
+        return [Run(study.task, full, *setting, 0, steps, ranks) for setting in grid]
 
     def _best(self, runs: list[Run]) -> Run:
         finite = [run for run in runs if math.isfinite(self._results[run]["tune"])] or runs

@@ -20,6 +20,7 @@ import torch
 
 from tests import launch
 from tests.models import (
+    FRONTS,
     Network,
     Stream,
     adam,
@@ -159,6 +160,8 @@ def process():
 
 @cases(*product(["auto", "drift", "cser", "liec", "topk:momentum=0.5"], ["adam"]), ("auto", "sgd"))
 def after_remove_training_is_stock_and_nothing_is_left(spec, optimizer, engine):
+    FRONTS.clear()  # Earlier cases' hooks follow every scaler for as long as they live.
+    gc.collect()
     make, scaler = OPTIMIZERS[optimizer], torch.amp.GradScaler("cpu")
     other, stock = start(engine, None, optimizer=make)
     train(stock, other, engine.rank, [0])

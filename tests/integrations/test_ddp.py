@@ -149,7 +149,7 @@ def one_method_can_follow_another_in_any_process_group(options, engine):
 def a_copy_of_the_wrapper_is_stock_and_a_compiled_step_is_followed(engine):
     results = []
     for compiled in (False, True):
-        ddp, optimizer, _ = wrap(Real(), "auto", adam)
+        ddp, optimizer, _ = wrap(Real(), "auto:values=fp32", adam)
         take = torch.compile(optimizer.step, backend="eager") if compiled else optimizer.step
         for step in range(3):
             optimizer.zero_grad()
