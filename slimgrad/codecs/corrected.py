@@ -24,9 +24,7 @@ class CorrectedCodec(TopKCodec):
     """`encode` gives the first part of a message, and `correct` completes it."""
 
     def size(self, shape: Vector) -> int:
-        return super().size(shape) + framing.framed_size(
-            [self.values.size(self._count(shape.size))]
-        )
+        return super().size(shape) + framing.framed_size([self.values.size(self.count(shape.size))])
 
     def correct(self, packet: Packet, correction: Callable[[Sparse], torch.Tensor]) -> Packet:
         sent = packet.decoded

@@ -12,9 +12,8 @@ import torch
 
 from slimgrad.errors import MessageError, require
 from slimgrad.kernels.operands import Operand, Vector
-
-HEADER = 8
-_TOTAL = 0x536C696D  # The check makes a message's int32 words add up to this.
+from slimgrad.kernels.shards import CHECK_TOTAL as _TOTAL
+from slimgrad.kernels.shards import HEADER
 
 
 class Packet(NamedTuple):

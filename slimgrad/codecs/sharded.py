@@ -7,49 +7,58 @@ import torch
 
 from slimgrad import kernels
 from slimgrad.codecs.message import Packet
-from slimgrad.codecs.sparse import TopKCodec
-from slimgrad.errors import MessageError
-from slimgrad.kernels.operands import Operand, Sparse, Vector, check_terms, mean, shape_of
+from slimgrad.codecs.sparse import TopKCodec, share_of
+from slimgrad.kernels.operands import Operand, Sparse, Vector
+from slimgrad.kernels.shards import Shard, Shards
 
 Cuts = tuple[int, ...]
 
 
 class ShardedTopKCodec:
-    """`cuts` are the shards' offsets, from 0 to the size. Each message is `TopKCodec`'s."""
+    """`cuts` are the shards' offsets, from 0 to the size. Each message is `TopKCodec`'s.
+
+    `extract`, `add` and `add_mean` give the results of the other methods with an `assign`, but
+    sooner: they work while a shard is in the cache, and allocate nothing for decoded entries.
+    """
 
     def __init__(self, density: float, values: str) -> None:
-        self._codec = TopKCodec(density, values)
+        self.density, self.values = density, values
 
     def sizes(self, cuts: Cuts) -> list[int]:
         """Return the bytes of each shard's message."""
-        return [self._codec.size(_shape(stop - start)) for start, stop in pairwise(cuts)]
+        return list(self._shards(cuts).sizes)
 
     def encode(self, source: Operand, cuts: Cuts) -> Packet:
-        check_terms(source)
-        shape = shape_of(source)
-        flat = shape.parts[0].new_empty(shape.size)
-        kernels.assign(Vector(flat.split(shape.sizes)), source)
-        packets = [self._codec.encode(Vector([flat[a:b]])) for a, b in pairwise(cuts)]
-        message = torch.cat([packet.message for packet in packets])
-        return Packet(message, self.decode(message, cuts))
+        return Packet(*kernels.encode_shards(source, self._shards(cuts)))
 
     def decode(self, message: torch.Tensor, cuts: Cuts) -> Sparse:
-        found = self._split(message, [stop - start for start, stop in pairwise(cuts)])
-        indices = [shard.indices + start for shard, start in zip(found, cuts, strict=False)]
-        return Sparse(torch.cat(indices), torch.cat([shard.values for shard in found]))
+        return kernels.decode_shards(message, self._shards(cuts))
 
     def decode_mean(self, message: torch.Tensor, length: int, senders: int) -> Operand:
-        """Return the mean of several senders' messages for one shard."""
-        return mean(self._split(message, [length] * senders))
+        """Return the mean of several senders' messages for one shard, added in their order."""
+        shards = self._shards((0, length), senders)
+        return shards.by_sender(kernels.decode_shards(message, shards)) * (1 / senders)
 
-    def _split(self, message: torch.Tensor, lengths: list[int]) -> list[Sparse]:
-        shapes = [_shape(length) for length in lengths]
-        sizes = [self._codec.size(shape) for shape in shapes]
-        if len(message) != sum(sizes):
-            raise MessageError(f"a message has {len(message)} bytes, not {sum(sizes)}")
-        return list(map(self._codec.decode, message.split(sizes), shapes))
+    def extract(self, source: Operand, cuts: Cuts, residual: Vector) -> torch.Tensor:
+        """Return the message of `encode`, and subtract what it holds from the residual."""
+        return kernels.extract_shards(source, self._shards(cuts), residual)
+
+    def add(self, out: Vector, message: torch.Tensor, cuts: Cuts, weight: float = 1.0) -> None:
+        """``out += weight * decode(message, cuts)``"""
+        kernels.add_shards(out, message, self._shards(cuts), weight)
+
+    def add_mean(self, out: Vector, message: torch.Tensor, senders: int) -> None:
+        """``out += decode_mean(message, out.size, senders)``"""
+        kernels.add_shards(out, message, self._shards((0, out.size), senders), 1 / senders)
+
+    def _shards(self, cuts: Cuts, senders: int = 1) -> Shards:
+        return _layout(self.density, self.values, cuts, senders)
 
 
-@lru_cache(maxsize=1024)
-def _shape(size: int) -> Vector:
-    return Vector([torch.empty(size, device="meta")])
+@lru_cache(maxsize=4096)
+def _layout(density: float, values: str, cuts: Cuts, senders: int) -> Shards:
+    if len(cuts) < 2 or cuts[0] != 0 or any(stop < start for start, stop in pairwise(cuts)):
+        raise ValueError(f"cuts must rise from 0 to the size, unlike {cuts}")
+    count = TopKCodec(density, values).count
+    shards = [Shard(a, b - a, share_of(b - a, density), count(b - a)) for a, b in pairwise(cuts)]
+    return Shards(shards, values, senders)

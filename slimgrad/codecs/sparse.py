@@ -60,14 +60,15 @@ class TopKCodec(SparseCodec):
         self.density = density
 
     def size(self, shape: Vector) -> int:
-        return framing.framed_size(self._sections(shape.size, self._count(shape.size)))
+        return framing.framed_size(self._sections(shape.size, self.count(shape.size)))
 
     def encode(self, source: Operand) -> Packet:
         shape = shape_of(source)
         return self.pack(kernels.top_k(source, share_of(shape.size, self.density)), shape)
 
-    def _count(self, size: int) -> int:
+    def count(self, size: int) -> int:
+        """Return the entries in a message."""
         return self._count_sent(size, share_of(size, self.density))
 
     def _count_in(self, message: torch.Tensor, size: int) -> int:
-        return self._count(size)
+        return self.count(size)

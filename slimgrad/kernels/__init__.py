@@ -10,6 +10,7 @@ import torch
 
 from slimgrad.kernels import reference, selfcheck
 from slimgrad.kernels.operands import IndexCode, Operand, Quantized, Signs, Sparse, Vector, shape_of
+from slimgrad.kernels.shards import Shards
 
 log = logging.getLogger("slimgrad")
 
@@ -59,6 +60,28 @@ def assign(out: Vector, source: Operand) -> None:
 
 def gather(vector: Vector, indices: torch.Tensor) -> torch.Tensor:
     return _backend(vector.device).gather(vector, indices)
+
+
+def peak(vector: Vector) -> torch.Tensor:
+    return _backend(shape_of(vector).device).peak(vector)
+
+
+def encode_shards(source: Operand, shards: Shards) -> tuple[torch.Tensor, Sparse]:
+    return _backend(shape_of(source).device).encode_shards(source, shards)
+
+
+def extract_shards(source: Operand, shards: Shards, residual: Vector) -> torch.Tensor:
+    return _backend(shape_of(source).device).extract_shards(source, shards, residual)
+
+
+def decode_shards(message: torch.Tensor, shards: Shards) -> Sparse:
+    return _backend(message.device).decode_shards(message, shards)
+
+
+def add_shards(out: Vector, message: torch.Tensor, shards: Shards, weight: float) -> None:
+    if message.device != shape_of(out).device:
+        raise ValueError(f"cannot add a message on {message.device} to a Vector on {out.device}")
+    _backend(out.device).add_shards(out, message, shards, weight)
 
 
 def pack_indices(indices: torch.Tensor, code: IndexCode) -> torch.Tensor:

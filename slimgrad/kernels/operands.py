@@ -133,6 +133,22 @@ class Sparse(Operand):
 
 
 @dataclass(frozen=True, eq=False)
+class SparseRows(Operand):
+    """The sum of Sparse operands of one length, which are the rows, and are added in order."""
+
+    indices: torch.Tensor
+    values: torch.Tensor
+
+    def __post_init__(self) -> None:
+        if self.indices.dim() != 2 or self.indices.shape != self.values.shape:
+            raise ValueError("SparseRows needs two matrices of one shape")
+
+    @property
+    def numbers(self) -> list[torch.Tensor]:
+        return [self.values]
+
+
+@dataclass(frozen=True, eq=False)
 class Signs(Operand):
     """One bit an entry, set if it is negative, and one fp32 scale a block.
 
@@ -216,6 +232,11 @@ def check_terms(source: Operand, *coded: type[Operand]) -> None:
             raise TypeError(f"this kernel cannot add a {type(term).__name__}, only: {known}")
     if vectors > MAX_VECTORS:
         raise TypeError(f"a kernel adds at most {MAX_VECTORS} Vectors, not {vectors}")
+
+
+def check_vector(vector: Vector) -> None:
+    if not isinstance(vector, Vector):
+        raise TypeError(f"this kernel needs a Vector, not a {type(vector).__name__}")
 
 
 def _terms_of(source: Operand) -> tuple[tuple[Weight, Operand], ...]:

@@ -15,12 +15,15 @@ from slimgrad.kernels.operands import (
     Quantized,
     Signs,
     Sparse,
+    SparseRows,
     Sum,
     Vector,
     ceil_div,
     check_terms,
+    check_vector,
     shape_of,
 )
+from slimgrad.kernels.shards import BF16, CHECK_TOTAL, CORRUPT, FP32, HEADER, INT8, Shards
 
 
 def top_k(source: Operand, k: int) -> Sparse:
@@ -61,13 +64,69 @@ def signs(source: Operand, block: int) -> Signs:
 
 def assign(out: Vector, source: Operand) -> None:
     """Store the source, which may mention `out` itself."""
-    check_terms(source, Sparse, Signs)
+    check_terms(source, Sparse, SparseRows, Signs)
     out.copy_(_evaluate(source, out))
 
 
 def gather(vector: Vector, indices: torch.Tensor) -> torch.Tensor:
     """Return the entries at rising indices."""
     return vector.joined()[indices]
+
+
+def peak(vector: Vector) -> torch.Tensor:
+    """Return the largest magnitude, or 0, with no dimensions. It is finite if all entries are."""
+    check_vector(vector)
+    keys = [_magnitude_bits(part).amax() for part in vector.parts if len(part)]
+    return torch.stack(keys).amax().view(torch.float32) if keys else vector.parts[0].new_zeros(())
+
+
+def encode_shards(source: Operand, shards: Shards) -> tuple[torch.Tensor, Sparse]:
+    """Return the top k of each shard, as joined messages and as those will be decoded."""
+    dense = _evaluate(source, shards.check_source(source))
+    messages = []
+    for shard in shards.shards:
+        picked = top_k(Vector([dense[shard.start :][: shard.length]]), shard.picks)
+        values = picked.values
+        if shard.sent > shard.picks:
+            values = dense.new_zeros(shard.sent).index_add_(0, picked.indices, values)
+        sections = [picked.indices.new_tensor([shard.sent, 0])]
+        sections += [pack_indices(picked.indices, shard.code)] if shard.code.words else []
+        sections += _pack_values(values, shards.format) if shard.sent else []
+        message = torch.cat([section.view(torch.uint8) for section in sections])
+        words = pad(message, (0, -len(message) % 8)).view(torch.int32)
+        words[1] = CHECK_TOTAL - words.sum(dtype=torch.int32)
+        messages.append(words.view(torch.uint8))
+    return (message := torch.cat(messages)), decode_shards(message, shards)
+
+
+def extract_shards(source: Operand, shards: Shards, residual: Vector) -> torch.Tensor:
+    """Return the same messages, and subtract what they hold from the residual."""
+    shards.check_source(source, residual)
+    message, decoded = encode_shards(source, shards)
+    assign(residual, residual - decoded)
+    return message
+
+
+def decode_shards(message: torch.Tensor, shards: Shards) -> Sparse:
+    """Join the shards' entries, at indices in the whole Vector, or raise MessageError."""
+    indices, values = [], []
+    messages = shards.check_message(message).split(shards.sizes)
+    for shard, data in zip(shards.shards, messages, strict=True):
+        words, code = data.view(torch.int32), shard.code
+        if words.sum(dtype=torch.int32) != CHECK_TOTAL or words[0] != shard.sent:
+            raise MessageError(CORRUPT)
+        found = torch.arange(shard.sent, dtype=torch.int32, device=data.device)
+        if code.words:
+            found = unpack_indices(data[HEADER:].view(torch.int64)[: code.words], code)
+        indices.append(found + shard.start)
+        values.append(_unpack_values(data[HEADER + 8 * code.words :], shards.format, shard.sent))
+    return Sparse(torch.cat(indices), torch.cat(values))
+
+
+def add_shards(out: Vector, message: torch.Tensor, shards: Shards, weight: float) -> None:
+    """Add each sender's entries in turn, weighted. On MessageError, nothing has been written."""
+    shards.check_target(out)
+    assign(out, out + shards.by_sender(decode_shards(message, shards)) * weight)
 
 
 def pack_indices(indices: torch.Tensor, code: IndexCode) -> torch.Tensor:
@@ -153,6 +212,9 @@ def _evaluate(source: Operand, shape: Vector) -> torch.Tensor:
     for weight, operand in source.terms:
         if isinstance(operand, Sparse):
             total.index_add_(0, operand.indices, operand.values * float(weight))
+        elif isinstance(operand, SparseRows):
+            for indices, values in zip(operand.indices, operand.values, strict=True):
+                total.index_add_(0, indices, values * float(weight))
         elif isinstance(operand, Signs):
             total += _expand(operand, shape) * float(weight)
     return total
@@ -167,6 +229,38 @@ def _expand(packed: Signs, shape: Vector) -> torch.Tensor:
             for bits, scale, size in zip(words, scales, shape.sizes, strict=True)
         ]
     )
+
+
+def _pack_values(values: torch.Tensor, form: int) -> list[torch.Tensor]:
+    if form == FP32:
+        return [values.view(torch.int32).where(values.isfinite(), NAN_BITS)]
+    if form == BF16:
+        largest = torch.finfo(torch.bfloat16).max
+        rounded = values.clamp(-largest, largest).bfloat16()
+        return [rounded.view(torch.int16).where(values.isfinite(), NAN_BITS >> 16)]
+    if form == INT8:
+        rows = pad(values, (0, -len(values) % WORD)).view(-1, WORD)
+        finite, fp32 = rows.isfinite().all(1, keepdim=True), torch.finfo(torch.float32)
+        # A GPU would multiply by the inverse of a plain number.
+        scales = rows.abs().amax(1, keepdim=True) / rows.new_full((1,), 127)
+        scales = scales.clamp(fp32.tiny, fp32.max / 128)
+        steps = (rows / scales).round().clamp(-127, 127).where(finite, 0).char()
+        scales = scales.view(torch.int32).where(finite, NAN_BITS)
+        return [scales.flatten(), steps.flatten()[: len(values)]]
+    packed = signs(Vector([values]), WORD)
+    return [packed.words, *_pack_values(packed.scales, BF16)]
+
+
+def _unpack_values(data: torch.Tensor, form: int, count: int) -> torch.Tensor:
+    groups = ceil_div(count, WORD)
+    if form in (FP32, BF16) or not count:
+        return data.view(torch.float32 if form == FP32 else torch.bfloat16)[:count].float()
+    if form == INT8:
+        scales = data.view(torch.float32)[:groups].repeat_interleave(WORD)
+        return data[4 * groups :][:count].view(torch.int8) * scales[:count]
+    scales = _unpack_values(data[8 * groups :], BF16, groups)
+    packed = Signs(data.view(torch.int64)[:groups], scales, WORD)
+    return _evaluate(packed, Vector([scales.new_empty(count)]))
 
 
 def _magnitude_bits(dense: torch.Tensor) -> torch.Tensor:

@@ -5,10 +5,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from slimgrad.kernels.cpu import simd
+from slimgrad.kernels.cpu import simd, sweeps
 from slimgrad.kernels.cpu.compiling import inline, kernel
 from slimgrad.kernels.cpu.launch import Table, row, spread, stream, tabulate
-from slimgrad.kernels.operands import Operand, Signs, Sparse, Vector, check_terms, shape_of
+from slimgrad.kernels.operands import (
+    Exchange,
+    Operand,
+    Signs,
+    Sparse,
+    SparseRows,
+    Vector,
+    check_terms,
+    shape_of,
+)
 
 LANES = simd.LANES
 _TILE = 4096  # Entries. Sparse terms are added to a tile while it is in the first-level cache.
@@ -31,15 +40,23 @@ def signs(source: Operand, block: int) -> Signs:
 
 
 def assign(out: Vector, source: Operand) -> None:
-    check_terms(source, Sparse, Signs)
+    check_terms(source, Sparse, SparseRows, Signs)
     table = tabulate(source, out)
+    if isinstance(source, Exchange) and source.afterwards is out:
+        spread(lambda start, stop: sweeps.exchange(table, start, stop), out)
+        return
     target = np.array(out.addresses)
-    sparse = [(w, t.indices, t.values) for w, t in source.terms if isinstance(t, Sparse)]
+    sparse = [
+        (w, t.indices, t.values) for w, t in source.terms if isinstance(t, Sparse | SparseRows)
+    ]
     packed = [(w, t) for w, t in source.terms if isinstance(t, Signs)]
     if not packed:
         coded = _describe(sparse, torch.int32)
         # In `x = x + sparse`, only the listed entries need a visit.
         dense = not (table[3] == 1 and source.terms[0][1] is out and (table[2][:, 0] == 1).all())
+        rows = [len(indices) if indices.dim() == 2 else 1 for _, indices, _ in sparse]
+        if any(count != 1 for count in rows):
+            coded = _by_rows(coded, np.array(rows))
         spread(lambda start, stop: _assign_sparse(table, start, stop, target, coded, dense), out)
         return
     block = packed[0][1].block
@@ -74,6 +91,21 @@ def _describe(terms: list[tuple[Any, torch.Tensor, torch.Tensor]], dtype: torch.
     places = [(a.data_ptr(), b.data_ptr(), min(a.numel(), b.numel())) for _, a, b in terms]
     weights = [weight for weight, _, _ in terms]
     return np.array(places, np.int64).reshape(-1, 3), np.array(weights, np.float32)
+
+
+@kernel
+def _by_rows(coded: Coded, rows: np.ndarray) -> Coded:
+    """Make a term of each row."""
+    places, weights = np.empty((rows.sum(), 3), np.int64), np.empty(rows.sum(), np.float32)
+    at = 0
+    for term in range(len(rows)):
+        for i in range(rows[term]):
+            places[at, 2] = count = coded[0][term, 2] // rows[term]
+            places[at, 0] = coded[0][term, 0] + 4 * i * count
+            places[at, 1] = coded[0][term, 1] + 4 * i * count
+            weights[at] = coded[1][term]
+            at += 1
+    return places, weights
 
 
 @kernel

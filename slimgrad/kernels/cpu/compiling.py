@@ -8,10 +8,14 @@ from typing import Any
 
 import numba
 from filelock import FileLock
+from numba.extending import register_jitable
 
 _PATIENCE = 120  # Seconds.
 
 inline: Any = numba.njit(forceinline=True)
+anywhere: Any = register_jitable  # Plain Python, which kernels can call too.
+# For what only kernels call. Without an entry from Python it compiles sooner.
+inner: Any = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def kernel(function: Callable[..., Any]) -> Any:

@@ -105,7 +105,19 @@ def spread(work: Callable[[int, int], T], shape: Vector, step: int = simd.LANES)
     offsets = np.array(shape.offsets)
     cuts = np.arange(threads + 1) * shape.size // threads
     cuts -= (cuts - offsets[offsets.searchsorted(cuts, side="right") - 1]) % step
-    first, *others = pairwise(cuts.tolist())
+    return _run(work, cuts.tolist())
+
+
+def share(work: Callable[[int, int], T], items: int, entries: int) -> list[T]:
+    """Run `work(first, last)` over items of like cost, which have so many entries in all."""
+    threads = min(torch.get_num_threads(), entries // _GRAIN, items)
+    if threads <= 1:
+        return [work(0, items)]
+    return _run(work, [items * thread // threads for thread in range(threads + 1)])
+
+
+def _run(work: Callable[[int, int], T], cuts: list[int]) -> list[T]:
+    first, *others = pairwise(cuts)
     pool = _pool()
     futures = [pool.submit(work, *span) for span in others]
     try:

@@ -15,6 +15,7 @@ from numba.extending import intrinsic, models, register_model
 
 LANES = 64
 _LINE = 64  # Bytes in a cache line.
+RUN = _LINE // 4
 
 _I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
 _FLOATS, _INTS = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
@@ -23,6 +24,7 @@ _FLAGS = ir.VectorType(ir.IntType(1), LANES)
 
 Builder: TypeAlias = ir.IRBuilder
 Value: TypeAlias = ir.Value
+Pointer: TypeAlias = Any
 
 
 class _LanesType(types.Type):
@@ -49,8 +51,12 @@ def _operation(result: Any, *arguments: Any) -> Callable[[Callable[..., Any]], A
 
         typed = result(*arguments), generate
         # numba reads the number of arguments from the typing function's own signature.
-        by_count = (lambda _, a: typed, lambda _, a, b: typed, lambda _, a, b, c: typed)
-        typing = by_count[len(arguments) - 1]
+        typing = {
+            1: lambda _, a: typed,
+            2: lambda _, a, b: typed,
+            3: lambda _, a, b, c: typed,
+            7: lambda _, a, b, c, d, e, f, g: typed,
+        }[len(arguments)]
         typing.__name__ = emit.__name__
         return intrinsic(typing)
 
@@ -62,10 +68,10 @@ def _call(builder: Builder, name: str, result: Any, *values: Value) -> Value:
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
 
 
-def _broadcast(builder: Builder, scalar: Value) -> Value:
-    blank = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
+def _broadcast(builder: Builder, scalar: Value, count: int = LANES) -> Value:
+    blank = ir.Constant(ir.VectorType(scalar.type, count), ir.Undefined)
     first = builder.insert_element(blank, scalar, _I32(0))
-    return builder.shuffle_vector(first, blank, ir.Constant(_INTS, None))
+    return builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(_I32, count), None))
 
 
 def _first_lanes(builder: Builder, count: Value) -> Value:
@@ -107,6 +113,19 @@ def store(builder: Builder, address: Value, lanes: Value, count: Value) -> None:
         with short:
             arguments = lanes, pointer, _I32(4), _first_lanes(builder, count)
             _call(builder, "llvm.masked.store.v64f32.p0", ir.VoidType(), *arguments)
+
+
+@_operation(_lanes, types.int64)
+def load_run(builder: Builder, address: Value) -> Value:
+    """Read RUN entries, repeated over the lanes."""
+    run = builder.load(builder.inttoptr(address, ir.VectorType(_F32, RUN).as_pointer()), align=4)
+    return builder.shuffle_vector(run, run, _INTS([lane % RUN for lane in range(LANES)]))
+
+
+@_operation(types.void, types.int64, _lanes)
+def store_run(builder: Builder, address: Value, lanes: Value) -> None:
+    run = builder.shuffle_vector(lanes, lanes, ir.VectorType(_I32, RUN)(list(range(RUN))))
+    builder.store(run, builder.inttoptr(address, run.type.as_pointer()), align=4)
 
 
 @_operation(types.void, types.int64)
@@ -171,6 +190,22 @@ def least(builder: Builder, lanes: Value) -> Value:
 @_operation(types.float32, _lanes)
 def most(builder: Builder, lanes: Value) -> Value:
     return _fold(builder, lanes, partial(_pick, builder, ">"))
+
+
+def _larger(builder: Builder, a: Value, b: Value) -> Value:
+    return builder.select(builder.icmp_signed(">", a, b), a, b)
+
+
+@_operation(_lanes, _lanes, _lanes)
+def larger(builder: Builder, magnitudes: Value, lanes: Value) -> Value:
+    """Keep the larger magnitude in each lane. They are compared as integers, so NaN wins."""
+    keys = _larger(builder, builder.bitcast(magnitudes, _INTS), _magnitude_bits(builder, lanes))
+    return builder.bitcast(keys, _FLOATS)
+
+
+@_operation(types.int32, _lanes)
+def largest_key(builder: Builder, lanes: Value) -> Value:
+    return _fold(builder, _magnitude_bits(builder, lanes), partial(_larger, builder))
 
 
 @_operation(_lanes, _lanes, types.float32, types.float32)
@@ -257,7 +292,7 @@ def count_bits(builder: Builder, word: Value) -> Value:
 
 def _reader(result: Any, llvm_type: Any) -> Any:
     def read(builder: Builder, address: Value) -> Value:
-        return builder.load(builder.inttoptr(address, llvm_type.as_pointer()), align=4)
+        return builder.load(builder.inttoptr(address, llvm_type.as_pointer()), align=1)
 
     return _operation(result, types.int64)(read)
 
@@ -270,3 +305,130 @@ read_word = _reader(types.uint64, _I64)
 @_operation(types.void, types.int64, types.float32)
 def write_float(builder: Builder, address: Value, value: Value) -> None:
     builder.store(value, builder.inttoptr(address, _F32.as_pointer()), align=4)
+
+
+@_operation(types.void, types.int64, types.uint64)
+def write_word(builder: Builder, address: Value, word: Value) -> None:
+    builder.store(word, builder.inttoptr(address, _I64.as_pointer()), align=1)
+
+
+def _array(kind: Any, llvm_type: Any) -> Any:
+    """Loops that index an address this way can be vectorized."""
+
+    def pointer(builder: Builder, address: Value) -> Value:
+        return builder.inttoptr(address, llvm_type.as_pointer())
+
+    return _operation(types.CPointer(kind), types.int64)(pointer)
+
+
+floats = _array(types.float32, _F32)
+int8s = _array(types.int8, ir.IntType(8))
+uint16s = _array(types.uint16, ir.IntType(16))
+int32s = _array(types.int32, _I32)
+int64s = _array(types.int64, _I64)
+
+
+@_operation(types.uint64, types.uint64, types.uint64, types.uint64)
+def if_equal(builder: Builder, a: Value, b: Value, word: Value) -> Value:
+    """Give the word if a equals b, and else zero, with no branch to mispredict."""
+    chosen = builder.select(builder.icmp_unsigned("==", a, b), word, _I64(0))
+    chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+    return chosen
+
+
+_EIGHT, _EIGHT_WORDS = ir.VectorType(_I32, 8), ir.VectorType(_I64, 8)
+
+
+def _eight(builder: Builder, address: Value) -> Value:
+    return builder.inttoptr(address, _EIGHT.as_pointer())
+
+
+def _eight_of(builder: Builder, scalar: Value) -> Value:
+    return _broadcast(builder, builder.trunc(scalar, _I32), 8)
+
+
+def _store_by_bytes(
+    builder: Builder, address: Value, word: Value, make: Callable[[int, Value], Value]
+) -> Value:
+    """For each byte of the word, append ``make(its first bit, the places of its set bits)``."""
+    name = "slimgrad.places"
+    if name not in builder.module.globals:
+        rows = [
+            sorted(range(8), key=lambda bit, byte=byte: ~byte >> bit & 1) for byte in range(256)
+        ]
+        data = cgutils.make_bytearray(bytes(place for places in rows for place in places))
+        cgutils.global_constant(builder.module, name, data).align = _LINE
+    table = builder.bitcast(
+        builder.module.globals[name], ir.VectorType(ir.IntType(8), 8).as_pointer()
+    )
+    for first in range(0, LANES, 8):
+        byte = builder.and_(builder.lshr(word, _I64(first)), _I64(255))
+        places = builder.zext(builder.load(builder.gep(table, [byte]), align=8), _EIGHT)
+        builder.store(make(first, places), _eight(builder, address), align=4)
+        address = builder.add(address, builder.shl(builder.ctpop(byte), _I64(2)))
+    return builder.ctpop(word)
+
+
+@_operation(types.int64, types.int64, _lanes, types.uint64)
+def store_flagged(builder: Builder, address: Value, lanes: Value, word: Value) -> Value:
+    """Write the flagged lanes side by side, and count them. The rest of 64 may get garbage."""
+    whole = builder.bitcast(lanes, _INTS)
+
+    def permuted(first: int, places: Value) -> Value:
+        # LLVM turns this pattern into one permutation where the machine has it.
+        eight = builder.shuffle_vector(whole, whole, _EIGHT(list(range(first, first + 8))))
+        result = ir.Constant(_EIGHT, ir.Undefined)
+        for lane in map(_I32, range(8)):
+            entry = builder.extract_element(eight, builder.extract_element(places, lane))
+            result = builder.insert_element(result, entry, lane)
+        return result
+
+    return _store_by_bytes(builder, address, word, permuted)
+
+
+@_operation(types.int64, types.int64, types.int64, types.uint64)
+def store_places(builder: Builder, address: Value, origin: Value, word: Value) -> Value:
+    """The same, for lanes that count up from `origin` as int32."""
+    origins = _eight_of(builder, origin)
+
+    def shifted(first: int, places: Value) -> Value:
+        return builder.add(builder.add(origins, _EIGHT(first)), places)
+
+    return _store_by_bytes(builder, address, word, shifted)
+
+
+def _fields(builder: Builder, width: Value) -> tuple[Value, Value]:
+    """Return where eight fields of a word start, and a mask of their width."""
+    starts = builder.mul(_broadcast(builder, width, 8), _EIGHT_WORDS(list(range(8))))
+    return starts, _eight_of(builder, builder.sub(builder.shl(_I64(1), width), _I64(1)))
+
+
+@_operation(types.uint64, types.int64, types.int64, types.int64)
+def join_low_bits(builder: Builder, address: Value, origin: Value, width: Value) -> Value:
+    """Pack the low `width` bits, 8 at most, of eight int32 less `origin`."""
+    starts, mask = _fields(builder, width)
+    eight = builder.sub(builder.load(_eight(builder, address), align=4), _eight_of(builder, origin))
+    fields = builder.shl(builder.zext(builder.and_(eight, mask), _EIGHT_WORDS), starts)
+    return _fold(builder, fields, builder.or_)
+
+
+@_operation(types.void, *[types.int64] * 3, types.uint64, *[types.int64] * 3)
+def add_low_bits(
+    builder: Builder,
+    out: Value,
+    places: Value,
+    rank: Value,
+    word: Value,
+    width: Value,
+    step: Value,
+    origin: Value,
+) -> None:
+    """Turn eight places of an index code's high bits, from the `rank`-th on, into indices."""
+    starts, mask = _fields(builder, width)
+    out, places = (builder.add(base, builder.shl(rank, _I64(2))) for base in (out, places))
+    low = builder.trunc(builder.lshr(_broadcast(builder, word, 8), starts), _EIGHT)
+    ranks = builder.add(_eight_of(builder, rank), _EIGHT(list(range(8))))
+    ranks = builder.and_(ranks, _eight_of(builder, builder.neg(step)))
+    high = builder.sub(builder.load(_eight(builder, places), align=4), ranks)
+    index = builder.or_(builder.shl(high, _eight_of(builder, width)), builder.and_(low, mask))
+    builder.store(builder.add(index, _eight_of(builder, origin)), _eight(builder, out), align=4)
