@@ -19,7 +19,7 @@ from benchmarks.convergence.training import Run, fit, prepare
 
 TOPK = "topk:density=0.01"
 ENTRIES = {
-    0: [TOPK],
+    0: [TOPK, "auto"],
     1: [TOPK, f"{TOPK},weights=sign"],
     2: [TOPK, f"{TOPK},weights=sign", f"{TOPK},weights=topk", "auto:weights=sign"],
     3: [TOPK],

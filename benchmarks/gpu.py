@@ -54,7 +54,9 @@ def time_them(device: torch.device) -> None:
 def main() -> None:
     argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__).parse_args()
     if not torch.cuda.is_available():
-        sys.exit("torch sees no GPU. Without one, scripts/test tests/cuda interprets the kernels.")
+        sys.exit(
+            "torch sees no GPU. Without one, scripts/test tests/kernels interprets the kernels."
+        )
     device = torch.device("cuda", torch.cuda.current_device())
     check(device)
     assert kernels._backend(device) is not kernels.reference

@@ -61,5 +61,5 @@ def test_an_adapter_imports_only_its_own_engine(adapter, other):
 
 
 def test_the_core_imports_no_engine():
-    code = "import sys, slimgrad.synchronizer; print({'horovod', 'deepspeed', 'numba'} & set(sys.modules))"
+    code = "import sys, slimgrad; print({'horovod', 'deepspeed', 'numba'} & set(sys.modules))"
     assert succeed([sys.executable, "-c", code]) == "set()\n"

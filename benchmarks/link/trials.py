@@ -18,13 +18,12 @@ from slimgrad.plan.timing import seconds
 
 _ENOUGH = 6  # Seconds of one contender on one link. The slowest steps vary the least.
 
-LONGER = ", 1.5x the steps"
 RACES = {  # The grid of rate and momentum, and the contenders.
     "cnn": (
         [(0.3, 0.9), (0.55, 0.5)],
         ["dense", "fp16", "PowerSGD, rank 1", "PowerSGD, rank 2", OURS[0]],
     ),
-    "gpt": ([(0.006, 0.5), (0.012, 0.8)], ["dense", "drift", "drift" + LONGER]),
+    "gpt": ([(0.006, 0.5), (0.012, 0.8)], ["dense", "fp16", "auto", "drift"]),
 }
 
 
@@ -110,13 +109,13 @@ def accuracy(engine: Any, rank: int, name: str) -> dict[str, Any]:
     """Tune each contender on the open link, then follow its test score at 100 Mbit/s."""
     task, (grid, contenders) = TASKS[name], RACES[name]
 
-    def train(contender: str, rate: float, momentum: float, split: str, length: int) -> list:
+    def train(contender: str, rate: float, momentum: float, split: str) -> list:
         torch.manual_seed(0)
         generator = torch.Generator().manual_seed(rank)
         optimizer = task.optimizer(model := task.model(), rate, momentum)
         take = engine.wrap(contender, Loss(model, task.loss), optimizer)
         peak, clock, curve = optimizer.param_groups[0]["lr"], 0.0, []
-        for done in range(length):
+        for done in range(length := task.steps):
             optimizer.param_groups[0]["lr"] = peak * rate_factor(done, length)
             clock += seconds(partial(take, generator))
             if done + 1 == length or (split == "test" and (done + 1) % 50 == 0):
@@ -128,11 +127,9 @@ def accuracy(engine: Any, rank: int, name: str) -> dict[str, Any]:
     found = {}
     for contender in contenders:
         network.shape(None)
-        spec, longer, _ = contender.partition(LONGER)
-        if not longer and spec != "fp16":  # Those take the setting of the line before.
-            scores = {setting: train(spec, *setting, "tune", task.steps)[-1][1] for setting in grid}
+        if contender != "fp16":  # It takes the setting of the line before.
+            scores = {setting: train(contender, *setting, "tune")[-1][1] for setting in grid}
             best = engine.of_rank_0(task.best(scores, key=scores.get))
         network.shape(100e6)
-        length = task.steps * 3 // 2 if longer else task.steps
-        found[contender] = {"setting": best, "curve": train(spec, *best, "test", length)}
+        found[contender] = {"setting": best, "curve": train(contender, *best, "test")}
     return found

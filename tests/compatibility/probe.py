@@ -29,7 +29,8 @@ def _observe(model):
     sizes = []
 
     def note(tensor):
-        sizes.append(tensor.nbytes)
+        if not isinstance(tensor, torch.nn.Parameter):  # After ZeRO 3, Linear always saves it.
+            sizes.append(tensor.nbytes)
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
