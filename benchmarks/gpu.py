@@ -55,7 +55,7 @@ def main() -> None:
     argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__).parse_args()
     if not torch.cuda.is_available():
         sys.exit(
-            "torch sees no GPU. Without one, scripts/test tests/kernels interprets the kernels."
+            "torch sees no GPU. scripts/test tests/kernels interprets the kernels without one."
         )
     device = torch.device("cuda", torch.cuda.current_device())
     check(device)

@@ -14,7 +14,7 @@ class Study(NamedTuple):
     specs: list[str]
     seeds: int = 3
     ranks: int = RANKS
-    more_alone: tuple[tuple[float, float], ...] = ()  # A small batch may want a lower rate.
+    bracket: bool = False  # Whether to halve or double the rate until the best has two neighbours.
 
 
 REFERENCES = ["none", ALONE]
@@ -64,16 +64,12 @@ STUDIES = {
         f"llama{ranks}": Study(
             "llama",
             f", {ranks} ranks",
-            list(product(rates, (0.9,))),
+            [(0.005, 0.9), (0.01, 0.9)],
             [*REFERENCES, "none:momentum=0.5", "drift:lead=0"],
             ranks=ranks,
-            more_alone=((0.00125, 0.9), (0.0025, 0.9)),
+            bracket=True,
         )
-        for ranks, rates in {
-            4: (0.0025, 0.005, 0.01, 0.02),
-            8: (0.0025, 0.005, 0.01, 0.02),
-            16: (0.005, 0.01, 0.02),
-        }.items()
+        for ranks in (4, 8, 16)
     },
     # Each predictor has 30% fewer bytes than its `none`; Est-K also runs with as many entries.
     "predictors": Study(

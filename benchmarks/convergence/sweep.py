@@ -13,6 +13,8 @@ from benchmarks.convergence.training import ALONE, Run, measure
 from benchmarks.journal import Journal, Result
 from slimgrad import parse_spec
 
+_WIDENINGS = 4
+
 
 class Sweep:
     def __init__(self, journal: Path, workers: int, steps: int | None) -> None:
@@ -22,12 +24,17 @@ class Sweep:
     def run(self, studies: Iterable[Study]) -> list[dict[str, dict[Run, Result]]]:
         """For each study and spec, return the seeds' results at the best setting of the grid."""
         studies = list(studies)
-        total = sum(len(self._grid(s, spec)) + s.seeds - 1 for s in studies for spec in s.specs)
+        total = sum(len(s.specs) * (len(s.grid) + s.seeds - 1) for s in studies)
         outcomes = []
         with tqdm(total=total, unit="run", smoothing=0.05) as bar:
             for study in studies:
                 grids = {spec: self._grid(study, spec) for spec in study.specs}
                 self._journal.complete([run for runs in grids.values() for run in runs], bar)
+                for _ in range(_WIDENINGS if study.bracket else 0):
+                    more = {spec: self._beyond(runs) for spec, runs in grids.items()}
+                    bar.total += sum(map(len, more.values()))
+                    self._journal.complete([run for runs in more.values() for run in runs], bar)
+                    grids = {spec: runs + more[spec] for spec, runs in grids.items()}
                 best = {spec: self._best(runs) for spec, runs in grids.items()}
                 seeds = {
                     spec: [run._replace(seed=s) for s in range(study.seeds)]
@@ -43,9 +50,14 @@ class Sweep:
         # In full, so that a change of default is not mistaken for a finished run.
         full = spec if spec in (ALONE, *PEERS) else str(parse_spec(spec))
         steps = self._steps or TASKS[study.task].steps
-        grid = dict.fromkeys([*study.grid, *(study.more_alone if spec == ALONE else ())])
         ranks = 1 if spec == ALONE else study.ranks
-        return [Run(study.task, full, *setting, 0, steps, ranks) for setting in grid]
+        return [Run(study.task, full, *setting, 0, steps, ranks) for setting in study.grid]
+
+    def _beyond(self, runs: list[Run]) -> list[Run]:
+        """Return the runs at half and at twice the best rate, if they have yet to be tried."""
+        best = self._best(runs)
+        neighbours = (best._replace(rate=best.rate * factor) for factor in (0.5, 2))
+        return [run for run in neighbours if run not in runs]
 
     def _best(self, runs: list[Run]) -> Run:
         finite = [run for run in runs if math.isfinite(self._results[run]["tune"])] or runs
