@@ -14,7 +14,7 @@ _PATIENCE = 120  # Seconds.
 
 inline: Any = numba.njit(forceinline=True)
 anywhere: Any = register_jitable  # Plain Python, which kernels can call too.
-# For what only kernels call. Without an entry from Python it compiles sooner.
+# For what only kernels call, and Python must not. Without that entry it compiles sooner.
 inner: Any = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 

@@ -49,6 +49,12 @@ def row(table: Table, part: int) -> Any:
 
 
 @inline
+def to_line(address: int) -> int:
+    """Return the entries before the next cache line. Stores that straddle two lines are slow."""
+    return -(address >> 2) & (simd.RUN - 1)
+
+
+@inline
 def evaluate(terms: Any, position: int, count: int, write: bool) -> Any:
     """Compute the Sum at up to `count` positions of a `row`. `write` carries out an Exchange."""
     at, weight, vectors, _ = terms

@@ -9,6 +9,7 @@ from slimgrad.kernels.cpu.compiling import inline, inner, kernel
 from slimgrad.kernels.cpu.sifting import part_at
 
 _TILE = 4096  # Entries. All rows are added to a tile while it is in the first-level cache.
+_LOOKAHEAD = 64  # Scattered entries whose cache misses overlap.
 
 
 @inline
@@ -20,7 +21,22 @@ def _first_from(index: simd.Pointer, low: int, high: int, position: int) -> int:
 
 
 @inner
-def add_row(offsets: np.ndarray, target: np.ndarray, row: Any, weight: float) -> None:
+def subtract(
+    offsets: np.ndarray, target: np.ndarray, indices: int, values: int, count: int
+) -> None:
+    """For a shard that was just read. Its end is likeliest to be in the cache, so it goes first."""
+    index, value, i = simd.int32s(indices), simd.floats(values), count - 1
+    while i >= 0:
+        part = part_at(offsets, index[i])
+        out, first = target[part] - 4 * offsets[part], offsets[part]
+        while i >= 0 and index[i] >= first:
+            simd.prefetch_line(out + 4 * index[max(i - _LOOKAHEAD, 0)])
+            simd.floats(out)[index[i]] -= value[i]
+            i -= 1
+
+
+@inner
+def _add_row(offsets: np.ndarray, target: np.ndarray, row: Any, weight: float) -> None:
     """`row` is the addresses of the indices and of the values, and their number."""
     index, value, count = simd.int32s(row[0]), simd.floats(row[1]), row[2]
     first = 0
@@ -52,7 +68,7 @@ def add_rows(
         for row in range(height):
             first = cursors[row]
             entries = _first_from(index, first, (row + 1) * count, stop) - first
-            add_row(offsets, target, (indices + 4 * first, values + 4 * first, entries), weight)
+            _add_row(offsets, target, (indices + 4 * first, values + 4 * first, entries), weight)
         return
     stride = 4 * offsets[-1] // max(height * count, 1) + 1
     for part in range(len(target)):

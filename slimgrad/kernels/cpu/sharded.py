@@ -11,7 +11,7 @@ from slimgrad.errors import MessageError
 from slimgrad.kernels.cpu import simd, wire
 from slimgrad.kernels.cpu.compiling import inner, kernel
 from slimgrad.kernels.cpu.launch import Table, share, spread, tabulate
-from slimgrad.kernels.cpu.scattering import add_row, add_rows
+from slimgrad.kernels.cpu.scattering import add_rows, subtract
 from slimgrad.kernels.cpu.sifting import room_for, sift
 from slimgrad.kernels.operands import Operand, Sparse, Vector
 from slimgrad.kernels.shards import (
@@ -130,7 +130,7 @@ def _encode(
                 data, form, values if len(target) else out[1] + 4 * shard[FIRST], count
             )
             if len(target):
-                add_row(table[0], target, (indices, values, count), np.float32(-1))
+                subtract(table[0], target, indices, values, count)
             else:
                 for i in range(count):
                     simd.int32s(out[0] + 4 * shard[FIRST])[i] = simd.int32s(indices)[i]

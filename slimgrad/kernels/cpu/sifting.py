@@ -13,7 +13,7 @@ from numpy import int64, uint64
 
 from slimgrad.kernels.cpu import simd
 from slimgrad.kernels.cpu.compiling import anywhere, inline, inner
-from slimgrad.kernels.cpu.launch import Table, row, stream
+from slimgrad.kernels.cpu.launch import Table, row, stream, to_line
 
 LANES = simd.LANES
 _KEY = 0x7FFFFFFF
@@ -30,7 +30,7 @@ def _capacity(k: int) -> int:
 @anywhere
 def _runs(length: int) -> int:
     """A larger sample saves candidates, by the root of its size. This balances the two costs."""
-    return int(0.05 * length ** (2 / 3)) + 4
+    return int(0.03 * length ** (2 / 3)) + 4
 
 
 def room_for(length: int, k: int) -> int:
@@ -125,6 +125,7 @@ def _scan(
     start, stop = span
     floor, count, capacity = limits
     part = part_at(offsets, start)
+    # The casts keep numba from compiling `stream` again for each literal.
     while start < stop:
         terms = row(table, part)
         at, weight, vectors, exchange = terms
@@ -132,18 +133,33 @@ def _scan(
             weight = np.float32(1), weight[2], weight[2]
             terms = (at[1], at[2], at[2]), weight, vectors - 1, False
         end = min(stop, offsets[part + 1])
-        # The usual Exchange gets a loop with no other case in it, which fits the registers.
-        while terms[2] == 2 and terms[3] and start + LANES <= end and count < capacity:
-            lanes = stream((at, weight, 2, True), start, LANES)
-            count += _append(lanes, simd.reaching(lanes, floor), start, indices, values, count)
-            start += LANES
-        for position in range(start, end, LANES):
+        while start < end:
             if count >= capacity:
-                return position, count
-            lanes = stream(terms, position, end - position)
-            hits = simd.reaching(lanes, floor) & first_lanes(end - position)
-            count += _append(lanes, hits, position, indices, values, count)
-        start, part = end, part + 1
+                return start, count
+            length = min(to_line(at[min(vectors - 1, 1)] + 4 * start) or LANES, end - start)
+            if length == LANES and terms[2] == 2 and terms[3]:
+                # The usual Exchange gets a loop with no other case in it, which fits the registers.
+                while start + LANES <= end and count < capacity:
+                    lanes = stream((at, weight, int64(2), np.bool_(True)), start, int64(LANES))
+                    count += _append(
+                        lanes, simd.reaching(lanes, floor), start, indices, values, count
+                    )
+                    start += LANES
+            elif length == LANES and terms[2] == 1:
+                while start + LANES <= end and count < capacity:
+                    lanes = stream(
+                        (terms[0], weight, int64(1), np.bool_(False)), start, int64(LANES)
+                    )
+                    count += _append(
+                        lanes, simd.reaching(lanes, floor), start, indices, values, count
+                    )
+                    start += LANES
+            else:
+                lanes = stream(terms, start, length)
+                hits = simd.reaching(lanes, floor) & first_lanes(length)
+                count += _append(lanes, hits, start, indices, values, count)
+                start += length
+        part += 1
     return stop, count
 
 
@@ -173,7 +189,7 @@ def _trim(indices: int, values: int, count: int, k: int, spare: int) -> int:
 @inner
 def _kth_key(values: int, count: int, k: int, spare: int) -> tuple[int, int]:
     """Return the k-th largest key, and how many of the k largest equal it: a quickselect."""
-    low, high, turn = 0, _KEY, 0
+    low, high, turn = 0, _KEY, int64(0)
     while low < high and count > 1:
         pivot = (low + high + 1) >> 1
         if turn < _GUESSES:

@@ -4,12 +4,14 @@ One core gets more from memory when it follows four streams, and the hardware's 
 such plain loops better than ours. So each walks over several stretches of a part side by side.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 
 from slimgrad.kernels.cpu import simd
 from slimgrad.kernels.cpu.compiling import inline, kernel
-from slimgrad.kernels.cpu.launch import Table, evaluate, row, spread
+from slimgrad.kernels.cpu.launch import Table, row, spread, stream, to_line
 from slimgrad.kernels.operands import Vector, check_vector
 
 LANES = simd.LANES
@@ -44,16 +46,29 @@ def _peak(offsets: np.ndarray, addresses: np.ndarray, start: int, stop: int) -> 
     return simd.largest_key(most)
 
 
+@inline
+def _exchange_run(at: Any, weight: Any, position: int) -> None:
+    gradient, state = simd.load_run(at[0] + 4 * position), simd.load_run(at[1] + 4 * position)
+    total = simd.add(simd.times(gradient, weight[0]), simd.times(state, weight[1]))
+    simd.store_run(at[0] + 4 * position, state)
+    simd.store_run(at[1] + 4 * position, total)
+
+
 @kernel
 def exchange(table: Table, start: int, stop: int) -> None:
     """Carry out an Exchange of two Vectors, whose result is wanted only in its state."""
     offsets = table[0]
     for part in range(len(offsets) - 1):
         begin, end = max(start, offsets[part]), min(stop, offsets[part + 1])
-        at, weight, _, _ = row(table, part)
-        terms, stretch = (at, weight, 2, True), _stretch(end - begin, 2)
-        for position in range(begin, begin + stretch, LANES):
-            evaluate(terms, position, LANES, True)
-            evaluate(terms, position + stretch, LANES, True)
+        terms = row(table, part)
+        at, weight = terms[0], terms[1]
+        head = min(to_line(at[1] + 4 * begin), end - begin)
+        if head > 0:
+            stream(terms, begin, head)
+            begin += head
+        stretch = _stretch(end - begin, 2)
+        for position in range(begin, begin + stretch, simd.RUN):
+            _exchange_run(at, weight, position)
+            _exchange_run(at, weight, position + stretch)
         for position in range(begin + 2 * stretch, end, LANES):
-            evaluate(terms, position, end - position, True)
+            stream(terms, position, end - position)
