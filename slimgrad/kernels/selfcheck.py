@@ -8,6 +8,7 @@ import torch
 
 from slimgrad.kernels import reference
 from slimgrad.kernels.operands import Exchange, IndexCode, Vector, mean
+from slimgrad.kernels.shards import VALUES, Shard, Shards
 
 
 def compare(
@@ -54,3 +55,24 @@ def exercise(
     for out, total in (e, e - picks[1]), (r, mean(picks)), (g, g + e + r * 0.3 - signs):
         backend.assign(out, total)
         yield "assign", data
+    yield "peak", backend.peak(g)
+    # An index code, an empty shard, a shard that is sent whole, and a bitmap.
+    first, last = g.size * 2 // 3, g.size - g.size * 2 // 3 - 1
+    cut = [
+        (0, first, first // 25 + 1),
+        (first, 0, 0),
+        (first, 1, 1),
+        (first + 1, last, -(-last // 2)),
+    ]
+    cut_up = [Shard(start, length, picks, picks) for start, length, picks in cut]
+    for values in VALUES:
+        shards = Shards(cut_up, values)
+        message, sent = backend.encode_shards(r, shards)
+        yield from (("encode_shards", part) for part in (message, sent.indices, sent.values))
+    later = backend.extract_shards(Exchange(g, e, decay, weight=-decay), shards, e)
+    yield from (("extract_shards", part) for part in (later, data))
+    twice = Shards(cut_up, values, senders=2)
+    received = backend.decode_shards(both := torch.cat([message, later]), twice)
+    yield from (("decode_shards", part) for part in (received.indices, received.values))
+    backend.add_shards(g, both, twice, 0.5)
+    yield "add_shards", data

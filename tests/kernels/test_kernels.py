@@ -15,6 +15,7 @@ from slimgrad.errors import MessageError
 from slimgrad.kernels import cpu, reference
 from slimgrad.kernels.cpu import selection
 from slimgrad.kernels.operands import Exchange, IndexCode, Operand, Vector, mean
+from slimgrad.kernels.shards import Shard, Shards
 from tests.models import assert_same, seeded
 
 PATTERNS = {
@@ -161,17 +162,28 @@ def test_an_exchange_weighs_its_gradient_and_keeps_the_old_state(backend):
 
 def assert_refuses_unknown_operands(backend):
     memory, (g, e, r) = vectors([70, 3], "gaussian", 0)
-    before = memory.clone()
+    before, shards = memory.clone(), Shards([Shard(0, 73, 5, 5)], "sign")
     unknown = [Operand(), g + Operand(), Exchange(g, e, 0.5, Operand()), g.parts[0]]
     unknown += [g + e + r + g, Exchange(g, e, 0.5, r + r)]
     coded = [reference.top_k(r, 5), reference.signs(r, 64)]
     for source in unknown:
         with pytest.raises(TypeError):
             backend.assign(r, source)
+    for vector in (Operand(), g + e, g.parts[0]):
+        with pytest.raises(TypeError):
+            backend.peak(vector)
+        with pytest.raises(TypeError):
+            backend.extract_shards(Exchange(g, e, 0.5), shards, vector)
+        with pytest.raises(TypeError):
+            backend.add_shards(vector, reference.encode_shards(g, shards)[0], shards, 1.0)
     for source in unknown + coded + [Exchange(g, e, 0.5, term) for term in coded]:
         for name, argument in [("top_k", 0), ("top_k", 3), ("at_least", 1.0), ("signs", 64)]:
             with pytest.raises(TypeError):
                 getattr(backend, name)(source, argument)
+        with pytest.raises(TypeError):
+            backend.encode_shards(source, shards)
+        with pytest.raises(TypeError):
+            backend.extract_shards(source, shards, e)
     assert_same(memory, before)
 
 

@@ -14,6 +14,7 @@ from slimgrad import kernels
 from slimgrad.errors import MessageError
 from slimgrad.kernels import cpu, reference, selfcheck
 from slimgrad.kernels.operands import IndexCode, Vector
+from slimgrad.kernels.shards import VALUES, Shard, Shards
 from slimgrad.plan.timing import Echo, Rank
 from tests.kernels.test_kernels import (
     PATTERNS,
@@ -22,6 +23,7 @@ from tests.kernels.test_kernels import (
     sources,
     vectors,
 )
+from tests.kernels.test_sharded import assert_refuses_wrong_indices, forge, outcome, receive
 from tests.launch import run
 from tests.models import assert_same, seeded
 
@@ -65,6 +67,27 @@ def interpret():
                 cuda.unpack_indices(damaged, code)
 
 
+def interpret_shards():
+    from slimgrad.kernels import cuda
+
+    for i, pattern in enumerate(PATTERNS):
+        case, cuts = ([130, 1, 2500], pattern, i), (0, 0, 1 + 40 * i, 2631)
+        arguments = case, i % 5, cuts, (0.001, 0.04, 0.6)[i % 3], VALUES[i % 4], i % 5 == 2
+        assert_same(outcome(cuda, *arguments), outcome(reference, *arguments))
+    x = torch.randn(300, generator=seeded(0))
+    x[7], x[8], x[299] = torch.nan, -torch.inf, 3.4e38
+    for values in VALUES:
+        shards = Shards([Shard(0, 300, 100, 100)], values)
+        assert_same(
+            *(backend.encode_shards(Vector([x]), shards)[0] for backend in (cuda, reference))
+        )
+    assert cuda.peak(Vector([x])).isnan()
+    for seed in range(16):
+        forged = forge(200, (0.04, 0.6)[seed // 8], VALUES[seed % 4], seed)
+        assert_same(receive(cuda, *forged), receive(reference, *forged))
+    assert_refuses_wrong_indices(cuda)
+
+
 def compile_for_gpus():
     """Tensors on the meta device have no values, so reading one on the host would raise."""
     import triton
@@ -72,7 +95,7 @@ def compile_for_gpus():
     from triton.runtime.jit import mangle_type
 
     from slimgrad.kernels import cuda
-    from slimgrad.kernels.cuda import arithmetic, indices, launch, packing, selection
+    from slimgrad.kernels.cuda import arithmetic, indices, launch, packing, selection, sharded, wire
 
     compiled = set()
 
@@ -108,12 +131,15 @@ def compile_for_gpus():
         rank.send()
         for work, commit in zip(step.driver._works, step.driver._pipeline.finish(), strict=True):
             work.commit(commit)
-    modules = arithmetic, indices, packing, selection
+    modules = arithmetic, indices, packing, selection, sharded, wire
     everything = (f for module in modules for f in vars(module).values())
     assert compiled == {f for f in everything if getattr(f, "do_not_specialize", None)}
 
 
-@pytest.mark.parametrize(("job", "interpreted"), [("interpret", "1"), ("compile_for_gpus", "0")])
+@pytest.mark.parametrize(
+    ("job", "interpreted"),
+    [("interpret", "1"), ("interpret_shards", "1"), ("compile_for_gpus", "0")],
+)
 def test_without_a_gpu(job, interpreted, tmp_path):
     command = [sys.executable, "-m", __name__, job]
     status, log = run(command, TRITON_INTERPRET=interpreted, TRITON_CACHE_DIR=str(tmp_path))

@@ -4,18 +4,24 @@ They are queued on the current stream of their operands' device. Only `at_least`
 no size known in advance, waits for the device.
 """
 
-from slimgrad.kernels.cuda.arithmetic import assign, gather, signs
+from slimgrad.kernels.cuda.arithmetic import assign, gather, peak, signs
 from slimgrad.kernels.cuda.indices import pack_indices, unpack_indices
 from slimgrad.kernels.cuda.packing import dequantize, pack_mask, quantize, unpack_mask
 from slimgrad.kernels.cuda.selection import at_least, top_k
+from slimgrad.kernels.cuda.sharded import add_shards, decode_shards, encode_shards, extract_shards
 
 __all__ = [
+    "add_shards",
     "assign",
     "at_least",
+    "decode_shards",
     "dequantize",
+    "encode_shards",
+    "extract_shards",
     "gather",
     "pack_indices",
     "pack_mask",
+    "peak",
     "quantize",
     "signs",
     "top_k",

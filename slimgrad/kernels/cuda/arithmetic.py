@@ -18,9 +18,11 @@ from slimgrad.kernels.operands import (
     Operand,
     Signs,
     Sparse,
+    SparseRows,
     Vector,
     ceil_div,
     check_terms,
+    check_vector,
     shape_of,
 )
 
@@ -33,7 +35,7 @@ _COLUMNS = tl.constexpr(11)
 
 
 def assign(out: Vector, source: Operand) -> None:
-    check_terms(source, Sparse, Signs)
+    check_terms(source, Sparse, SparseRows, Signs)
     vectors = [(weight, term) for weight, term in source.terms if isinstance(term, Vector)]
     packed = [(weight, term) for weight, term in source.terms if isinstance(term, Signs)]
     block = packed[0][1].block if packed else WORD
@@ -54,6 +56,10 @@ def assign(out: Vector, source: Operand) -> None:
     for weight, term in source.terms:
         if isinstance(term, Sparse):
             _visit(table, term.indices, term.values, float(weight), writing=True)
+        elif isinstance(term, SparseRows) and len(term.indices) == 1:
+            _visit(table, term.indices[0], term.values[0], float(weight), writing=True)
+        elif isinstance(term, SparseRows) and term.indices.numel():
+            _add_rows(table, out.size, term, float(weight))
 
 
 def flattened(source: Operand) -> torch.Tensor:
@@ -69,6 +75,13 @@ def gather(vector: Vector, indices: torch.Tensor) -> torch.Tensor:
     values = vector.parts[0].new_zeros(len(indices))
     _visit(_upload(_rows(vector, WORD), vector), indices, values, 1.0, writing=False)
     return values
+
+
+def peak(vector: Vector) -> torch.Tensor:
+    check_vector(vector)
+    rows, key = _rows(vector, WORD), vector.parts[0].new_zeros((), dtype=torch.int32)
+    launch.run(_peak, int(rows[-1, 1]), *_upload(rows, vector), key, _TILE)
+    return key.view(torch.float32)
 
 
 def signs(source: Operand, block: int) -> Signs:
@@ -106,6 +119,15 @@ def _visit(
     count = min(len(indices), len(values))
     arguments = indices.contiguous(), values.contiguous(), count, weight, writing, _TILE // 4
     launch.run(_scatter, ceil_div(count, _TILE // 4), *table, *arguments)
+
+
+def _add_rows(table: Any, size: int, term: SparseRows, weight: float) -> None:
+    indices, values, tile = term.indices.contiguous(), term.values.contiguous(), _TILE // 2
+    height, tiles = len(indices), ceil_div(size, tile)
+    edges = torch.arange(tiles + 1, device=indices.device).mul_(tile).clamp_(max=size).int()
+    firsts = torch.searchsorted(indices, edges.repeat(height, 1))
+    arguments = indices, values, height, indices.shape[1], firsts, weight, tile
+    launch.run(_scatter_rows, tiles, *table, *arguments)
 
 
 @triton.jit
@@ -187,6 +209,46 @@ def _scatter(
         tl.store(entry, tl.load(entry, inside) + tl.load(values + at, inside) * weight, inside)
     else:
         tl.store(values + at, tl.load(entry, inside), inside)
+
+
+@kernel
+def _scatter_rows(
+    table: tl.tensor,
+    parts: tl.int32,
+    depth: tl.int32,
+    indices: tl.tensor,
+    values: tl.tensor,
+    height: tl.int32,
+    count: tl.int32,
+    firsts: tl.tensor,
+    weight: tl.float32,
+    TILE: tl.constexpr,
+) -> None:
+    """A program owns a tile of the Vector, and adds the rows to it in order."""
+    size = tl.load(table + parts * _COLUMNS + _OFFSET)
+    firsts += tl.program_id(0)
+    for _ in range(height):
+        at = tl.load(firsts) + tl.arange(0, TILE)
+        index = tl.load(indices + at, at < tl.load(firsts + 1), other=-1)
+        inside = (index >= 0) & (index < size)
+        row = _find(table, parts, depth, _OFFSET, index)
+        entry = _floats(row + _OUT) + (index - tl.load(row + _OFFSET))
+        tl.store(entry, tl.load(entry, inside) + tl.load(values + at, inside) * weight, inside)
+        tl.debug_barrier()  # Another thread may meet the same entry in the next row.
+        firsts += tl.num_programs(0) + 1
+        indices += count
+        values += count
+
+
+@kernel
+def _peak(
+    table: tl.tensor, parts: tl.int32, depth: tl.int32, key: tl.tensor, TILE: tl.constexpr
+) -> None:
+    row = _find(table, parts, depth, _FIRST_TILE, tl.program_id(0))
+    at = (tl.program_id(0) - tl.load(row + _FIRST_TILE)) * TILE + tl.arange(0, TILE)
+    inside = at < tl.load(row + _COLUMNS + _OFFSET) - tl.load(row + _OFFSET)
+    bits = tl.load(_floats(row + _OUT) + at, inside, other=0.0).to(tl.int32, bitcast=True)
+    tl.atomic_max(key, tl.max(bits & 0x7FFFFFFF), sem="relaxed")
 
 
 @kernel

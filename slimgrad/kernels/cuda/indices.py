@@ -40,7 +40,7 @@ def _layout(code: IndexCode) -> tuple[int, int, int, int]:
 
 
 @triton.jit
-def _low_mask(low: tl.tensor) -> tl.tensor:
+def low_mask(low: tl.tensor) -> tl.tensor:
     return (tl.full([], 1, tl.int64) << low.to(tl.int64)) - 1
 
 
@@ -56,7 +56,7 @@ def _pack(
 ) -> None:
     i = (tl.program_id(0) * TILE + tl.arange(0, TILE)).to(tl.int64)
     index = tl.load(indices + i, i < count, other=0).to(tl.int64)
-    bits, word, shift = index & _low_mask(low), i * low // 64, i * low % 64
+    bits, word, shift = index & low_mask(low), i * low // 64, i * low % 64
     tl.atomic_or(words + word, bits << shift, bits != 0, sem="relaxed")
     spilled = bits >> 1 >> (63 - shift)
     tl.atomic_or(words + word + 1, spilled, spilled != 0, sem="relaxed")
@@ -94,5 +94,5 @@ def _unpack(
     halves = words.to(tl.pointer_type(tl.uint32)) + i * low // 32
     pair = tl.load(halves, wanted).to(tl.int64) | tl.load(halves + 1, wanted).to(tl.int64) << 32
     high = at[:, None] * 64 + tl.arange(0, 64)[None, :] - i * step
-    index = high << low | (pair >> (i * low % 32)) & _low_mask(low)
+    index = high << low | (pair >> (i * low % 32)) & low_mask(low)
     tl.store(indices + i, tl.minimum(index, size).to(tl.int32), wanted)

@@ -57,7 +57,7 @@ def _places() -> tl.tensor:
 
 
 @triton.jit
-def _rounded(x: tl.tensor) -> tl.tensor:
+def rounded(x: tl.tensor) -> tl.tensor:
     """To the nearest even whole number: at this size, fp32 has no fractions."""
     return (x + 12582912.0) - 12582912.0
 
@@ -91,9 +91,9 @@ def _quantize(
     step = tl.maximum(high * (1 / TOP) - low * (1 / TOP), _LEAST_STEP)
     bits = (step.to(tl.int32, bitcast=True) + 255) & -256
     inverse = tl.div_rn(tl.full([_GROUPS], 1, tl.float32), bits.to(tl.float32, bitcast=True))
-    origin = _rounded(-low * inverse)
+    origin = rounded(-low * inverse)
     tl.store(grids + group, tl.where(finite, bits | origin.to(tl.int32), _NAN_BITS), present)
-    code = (_rounded(x * inverse[:, None]) + origin[:, None]).to(tl.int32)
+    code = (rounded(x * inverse[:, None]) + origin[:, None]).to(tl.int32)
     code = tl.minimum(tl.maximum(code, 0), TOP)
     if TOP == 255:
         tl.store(codes + at, code.to(tl.uint8), present[:, None])

@@ -40,7 +40,7 @@ def _keys(flat: tl.tensor, size: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _cutoff(histograms: tl.tensor, k: tl.tensor, KNOWN: tl.constexpr) -> tl.tensor:
+def find_cutoff(histograms: tl.tensor, k: tl.tensor, KNOWN: tl.constexpr) -> tl.tensor:
     """Return the first bytes of the k-th key, and how many of the k largest begin with them."""
     bins, prefix = tl.arange(0, 256), k * 0
     for byte in tl.static_range(KNOWN):
@@ -61,7 +61,7 @@ def _histogram(
     KNOWN: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    prefix, _ = _cutoff(histograms, k, KNOWN)
+    prefix, _ = find_cutoff(histograms, k, KNOWN)
     leading = _keys(flat, size, TILE) >> (24 - 8 * KNOWN)
     counts = tl.histogram(leading & 255, 256, mask=leading >> 8 == prefix)
     tl.atomic_add(histograms + KNOWN * 256 + tl.arange(0, 256), counts, counts > 0, sem="relaxed")
@@ -77,7 +77,7 @@ def _count(
     tiles: tl.int32,
     TILE: tl.constexpr,
 ) -> None:
-    cutoff, _ = _cutoff(histograms, k, 4)
+    cutoff, _ = find_cutoff(histograms, k, 4)
     keys = _keys(flat, size, TILE)
     tl.store(counts + tl.program_id(0), tl.sum((keys > cutoff).to(tl.int32)))
     tl.store(counts + tiles + tl.program_id(0), tl.sum((keys == cutoff).to(tl.int32)))
@@ -95,7 +95,7 @@ def _collect(
     values: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    cutoff, ties = _cutoff(histograms, k, 4)
+    cutoff, ties = find_cutoff(histograms, k, 4)
     keys, tile = _keys(flat, size, TILE), tl.program_id(0)
     earlier = tl.load(before + tiles + tile)
     tied = keys == cutoff
