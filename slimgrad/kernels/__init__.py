@@ -79,7 +79,8 @@ def decode_shards(message: torch.Tensor, shards: Shards) -> Sparse:
 
 
 def add_shards(out: Vector, message: torch.Tensor, shards: Shards, weight: float) -> None:
-    if message.device != shape_of(out).device:
+    shards.check_target(out)
+    if message.device != out.device:
         raise ValueError(f"cannot add a message on {message.device} to a Vector on {out.device}")
     _backend(out.device).add_shards(out, message, shards, weight)
 

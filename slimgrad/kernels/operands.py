@@ -228,7 +228,7 @@ def check_terms(source: Operand, *coded: type[Operand]) -> None:
         if isinstance(term, Vector):
             vectors += 1
         elif not isinstance(term, coded):
-            known = ", ".join(kind.__name__ for kind in (Vector, *coded))
+            known = ", ".join(["Vector", *(kind.__name__ for kind in coded)])
             raise TypeError(f"this kernel cannot add a {type(term).__name__}, only: {known}")
     if vectors > MAX_VECTORS:
         raise TypeError(f"a kernel adds at most {MAX_VECTORS} Vectors, not {vectors}")

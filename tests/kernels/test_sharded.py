@@ -84,6 +84,20 @@ def test_a_misleading_sample_does_not_exchange_twice(rest):
     assert_same(*outcomes)
 
 
+@pytest.mark.parametrize("kind", range(5))
+def test_a_shard_unlike_those_before_it(kind):
+    """After a few alike, a shard is scanned with their floor, which may be far too high or low."""
+    scales = torch.tensor([1, 0.5, 30, 0, 1e-3, torch.inf, 1]).repeat_interleave(5 * 4000)
+    shards, outcomes = cut(range(0, len(scales) + 1, 4000), 0.04, "bf16"), []
+    for backend in (reference, cpu):
+        memory, made = vectors([len(scales)], "gaussian", 0)
+        for vector in made:
+            vector.parts[0].mul_(scales if kind == 0 else scales.clamp(max=1e9))
+        message = backend.extract_shards(sources(*made)[kind], shards, made[1])
+        outcomes.append({"message": message, "memory": memory})
+    assert_same(*outcomes)
+
+
 def forge(size, density, values, seed):
     """Return a message with a few bits changed and a checksum to match, and its shards."""
     shards, random = cut((0, 5, 5 + size), density, values), np.random.default_rng(seed)

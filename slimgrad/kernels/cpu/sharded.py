@@ -117,11 +117,12 @@ def _encode(
     indices, quarter = int64(memory.ctypes.data), len(memory)
     values = indices + quarter
     buffers = indices, values, values + quarter, values + 2 * quarter
+    hint = int64(0), np.bool_(False)
     for number in range(len(shards) - 1):
         shard = simd.int64s(int64(shards.ctypes.data) + number * shards.strides[0])
         start, count, at = shard[START], shard[COUNT], int64(message.ctypes.data) + shard[AT]
         if count:
-            sift(table, start, start + shard[LENGTH], shard[PICKS], buffers)
+            hint = sift(table, start, start + shard[LENGTH], shard[PICKS], buffers, hint)
             if count > shard[PICKS]:
                 _fill_gaps(indices, values, shard)
             data = at + HEADER + 8 * shard[WORDS]

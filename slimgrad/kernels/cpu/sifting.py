@@ -20,6 +20,10 @@ _KEY = 0x7FFFFFFF
 _RUN = simd.RUN  # Neighbours sampled together, since they share a cache line.
 _GUESSES = 32  # Pivots taken from the data. After that the range is halved, which is sure to end.
 
+# A floor for the next shard, and whether to try it in place of a sample: only if the one before it
+# would have served this shard well. It changes no result.
+Hint = tuple[int, bool]
+
 
 @anywhere
 def _capacity(k: int) -> int:
@@ -39,24 +43,35 @@ def room_for(length: int, k: int) -> int:
 
 
 @inner
-def sift(table: Table, start: int, stop: int, k: int, buffers: Any) -> None:
+def sift(table: Table, start: int, stop: int, k: int, buffers: Any, hint: Hint) -> Hint:
     """Leave the indices and values of the k largest in the first two buffers, in order."""
     indices, values, sample, spare = buffers
-    taken = _sample(table, start, stop, sample, spare) if stop - start > 2 * _capacity(0) else 0
-    expected = k * taken / (stop - start)
-    # The margin is narrow, because a second pass finds the shard in the cache.
-    rank = int(expected + 3 * math.sqrt(expected)) + 2
-    count, again = int64(0), np.bool_(False)
+    count: Any = int64(0)
+    again: Any = np.bool_(False)
+    taken = rank = least = reached = cutoff = 0
+    attempt = 0 if hint[1] else 1
     while count < k:
-        floor = _kth_key(sample, taken, rank, spare)[0] if rank <= taken else 0
-        position, count = start, int64(0)
+        if attempt == 1 and stop - start > 2 * _capacity(0):
+            taken = _sample(table, start, stop, again, sample, spare)
+            expected = k * taken / (stop - start)
+            # The margin is narrow, because a second pass finds the shard in the cache.
+            rank = int(expected + 3 * math.sqrt(expected)) + 2
+        floor = hint[0] if attempt == 0 else 0
+        if attempt < 3 and 0 < attempt * rank <= taken:
+            floor = _kth_key(sample, taken, attempt * rank, spare)[0]
+        position, count, reached, least, cutoff = start, int64(0), 0, floor, floor
         while position < stop:
             span, limits = (position, stop), (floor, count, _capacity(k))
             position, count = _scan(table, span, limits, indices, values, again)
             if count > k:
-                # A later entry must now beat the k-th outright, so ties cost nothing more.
-                floor, count = _trim(indices, values, count, k, spare) + 1, k
-        rank, again = taken + 1 if again else 2 * rank, np.bool_(True)
+                reached += count - k
+                cutoff, count = _trim(indices, values, count, k, spare), k
+                floor = cutoff + 1  # A later entry must beat it outright, so ties cost no more.
+        attempt, again = attempt + 1, np.bool_(True)
+    # The floor that would have let just a safe number of spare candidates through.
+    margin = int((cutoff - least) * (k / 8 + 4 * math.sqrt(k)) / max(reached, 1))
+    floor = max(cutoff - margin, 0)
+    return floor, 2 * abs(floor - hint[0]) < margin
 
 
 @inline
@@ -74,7 +89,7 @@ def first_lanes(count: int) -> uint64:
 
 
 @inline
-def _below(seed: int, limit: int) -> int:
+def _below(seed: int, limit: int) -> Any:
     """Return a hashed number below the limit, which no period in the data fits."""
     mixed = uint64(seed + 1) * uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> uint64(29))) * uint64(0xBF58476D1CE4E5B9)
@@ -82,9 +97,10 @@ def _below(seed: int, limit: int) -> int:
 
 
 @inner
-def _sample(table: Table, start: int, stop: int, sample: int, spare: int) -> int:
+def _sample(table: Table, start: int, stop: int, again: bool, sample: int, spare: int) -> int:
     """Read one run from each of some equal stretches, and return the number of entries."""
-    offsets, addresses, weights, vectors, _ = table
+    offsets, addresses, weights, vectors, exchange = table
+    first = 1 if again and exchange else 0  # By then the state holds the first two terms.
     runs, taken, part = _runs(stop - start), 0, part_at(offsets, start)
     stretch, parts, places = (
         (stop - start) // runs,
@@ -105,12 +121,14 @@ def _sample(table: Table, start: int, stop: int, sample: int, spare: int) -> int
             parts[taken], places[taken] = part, place
             taken += 1
     # These loops are short and have no branch to mispredict, so their cache misses overlap.
-    for vector in range(vectors):
+    for vector in range(first, vectors):
         for run in range(taken):
             part = uint64(parts[run])
             lanes = simd.load_run(addresses[part, vector] + 4 * places[run])
-            lanes = simd.times(lanes, weights[part, vector])
-            if vector:
+            lanes = simd.times(
+                lanes, np.float32(1) if vector == first == 1 else weights[part, vector]
+            )
+            if vector > first:
                 lanes = simd.add(simd.load_run(sample + 4 * _RUN * run), lanes)
             simd.store_run(sample + 4 * _RUN * run, lanes)
     return taken * _RUN

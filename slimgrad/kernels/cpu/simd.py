@@ -353,10 +353,8 @@ def _store_by_bytes(
     """For each byte of the word, append ``make(its first bit, the places of its set bits)``."""
     name = "slimgrad.places"
     if name not in builder.module.globals:
-        rows = [
-            sorted(range(8), key=lambda bit, byte=byte: ~byte >> bit & 1) for byte in range(256)
-        ]
-        data = cgutils.make_bytearray(bytes(place for places in rows for place in places))
+        rows = [[bit for bit in range(8) if byte >> bit & 1] for byte in range(256)]
+        data = cgutils.make_bytearray(b"".join(bytes(row).ljust(8, b"\0") for row in rows))
         cgutils.global_constant(builder.module, name, data).align = _LINE
     table = builder.bitcast(
         builder.module.globals[name], ir.VectorType(ir.IntType(8), 8).as_pointer()

@@ -31,7 +31,7 @@ _ONE, _SIX, _LAST = map(uint64, (1, 6, 63))
 
 
 @inner
-def shortfall(message: int, size: int) -> int:
+def shortfall(message: int, size: int) -> int32:
     """Return what the message's words lack of their total, which is zero once it is sealed."""
     words, total = simd.int32s(message), int32(0)
     for i in range(size >> 2):
