@@ -38,7 +38,19 @@ class Compression(Handle, Compressor):
         method_type(self._spec)(self._spec, optimizer)  # It may refuse the optimizer.
         self._adapter: Adapter | None = None
         self._early_state: Mapping[str, Any] | None = None
-        # Horovod tells a compression nothing, so its constructor is watched until it has run.
+        self._await_wrapper()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is a new compression with the same spec, for an optimizer of its own."""
+        return {"spec": self._spec, "state": self._early_state}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__init__()
+        self._spec, self._early_state, self._adapter = state["spec"], state["state"], None
+        self._await_wrapper()
+
+    def _await_wrapper(self) -> None:
+        """Horovod tells a compression nothing, so its constructor is watched until it has run."""
         undo = seam.watch(functools.partial(_on_given, weakref.ref(self)))
         self._unwrapped = weakref.finalize(self, undo)
         self._installed.callback(self._unwrapped)

@@ -27,7 +27,7 @@ from slimgrad.layout.state import Served, Store, Whole
 from slimgrad.methods.auto import CHOICES, AutoSpec, advice, choose
 from slimgrad.methods.method import Local, Method
 from slimgrad.methods.registry import method_type, parse_spec
-from slimgrad.optimizer.hooks import around_step
+from slimgrad.optimizer.hooks import StepHooks
 from slimgrad.optimizer.state import average_over_ranks
 
 log = logging.getLogger("slimgrad")
@@ -62,7 +62,7 @@ class Synchronizer:
         method = self._build(choose(spec, optimizer, self._engine.sharded))
         health = Health(warns=transport.rank == 0)
         self._context = Context(self._engine, self.meter, health, self._store(method, {}, {}))
-        self.step = Step(method, self._context)
+        self.step = Step(method, self._context, self._replan)
         self.regroup(parameters, trained)
 
     @property
@@ -71,11 +71,9 @@ class Synchronizer:
 
     def attach(self) -> None:
         """Follow the optimizer's steps, and log what is compressed. All ranks call it."""
-        step = self.step
-        hooks = step.before_update, step.after_update, lambda: step.reduced
-        self._installed.callback(around_step(self._optimizer, *hooks))
+        self._installed.callback(StepHooks(self._optimizer, self.step).remove)
         self._installed.callback(weakref.finalize(self, self.meter.log_savings))
-        step.driver.attach()
+        self.step.driver.attach()
         self._attached = True
         if self.meter.rank == 0:
             self._announce()
@@ -147,8 +145,8 @@ class Synchronizer:
         self._require_no_gradients("state cannot be saved")
         if self.step.driver.in_update:
             raise RuntimeError(
-                "state cannot be saved while optimizer.step() is running, or after it has raised. "
-                "Save between steps: in a signal handler, set a flag for the loop to see."
+                "state cannot be saved while optimizer.step() is running. Save between steps: "
+                "in a signal handler, set a flag for the loop to see."
             )
         self.step.driver.reveal()
         return self._checkpoint(self.method).copy()
@@ -184,19 +182,21 @@ class Synchronizer:
         )
         if (method := self._method_for(saved)) is not self.method:
             self.step.use(method, attach=self._attached)
-            self.regroup(list(self._parameters.values()), [p.name for p in self._context.trained])
             if self.meter.rank == 0:
                 log.info(f"auto resumes as {method.spec}, the spec of the saved state")
         self._context.store = self._store(method, saved.state, saved.served_state)
         method.scalars = saved.scalars
         self.meter.counts.update(saved.stats)
         self.step.driver.on_load()
-        self.step.reset()
+        self._replan()
 
     @property
     def _consolidation(self) -> Consolidation:
         """Its traffic is not counted."""
         return Consolidation(self, self.meter.transport, self._context.device)
+
+    def _replan(self) -> None:
+        self.regroup(list(self._parameters.values()), [p.name for p in self._context.trained])
 
     def _build(self, spec: Spec) -> Method[Any, Any]:
         return method_type(spec)(spec, self._optimizer)
@@ -220,7 +220,8 @@ class Synchronizer:
                 )
         method.check_parameters(trained)
         excluded = matching(method.spec.exclude, self._engine.names or names)
-        return plan(trained, method.spec.bucket_size, excluded.union(self._engine.dense))
+        dense = excluded.union(self._engine.dense)
+        return plan(method.bucketed(trained), method.spec.bucket_size, dense, method.sections)
 
     def _store(self, method: Method[Any, Any], whole: Whole, served: Served) -> Store:
         narrow = ("residual",) if self._engine.narrow_residual else ()

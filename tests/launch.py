@@ -122,7 +122,8 @@ def _run_cases(module, engine_name, folder):
     engine, report = ENGINES[engine_name](), {}
     engine.folder = Path(folder)
     module = importlib.import_module(module)
-    gc.freeze()  # DeepSpeed collects several times for each engine, and the imports are large.
+    if engine_name == "deepspeed":  # It collects often, and the imports are large.
+        gc.freeze()
     for name, case in module.CASES.items():
         if (engine_name, engine.size, name) not in module.PLAN:
             continue

@@ -113,10 +113,11 @@ class GPT:
     def optimizer(self, model: nn.Module, rate: float, momentum: float) -> torch.optim.Optimizer:
         return torch.optim.AdamW(model.parameters(), rate, betas=(momentum, 0.99), fused=True)
 
-    def loss(self, model: nn.Module, generator: torch.Generator) -> torch.Tensor:
-        text = _text("train")
-        starts = torch.randint(len(text) - self.context, (self.batch,), generator=generator)
-        return model(self._windows(text, starts))
+    def loss(self, model: nn.Module, *generators: torch.Generator) -> torch.Tensor:
+        """Each generator draws one rank's batch."""
+        text, shape = _text("train"), (self.batch,)
+        starts = [torch.randint(len(text) - self.context, shape, generator=g) for g in generators]
+        return model(self._windows(text, torch.cat(starts)))
 
     def score(self, model: nn.Module, split: str) -> float:
         text = _text(split)

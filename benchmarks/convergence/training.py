@@ -1,5 +1,6 @@
 """One training run."""
 
+import logging
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from benchmarks.convergence.peers import PEERS
 from benchmarks.convergence.tasks import TASKS
 from benchmarks.in_process import Compressed, run_ranks
 from slimgrad.comm.transport import Transport
-from slimgrad.diagnostics.meter import COUNTERS
+from slimgrad.diagnostics.meter import COUNTERS, ring_bytes
 
 RANKS = 4
 ALONE = "alone"  # In place of a spec: one rank that never communicates.
@@ -51,14 +52,16 @@ def fit(
     optimizer: torch.optim.Optimizer,
     step: Callable[[], Any],
     backward: Callable[[torch.Tensor], Any] = torch.Tensor.backward,
+    batches: int = 1,
 ) -> None:
-    generator = torch.Generator().manual_seed(1000 * run.seed + rank)
+    """With several `batches`, it takes those of the next ranks too."""
+    generators = [torch.Generator().manual_seed(1000 * run.seed + rank + i) for i in range(batches)]
     peak = optimizer.param_groups[0]["lr"]
     for done in range(run.steps):
         for group in optimizer.param_groups:
             group["lr"] = peak * rate_factor(done, run.steps)
         optimizer.zero_grad()
-        backward(TASKS[run.task].loss(model, generator))
+        backward(TASKS[run.task].loss(model, *generators))
         step()
         if next(model.parameters()).isnan().all():  # The guard did this on every rank at once.
             return
@@ -71,22 +74,30 @@ def train(run: Run) -> tuple[torch.nn.Module, dict[str, int]]:
         fit(run, 0, model, optimizer, optimizer.step)
         return model, {"bytes_sent": 0, "dense_bytes": 0}
 
+    # The mean of the ranks' gradients is that of their joined batches, which is quicker to take.
+    joined = run.ranks if run.task == "llama" and run.spec.startswith("none:") else 1
+
     def rank(transport: Transport) -> tuple[torch.nn.Module, dict[str, int]]:
         model, optimizer = prepare(run)
         if run.spec in PEERS:
             compressed = PEERS[run.spec](transport, optimizer)
         else:
             compressed = Compressed(run.spec, transport, optimizer, model.named_parameters())
-        fit(run, transport.rank, model, optimizer, compressed.step)
+        fit(run, transport.rank, model, optimizer, compressed.step, batches=joined)
         compressed.average_parameters()
         return model, {key: compressed.stats()[key] for key in COUNTERS}
 
-    return run_ranks(run.ranks, rank)[0]
+    model, stats = run_ranks(run.ranks // joined, rank)[0]
+    if joined > 1:
+        sent = run.steps * ring_bytes(sum(p.nbytes for p in model.parameters()), joined)
+        stats |= dict.fromkeys(("bytes_sent", "bytes_received", "dense_bytes"), sent)
+    return model, stats
 
 
 def measure(run: Run) -> dict[str, float]:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
+    logging.getLogger("slimgrad").setLevel(logging.ERROR)
     model, stats = train(run)
     with torch.no_grad():
         return {split: TASKS[run.task].score(model, split) for split in ("tune", "test")} | stats

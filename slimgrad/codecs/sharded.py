@@ -28,6 +28,10 @@ class ShardedTopKCodec:
         """Return the bytes of each shard's message."""
         return list(self._shards(cuts).sizes)
 
+    def count(self, cuts: Cuts) -> int:
+        """Return the entries in all shards' messages."""
+        return self._shards(cuts).count
+
     def encode(self, source: Operand, cuts: Cuts) -> Packet:
         return Packet(*kernels.encode_shards(source, self._shards(cuts)))
 

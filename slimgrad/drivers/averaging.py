@@ -39,12 +39,12 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
         self._buckets, self._reduced = self._context.buckets, self._age + 1
         self._due |= self.method.wants_average()
 
-    def before_step(self) -> None:
+    def before_update(self) -> None:
         """Take up a mean that another rank asked for, now that backward has used the weights."""
         if self._listener and self._listener.contributing:
             self._collect()
 
-    def after_step(self) -> None:
+    def after_update(self) -> None:
         if self._reduced is None:
             return
         self._differ = True
@@ -57,8 +57,8 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
 
     def end_step(self) -> None:
         if self._reduced is not None:  # The optimizer did not step.
-            self.before_step()
-            self.after_step()
+            self.before_update()
+            self.after_update()
 
     @property
     def is_stale(self) -> bool:

@@ -64,7 +64,7 @@ class Context:
 class Driver(Generic[M]):
     """A step is `begin`, `start` for each bucket in order, `wait`, and `commit` if it was finite.
 
-    `abandon` ends it either way. `before_step` and `after_step` enclose the optimizer's update.
+    `abandon` ends it either way. `before_update` and `after_update` enclose the optimizer's update.
     """
 
     def __init__(self, method: M, context: Context) -> None:
@@ -98,11 +98,14 @@ class Driver(Generic[M]):
         """Forget the reduction. Unless it was committed, restore the state that it found."""
         raise NotImplementedError
 
-    def before_step(self) -> None:
+    def before_update(self) -> None:
         pass
 
-    def after_step(self) -> None:
+    def after_update(self) -> None:
         pass
+
+    def abort_update(self) -> None:
+        """The optimizer has raised, before or during `after_update`."""
 
     def end_step(self) -> None:
         """The reduced gradients are used up, or were dropped."""

@@ -47,7 +47,7 @@ class GradientDriver(Driver[M]):
             works = [work for work in self._works if not work.bucket.dense]
             sent, offered = sum(w.sent for w in works), sum(w.bucket.size for w in works)
             health.see_step(self._age, sent, offered, self._context.store.residuals())
-        self.method.end_step()
+        self.method.after_commit()
 
     def abandon(self) -> None:
         for work in self._works:

@@ -57,7 +57,7 @@ class LeadDriver(UpdateDriver[Leading[Any, Any]]):
         self.method.position = Position.OWN
 
     def _exchange(self) -> None:
-        if self._age % _CHECKED == 0:
+        if self._updates % _CHECKED == 0:
             self._reconcile()
         super()._exchange()
         self.method.position = Position.AHEAD
@@ -66,8 +66,11 @@ class LeadDriver(UpdateDriver[Leading[Any, Any]]):
         self._watcher.see_step()
 
     def _revert(self) -> None:
-        """Here a bucket that has left holds the rank's own weights too."""
-        self._prepared = list(self._context.buckets)
+        """A bucket that has left holds the rank's own weights too."""
+        if self.method.position is Position.SHARED:  # Only those that were prepared have moved.
+            self.method.position = Position.OWN
+        else:
+            self._prepared = list(self._context.buckets)
         super()._revert()
         self.method.position = Position.SHARED
 

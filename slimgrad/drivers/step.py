@@ -1,5 +1,6 @@
 """One step after another, under any method: what adapters hand their gradients to."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,8 +35,10 @@ class Step:
     follows an inf or NaN, and the cap on momentum.
     """
 
-    def __init__(self, method: Method[Any, Any], context: Context) -> None:
-        self._context, self._counts = context, context.meter.counts
+    def __init__(
+        self, method: Method[Any, Any], context: Context, replan: Callable[[], None]
+    ) -> None:
+        self._context, self._counts, self._replan = context, context.meter.counts, replan
         self._gradients, self._streams = Gradients(), StreamOrder()
         self.cap = MomentumCap(method.optimizer, warns=context.meter.rank == 0)
         self.reduced = False  # Finite gradients are waiting for the optimizer.
@@ -57,7 +60,7 @@ class Step:
         self._agreed = False
 
     def close(self) -> None:
-        self.cap.put_back()
+        self.abort_update()
         self.driver.detach()
 
     @property
@@ -90,6 +93,8 @@ class Step:
         if not self.in_flight:
             if self.reduced:
                 self.driver.method.check_second_reduction()
+            if not self.driver.in_update and self.driver.method.update_sections():
+                self._replan()
             self._current.begin(self._age)
         self._gradients.tensors[name] = gradient.detach() if gradient.requires_grad else gradient
         self._streams.follow(gradient.device)
@@ -149,14 +154,19 @@ class Step:
 
     def before_update(self) -> None:
         """The optimizer is about to change the weights."""
-        self.driver.before_step()
+        self.driver.before_update()
         if self._age > 0:
             self.cap.lower()
 
     def after_update(self) -> None:
         self.reduced = False
         self.cap.put_back()
-        self.driver.after_step()
+        self.driver.after_update()
+
+    def abort_update(self) -> None:
+        """The optimizer's step has raised."""
+        self.cap.put_back()
+        self.driver.abort_update()
 
     def end(self) -> None:
         """The reduced gradients are used up, or were dropped without an update."""

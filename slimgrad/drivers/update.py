@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from slimgrad import kernels
 from slimgrad.drivers.driver import Context, Driver
 from slimgrad.layout.buckets import Bucket
 from slimgrad.layout.gradients import Gradients
@@ -21,10 +22,13 @@ class UpdateDriver(Driver[M]):
 
     def __init__(self, method: M, context: Context) -> None:
         super().__init__(method, context)
-        self._sums: list[torch.Tensor] = []
+        self._checks: list[torch.Tensor] = []  # Each is finite if some of the gradients are.
+        self._gradients: dict[str, torch.Tensor] = {}
+        self._checked: set[str] = set()
         self._local = False  # The gradients differ by rank, so a step on them must be exchanged.
+        self._used = self._updating = False
         self._prepared: list[Bucket] = []  # Those whose exchange has yet to start.
-        self._updating = False
+        self._updates = 0  # Since the state was loaded. There may be several reductions to one.
 
     def begin(self, age: int) -> None:
         super().begin(age)
@@ -32,45 +36,53 @@ class UpdateDriver(Driver[M]):
 
     def start(self, index: int, bucket: Bucket, gradients: Gradients) -> None:
         with self._context.health.timing("encode"):
-            names = (piece.parameter.name for piece in bucket.pieces if piece.start == 0)
-            self._sums += [gradients.tensors[name].sum(dtype=torch.float32) for name in names]
+            self._gradients = gradients.tensors
+            self._checked.update(piece.parameter.name for piece in bucket.pieces)
+            if view := bucket.view(gradients.tensors):
+                self._checks.append(kernels.peak(view))
+            else:
+                self._check(piece.parameter.name for piece in bucket.pieces if piece.start == 0)
 
     def wait(self) -> bool:
-        if not self._sums:
+        self._check(self._gradients.keys() - self._checked)
+        if not self._checks:
             return True
         meter, device = self._context.meter, self._context.device
-        own = torch.stack([total.to(device) for total in self._sums]).sum().view(1)
+        own = torch.stack([check.to(device) for check in self._checks]).abs().max().view(1)
         with self._context.health.timing("wait"):
-            sums = meter.all_gather("finite", own.view(torch.uint8), [own.nbytes] * meter.size)()
-            return all(map(math.isfinite, sums.view(own.dtype).tolist()))
+            told = meter.all_gather("finite", own.view(torch.uint8), [own.nbytes] * meter.size)()
+            return all(map(math.isfinite, told.view(own.dtype).tolist()))
 
     def commit(self) -> None:
-        self._local = bool(self._sums)
+        self._local, self._used = bool(self._checks), False
 
     def abandon(self) -> None:
-        self._sums = []
+        self._checks, self._gradients, self._checked = [], {}, set()
 
     @torch.no_grad()
-    def before_step(self) -> None:
+    def before_update(self) -> None:
         if self._local and not self._updating:
             self._updating = True
             self._prepare()
 
     @torch.no_grad()
-    def after_step(self) -> None:
+    def after_update(self) -> None:
         """The optimizer has stepped, so there is no way back: a NaN spreads, as it would have."""
         if self._updating:
-            try:
-                self._exchange()
-            except BaseException:
-                self._revert()
-                raise
-            finally:
-                self._updating = False
+            self._exchange()
+            self._updating, self._used, self._updates = False, True, self._updates + 1
+            self._context.copy_masters()
+
+    @torch.no_grad()
+    def abort_update(self) -> None:
+        if self._updating:
+            self._revert()
+            self._updating = False
             self._context.copy_masters()
 
     def end_step(self) -> None:
-        self._local = False
+        """Gradients that were dropped stay local, since the script may have kept them."""
+        self._local &= not self._used
 
     @property
     def entries_held(self) -> int:
@@ -80,14 +92,15 @@ class UpdateDriver(Driver[M]):
     def in_update(self) -> bool:
         return self._updating
 
-    def detach(self) -> None:
-        if self._updating:  # The optimizer has raised.
-            self._revert()
-            self._updating = False
-        super().detach()
-
     def on_load(self) -> None:
-        self._local, self._updating, self._prepared = False, False, []
+        self._updating, self._prepared, self._updates = False, [], 0
+
+    def forget(self) -> None:
+        super().forget()
+        self._local = False
+
+    def _check(self, names: Iterable[str]) -> None:
+        self._checks += [self._gradients[name].sum(dtype=torch.float32) for name in names]
 
     def _prepare(self) -> None:
         with self._context.health.timing("encode"):
@@ -106,13 +119,13 @@ class UpdateDriver(Driver[M]):
         pipeline.finish()
         with context.health.timing("wait"):
             calibrated()
-        context.health.see_gradient(self._age, (n for work in works for n in work.sent_numbers))
+        context.health.see_gradient(self._updates, (n for work in works for n in work.numbers()))
         sent, offered = sum(w.sent for w in works), sum(w.bucket.size for w in works)
-        context.health.see_step(self._age, sent, offered, self._residuals())
+        context.health.see_step(self._updates, sent, offered, self._residuals())
         context.health.forget_gradient()
 
     def _revert(self) -> None:
-        """Bring back the shared weights of a step that was cut short."""
+        """Bring back the shared weights. What the optimizer has done so far stays unsent."""
         while self._prepared:
             self.method.revert(*self._work(self._prepared.pop()))
 

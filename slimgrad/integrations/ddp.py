@@ -85,7 +85,13 @@ class Hook(Handle):
         self._ddp: Callable[[], Any] = weakref.ref(ddp)
         self._views = ddp.gradient_as_bucket_view
         self._deliveries: list[_Delivery] = []
-        ddp.register_comm_hook(None, self._on_bucket)
+        try:
+            ddp.register_comm_hook(None, self._on_bucket)
+        except RuntimeError as error:
+            raise ConfigError(
+                f"DDP takes one communication hook ({error}). If the first is slimgrad's, call its "
+                "remove(). Otherwise leave it out."
+            ) from None
         # DDP lists its hooks only for its own tools, and could not be copied with this one there.
         ddp._comm_hooks.pop()
         self._installed.callback(self._unregister)

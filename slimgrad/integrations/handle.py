@@ -58,5 +58,5 @@ class Handle:
 
     def _attached(self) -> Synchronizer:
         if self._synchronizer is None:
-            raise RuntimeError("remove() has dropped the state. Save it before, or attach anew.")
+            raise RuntimeError("remove() has dropped the state. Save it before removing.")
         return self._synchronizer

@@ -100,18 +100,28 @@ def _find_scalers() -> list[GradScaler]:
     """Hook the scalers that are new, and return them."""
     # A search takes tens of milliseconds. But each instance refers to its class, so there is
     # nothing new while the number of other references stays the same.
-    if _references() == _scalers.references:
+    references, before = _references(), _scalers.references
+    if references == before:
         return []
-    classes = set(_classes(GradScaler))
-    found = [o for o in gc.get_referrers(*classes) if type(o) in classes]
-    found = [scaler for scaler in found if scaler not in _scalers.known]
+    found, frozen = _search()
+    if frozen and not found and references > (before or 0):  # gc.freeze() hides what it froze.
+        gc.unfreeze()
+        found, _ = _search()
+        gc.freeze()
     for scaler in found:
         _scalers.known.add(scaler)
         for name in _HOOKED:
             _Hook(scaler, name)
-    del classes
     _scalers.references = _references()
     return found
+
+
+def _search() -> tuple[list[GradScaler], bool]:
+    """Return the unknown scalers, and whether the search is blind to their own class."""
+    classes = set(_classes(GradScaler))
+    referrers = gc.get_referrers(*classes, GradScaler.__mro__)
+    found = [o for o in referrers if type(o) in classes and o not in _scalers.known]
+    return found, not any(o is GradScaler for o in referrers)
 
 
 def _references() -> int:

@@ -110,11 +110,16 @@ def shard_cuts(size: int, ranks: int) -> tuple[int, ...]:
     return tuple(size * rank // ranks for rank in range(ranks + 1))
 
 
-def plan(parameters: Sequence[Parameter], capacity: int, dense: Collection[str]) -> list[Bucket]:
+def plan(
+    parameters: Sequence[Parameter],
+    capacity: int,
+    dense: Collection[str],
+    sections: Mapping[int | None, int] | None = None,
+) -> list[Bucket]:
     """Fill buckets from the last parameter to the first, roughly as backward produces them.
 
     A parameter is split only between owners, or if it is larger than a bucket. Buckets are listed
-    as they fill.
+    as they fill. `sections` labels the optimizer's groups: a bucket has only one label.
     """
     entries = sum(parameter.weights.numel() for parameter in parameters)
     if entries > capacity * MOST_BUCKETS:
@@ -122,12 +127,13 @@ def plan(parameters: Sequence[Parameter], capacity: int, dense: Collection[str])
             f"bucket_size={capacity} would cut {entries:,} entries into more than "
             f"{MOST_BUCKETS:,} buckets. Raise it to at least {ceil_div(entries, MOST_BUCKETS):,}."
         )
-    filling: dict[tuple[bool, int | None, torch.device], Bucket] = {}
+    filling: dict[tuple[bool, int | None, torch.device, int], Bucket] = {}
     ordered: dict[Bucket, None] = {}
     for parameter in reversed(parameters):
         for rank, (first, last) in enumerate(parameter.owned or [(0, parameter.weights.numel())]):
             owner = rank if parameter.owned else None
-            kind = parameter.name in dense, owner, parameter.weights.device
+            section = (sections or {}).get(parameter.group, 0)
+            kind = parameter.name in dense, owner, parameter.weights.device, section
             for start in range(first, last, capacity):
                 stop = min(start + capacity, last)
                 if kind not in filling or filling[kind].size + stop - start > capacity:

@@ -49,7 +49,10 @@ def choose(spec: Spec, optimizer: torch.optim.Optimizer, sharded: bool) -> Spec:
         return TopKSpec(**_FOR_SGD | spec.given())
     if sharded:
         return TopKSpec(**_SHARDED | spec.given())
-    return DriftSpec(lead=0.0, **spec.given())
+    usual = DriftSpec(lead=0.0)
+    # At a lower density an entry waits longer for its turn, so the residual must last longer.
+    loss = (1 - usual.decay) * min((spec.density or 1) / usual.density, 1)
+    return replace(usual, decay=round(1 - loss, 6), **spec.given())
 
 
 def advice(spec: Spec, optimizer: torch.optim.Optimizer, sharded: bool) -> str | None:

@@ -8,17 +8,16 @@ import numpy as np
 import torch
 
 from slimgrad import kernels
-from slimgrad.codecs.message import Packet
 from slimgrad.codecs.sharded import ShardedTopKCodec
 from slimgrad.codecs.sparse import TopKCodec
 from slimgrad.comm.transport import Pending, Transport
 from slimgrad.config.settings import VALUES, Between, Cap, Flag, OrZero, Share, Spec, setting
-from slimgrad.kernels.operands import Operand, mean
-from slimgrad.layout.buckets import Parameter, shard_cuts
+from slimgrad.kernels.operands import Operand, Vector, mean
+from slimgrad.layout.buckets import Parameter
 from slimgrad.layout.state import OneWay, TwoWay
 from slimgrad.methods.leading import Leading
 from slimgrad.methods.method import Method, UpdateMethod
-from slimgrad.optimizer.state import second_moments
+from slimgrad.optimizer.gain import measure_gains
 from slimgrad.work.patterns import dense_mean, serve_at_once, share
 from slimgrad.work.pipeline import Collectives
 from slimgrad.work.update import UpdateWork
@@ -26,7 +25,6 @@ from slimgrad.work.update import UpdateWork
 _NO_LEAD = {"density": 0.04, "decay": 0.95, "momentum": 0.0, "two_way": True}
 _WITH_LEAD = {"density": 0.017, "decay": 1.0, "momentum": 0.5, "two_way": False}
 _GAIN_PERIOD = 10  # Steps.
-_LEAST_GAIN = 1e-3  # The residual is divided by it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,16 +61,6 @@ class _Drift(UpdateMethod[DriftSpec, OneWay]):
         self._whole = TopKCodec(spec.density, spec.values)
         self._by_shard = ShardedTopKCodec(spec.density, spec.values)
 
-    def _encode(self, work: UpdateWork, source: Operand) -> Packet:
-        if self.spec.two_way:
-            return self._by_shard.encode(source, shard_cuts(work.bucket.size, work.transport.size))
-        return self._whole.encode(source)
-
-    def _combine(self, work: UpdateWork, state: OneWay, sent: Packet) -> Collectives[Operand]:
-        if isinstance(state, TwoWay):
-            return (yield from serve_at_once(work, self._by_shard, sent, state.server_residual))
-        return mean((yield from share(work, self._whole, sent)))
-
 
 class Drift(_Drift):
     """With the shared weights w, and the step u that this rank's optimizer takes::
@@ -80,14 +68,34 @@ class Drift(_Drift):
         a = decay*e + gain*u;   p_i = C(a);   e = a - p_i;   w = w - p
 
     The optimizer starts from ``w - decay*e/gain`` while e's memory holds w, so one copy is enough.
-
-    Adam divides a gradient by its own rank's history, so ranks with unlike data would vote instead
-    of averaging. A tensor's gain undoes that: ``sqrt(second moment / its mean over the ranks)``.
     """
 
     @classmethod
     def variant(cls, spec: DriftSpec) -> type[Method[Any, Any]]:
         return LeadingDrift if spec.lead else Drift
+
+    def bucketed(self, trained: Sequence[Parameter]) -> Sequence[Parameter]:
+        """Parameters that are one tensor under two names move as one."""
+        by_memory = {(p.weights.data_ptr() or p.name, p.weights.numel()): p for p in trained}
+        return list(by_memory.values())
+
+    @property
+    def sections(self) -> dict[int | None, int]:
+        labels = ((key.partition("."), label) for key, label in self.scalars.items())
+        return {int(group): int(label) for (kind, _, group), label in labels if kind == "section"}
+
+    def update_sections(self) -> bool:
+        """Beside steps at a higher rate, a decaying residual would never be large enough to send.
+
+        So groups part for good once their rates have differed.
+        """
+        before = self.sections
+        first: dict[tuple[float, ...], int] = {}
+        for index, group in enumerate(groups := self.optimizer.param_groups):
+            rates = (float(group.get(key) or 0) for key in ("lr", "initial_lr") if len(groups) > 1)
+            if label := first.setdefault((before.get(index, 0), *rates), index):
+                self.scalars[f"section.{index}"] = float(label)
+        return self.sections != before
 
     def begin_step(self, step: int) -> None:
         self._step = step
@@ -98,39 +106,42 @@ class Drift(_Drift):
     def exchange(self, work: UpdateWork, state: OneWay) -> Collectives[None]:
         e = state.residual
         a = work.take_back(e, self._gains(work))
-        if work.bucket.dense:
-            kernels.assign(e, a)
-            p = yield from dense_mean(work, e.joined())
-            kernels.assign(e, mean([]))
+        if isinstance(state, TwoWay) and not work.bucket.dense:
+            sent = self._by_shard.extract(a, work.cuts, e)
+            replies = yield from serve_at_once(work, self._by_shard, sent, state.server_residual)
+            work.write_carrying(lambda w: self._by_shard.add(w, replies, work.cuts, -1.0), e)
         else:
-            sent = self._encode(work, a)
-            kernels.assign(e, e - sent.decoded)
-            p = yield from self._combine(work, state, sent)
-        work.subtract(p, e)
+            p = yield from (self._densely if work.bucket.dense else self._one_way)(work, a, e)
+            work.write_carrying(lambda w: kernels.assign(w, w - p), e)
 
     def revert(self, work: UpdateWork, state: OneWay) -> None:
         kernels.assign(state.residual, work.take_back(state.residual, self._gains(work)))
 
     def calibrate(self, transport: Transport, trained: Sequence[Parameter]) -> Pending[None]:
-        if self._step % _GAIN_PERIOD:
+        if self._step < self.scalars.get("gains_due", 0):
             return lambda: None
-        zero = trained[0].weights.new_zeros((), dtype=torch.float32)
-        moments = second_moments(self.optimizer, trained)
-        sums = (zero if v is None else v.sum(dtype=zero.dtype) for v in moments)
-        own = torch.stack([each.to(zero.device) for each in sums])
-        total = transport.all_reduce("gain", own.clone())
+        gains = measure_gains(self.optimizer, transport, trained)
 
         def update() -> None:
-            gains = (own / total() * transport.size).sqrt()
-            # With no second moment, or one that is not finite, there is nothing to correct.
-            gains = gains.clamp(min=_LEAST_GAIN).where(gains > 0, 1.0)
-            pairs = zip(trained, gains.tolist(), strict=True)
-            self.scalars = {f"gain.{p.name}": gain for p, gain in pairs if gain != 1}
+            measured = {f"gain.{name}": gain for name, gain in gains().items()}
+            due = float(self._step + _GAIN_PERIOD)
+            self.scalars = self.pool_scalars(self.scalars) | measured | {"gains_due": due}
 
         return update
 
     def pool_scalars(self, first: dict[str, float]) -> dict[str, float]:
-        return {}
+        return {key: value for key, value in first.items() if not key.startswith("gain")}
+
+    def _one_way(self, work: UpdateWork, a: Operand, e: Vector) -> Collectives[Operand]:
+        sent = self._whole.encode(a)
+        kernels.assign(e, e - sent.decoded)
+        return mean((yield from share(work, self._whole, sent)))
+
+    def _densely(self, work: UpdateWork, a: Operand, e: Vector) -> Collectives[Operand]:
+        kernels.assign(e, a)
+        sent = e.joined()
+        kernels.assign(e, mean([]))
+        return dense_mean(work, sent)
 
     def _gains(self, work: UpdateWork) -> np.ndarray:
         names = (piece.parameter.name for piece in work.bucket.pieces)
@@ -150,6 +161,12 @@ class LeadingDrift(_Drift, Leading[DriftSpec, OneWay]):
 
     def send(self, work: UpdateWork, state: OneWay) -> Collectives[None]:
         w = state.residual
-        sent = self._encode(work, w - work.read())
-        p = yield from self._combine(work, state, sent)
+        if isinstance(state, TwoWay):
+            sent = self._by_shard.encode(w - work.read(), work.cuts)
+            s = state.server_residual
+            replies = yield from serve_at_once(work, self._by_shard, sent.message, s)
+            p: Operand = self._by_shard.decode(replies, work.cuts)
+        else:
+            sent = self._whole.encode(w - work.read())
+            p = mean((yield from share(work, self._whole, sent)))
         self.advance(work, w, sent.decoded, p)

@@ -49,6 +49,19 @@ class Method(Generic[S, State]):
     def check_parameters(self, trained: Sequence[Parameter]) -> None:
         """Raise ConfigError if it cannot serve them."""
 
+    def bucketed(self, trained: Sequence[Parameter]) -> Sequence[Parameter]:
+        """Return those that it works on."""
+        return trained
+
+    @property
+    def sections(self) -> dict[int | None, int]:
+        """Label the optimizer's groups that must not share a bucket. The others have label 0."""
+        return {}
+
+    def update_sections(self) -> bool:
+        """Before a step, say whether `sections` has changed. It must do so on all ranks at once."""
+        return False
+
     def check_second_reduction(self) -> None:
         """Raise if it cannot follow two reductions before one step of the optimizer."""
 
@@ -67,7 +80,7 @@ class GradientMethod(Method[S, State]):
         """Exchange one bucket, and return what to do if the whole step proves finite."""
         raise NotImplementedError
 
-    def end_step(self) -> None:
+    def after_commit(self) -> None:
         """Update `scalars`, once every bucket is committed."""
 
 

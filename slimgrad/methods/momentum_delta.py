@@ -139,7 +139,7 @@ class MomentumDelta(GradientMethod[MomentumDeltaSpec, State]):
             if rate and not groups[i]["nesterov"]:
                 self._ratios[i] = self.scalars.get(key, rate) / rate
 
-    def end_step(self) -> None:
+    def after_commit(self) -> None:
         self.scalars.update({key: rate for key, rate in self._rates.items() if rate})
 
     def reduce(self, work: GradientWork, state: State) -> Collectives[Commit]:

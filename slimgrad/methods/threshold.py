@@ -86,7 +86,7 @@ class Threshold(ErrorFeedback[ThresholdSpec, OneWay]):
     def reduce(self, work: GradientWork, state: OneWay) -> Collectives[Commit]:
         return error_feedback(work, self._codec, state.residual)
 
-    def end_step(self) -> None:
+    def after_commit(self) -> None:
         codec = self._codec
         picked, codec.picked = codec.picked, []
         if not self.spec.density or not picked:

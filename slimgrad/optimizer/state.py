@@ -1,50 +1,31 @@
-"""Reading an optimizer's state, and making it the same on every rank."""
+"""Making an optimizer's state the same on every rank."""
 
-from collections.abc import Iterator, Sequence
+import json
 
 import torch
 
-from slimgrad.comm.agreement import agree
+from slimgrad.comm.agreement import agree, gather_bytes
 from slimgrad.comm.transport import Transport
-from slimgrad.layout.buckets import Parameter
-
-_SECOND_MOMENTS = "exp_avg_sq", "square_avg"  # Adam's name, and RMSprop's.
-
-
-def second_moments(
-    optimizer: torch.optim.Optimizer, parameters: Sequence[Parameter]
-) -> Iterator[torch.Tensor | None]:
-    """Give each parameter's running mean of squared gradients, if the optimizer keeps one."""
-    moments = {
-        held: state[key]
-        for held, state in optimizer.state.items()
-        for key in _SECOND_MOMENTS
-        if isinstance(state, dict) and key in state
-    }
-    by_storage = {held.untyped_storage().data_ptr(): held for held in moments}
-    for parameter in parameters:
-        weights = parameter.weights
-        if parameter.model is None:
-            yield moments.get(weights)
-        elif (master := by_storage.get(weights.untyped_storage().data_ptr())) is None:
-            yield None
-        else:  # One flat master copy may hold many parameters.
-            start = int(weights.storage_offset() - master.storage_offset())
-            yield moments[master].reshape(-1)[start : start + weights.numel()]
 
 
 @torch.no_grad()
 def average_over_ranks(
     optimizer: torch.optim.Optimizer, transport: Transport, device: torch.device, gradients: bool
 ) -> None:
-    """Give every rank the mean state, and rank 0's where it is in whole numbers. All call it."""
-    tensors = {}
+    """Give every rank the mean of the float tensors, and rank 0's other numbers. All call it."""
+    tensors, numbers = {}, [n for group in optimizer.param_groups for n in _numbers(group)]
     for index, p in enumerate(p for group in optimizer.param_groups for p in group["params"]):
         held = optimizer.state.get(p, {}) | {"grad": p.grad if gradients else None}
         for key in sorted(held, key=str):
             if torch.is_tensor(held[key]) and held[key].numel():
                 tensors[f"'{key}' of the optimizer's parameter {index}"] = held[key]
-    agree(transport, [f"{name} {list(t.shape)}" for name, t in tensors.items()], False, device)
+        numbers += _numbers(optimizer.state.get(p, {}))
+    facts = [f"{name} {list(tensor.shape)}" for name, tensor in tensors.items()]
+    agree(transport, [*facts, f"{len(numbers)} numbers in the optimizer"], False, device)
+    own = json.dumps([holder[key] for holder, key in numbers] if transport.rank == 0 else [])
+    first = json.loads(gather_bytes(transport, "numbers", own.encode(), device)[0])
+    for (holder, key), value in zip(numbers, first, strict=True):
+        holder[key] = value
     for tensor in tensors.values():
         flat = tensor.to_dense().to(device, torch.float32, copy=True).reshape(-1)
         if not tensor.is_floating_point() and transport.rank:
@@ -52,3 +33,7 @@ def average_over_ranks(
         total = transport.all_reduce("optimizer", flat)().view(tensor.shape)
         total /= transport.size if tensor.is_floating_point() else 1
         tensor.copy_(total.to_sparse(tensor.sparse_dim()) if tensor.is_sparse else total)
+
+
+def _numbers(holder: dict) -> list[tuple[dict, object]]:
+    return [(holder, key) for key in sorted(holder, key=str) if type(holder[key]) in (int, float)]

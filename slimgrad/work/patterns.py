@@ -9,7 +9,6 @@ from slimgrad.codecs.message import Codec, Decoder, Packet
 from slimgrad.codecs.sharded import ShardedTopKCodec
 from slimgrad.comm.transport import size_of
 from slimgrad.kernels.operands import Operand, Vector, Weight, mean
-from slimgrad.layout.buckets import shard_cuts
 from slimgrad.work.gradient import GradientWork
 from slimgrad.work.pipeline import Collectives
 from slimgrad.work.work import Commit, Work
@@ -138,20 +137,17 @@ def serve_with_feedback(
 
 
 def serve_at_once(
-    work: Work, codec: ShardedTopKCodec, sent: Packet, error: Vector
-) -> Collectives[Operand]:
-    """The same for all shards in one packet, with no way back. Return the whole bucket's p."""
-    ranks = work.transport.size
-    cuts = shard_cuts(work.bucket.size, ranks)
+    work: Work, codec: ShardedTopKCodec, messages: torch.Tensor, error: Vector
+) -> Collectives[torch.Tensor]:
+    """The same with no way back, on all shards' messages at once. Return all the replies."""
+    cuts = work.cuts
 
     def reply(received: torch.Tensor) -> torch.Tensor:
-        kernels.assign(error, error + codec.decode_mean(received, error.size, ranks))
-        packet = codec.encode(error, (0, error.size))
-        kernels.assign(error, error - packet.decoded)
-        return packet.message
+        codec.add_mean(error, received, work.transport.size)
+        return codec.extract(error, (0, error.size), error)
 
-    work.count_sent([sent.decoded], [work.shape])
-    return codec.decode((yield from round_trip(work, sent.message, codec.sizes(cuts), reply)), cuts)
+    work.sent, work.numbers = codec.count(cuts), lambda: codec.decode(messages, cuts).numbers
+    return round_trip(work, messages, codec.sizes(cuts), reply)
 
 
 def _decode(

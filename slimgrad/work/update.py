@@ -55,10 +55,9 @@ class UpdateWork(Work):
             held.copy_(moved)
         return residual
 
-    def subtract(self, update: Operand, residual: Vector) -> None:
-        """Do ``weights -= update``. What 16-bit weights round away is added to the residual."""
-        exact = self.read()
-        kernels.assign(exact, exact - update)
+    def write_carrying(self, action: Commit, residual: Vector) -> None:
+        """Like `write`, but what 16-bit weights round away is added to the residual."""
+        action(exact := self.read())
         if self._view is None:
             for (weights, held), wanted in zip(self._parts(residual), exact.parts, strict=True):
                 weights.copy_(wanted)

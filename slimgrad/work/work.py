@@ -8,7 +8,7 @@ import torch
 
 from slimgrad.comm.transport import Transport
 from slimgrad.kernels.operands import Operand, Sparse, Vector
-from slimgrad.layout.buckets import Bucket, Tensors
+from slimgrad.layout.buckets import Bucket, Tensors, shard_cuts
 from slimgrad.layout.scratch import Scratch
 from slimgrad.layout.state import Store, roles_of
 
@@ -31,12 +31,17 @@ class Work:
         self.transport, self._store, self.scratch = resources
         self._view = bucket.view(tensors)
         self.sent = bucket.size  # Entries.
-        self.sent_numbers: list[torch.Tensor] = []
+        # Gives the numbers in this rank's message. It is seldom asked, so it may decode that.
+        self.numbers: Callable[[], list[torch.Tensor]] = list
 
     @cached_property
     def shape(self) -> Vector:
         """A Vector with the bucket's parts, whose values mean nothing."""
         return self._view or self.bucket.cut(self._buffer())
+
+    @property
+    def cuts(self) -> tuple[int, ...]:
+        return shard_cuts(self.bucket.size, self.transport.size)
 
     def state(self, state_type: type[T]) -> T:
         return state_type(**{field: self._field(field) for field in roles_of(state_type)})
@@ -52,7 +57,7 @@ class Work:
         """The same, for decoded messages."""
 
     def count_sent(self, sent: Sequence[Operand], shapes: Sequence[Vector]) -> None:
-        self.sent_numbers = [numbers for operand in sent for numbers in operand.numbers]
+        self.numbers = lambda: [numbers for operand in sent for numbers in operand.numbers]
         pairs = zip(sent, shapes, strict=True)
         self.sent = sum(len(p.indices) if isinstance(p, Sparse) else of.size for p, of in pairs)
 

@@ -168,12 +168,15 @@ def after_remove_training_is_stock_and_nothing_is_left(spec, optimizer, engine):
     before, attributes = process(), set(vars(scaler))
     model, wrapped = start(engine, spec, optimizer=make)
     train(wrapped, model, engine.rank, range(4))
+    if spec == "auto" and optimizer == "adam":
+        wrapped.optimizer.param_groups[0]["estimate"] = 0.5 + engine.rank  # As Prodigy keeps.
     assert ("Module.state_dict" in patches()) == (spec in ("drift", "cser", "liec"))
     wrapped.remove()
     wrapped.remove()
     assert process() == before, (process(), before)
     assert set(vars(scaler)) == attributes
     assert vars(wrapped.optimizer).keys() == vars(stock.optimizer).keys()
+    assert wrapped.optimizer.param_groups[0].get("estimate", 0.5) == 0.5
     assert not wrapped.optimizer._optimizer_step_pre_hooks
     assert not wrapped.optimizer._optimizer_step_post_hooks
     with pytest.raises(RuntimeError, match=r"remove\(\) has dropped the state"):

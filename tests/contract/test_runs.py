@@ -1,6 +1,7 @@
 """What real runs meet, for every method: loss scaling, one checkpoint file, other sets of ranks."""
 
 import copy
+import gc
 import pickle
 from contextlib import nullcontext
 from functools import partial
@@ -59,18 +60,21 @@ def a_loss_scale_that_grows_and_backs_off_leaves_no_trace(spec, engine):
     assert_same(scaled, outcome(model, wrapped))
 
 
-@cases()
-def a_scaler_made_for_each_epoch_is_followed_and_can_be_pickled(engine):
+@cases((False,), (True,))
+def a_scaler_made_for_each_epoch_is_followed_and_can_be_pickled(frozen, engine):
     model, wrapped = start(engine, "topk")
     for step in range(6):
         if step % 2 == 0:
             scaler = torch.amp.GradScaler("cpu", 4.0**step)
+            if frozen:
+                gc.freeze()
         model.zero_grad()
         scaler.scale(model.loss(model.gradients(engine.rank, step))).backward()
         scaler.unscale_(wrapped.optimizer)
         with getattr(wrapped.optimizer, "skip_synchronize", nullcontext)():
             scaler.step(wrapped.optimizer)
         scaler.update()
+    gc.unfreeze()
     pickled = pickle.dumps(scaler)
     assert b"slimgrad" not in pickled
     assert pickle.loads(pickled).scale(torch.ones(())) == 4.0**4

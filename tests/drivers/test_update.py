@@ -16,21 +16,76 @@ def interrupt(*_):
 
 
 @pytest.mark.parametrize("spec", SPECS)
-@pytest.mark.parametrize("then", ["train", "remove"])
-def test_ranks_stay_together_after_the_optimizer_has_raised(then, spec):
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_an_interrupted_step_leaves_the_shared_weights_and_the_scripts_momentum(scheduled, spec):
     def rank(transport):
         model, wrapped = start(spec, transport, adam)
+        if scheduled:
+            torch.optim.lr_scheduler.StepLR(wrapped.optimizer, 5)
         train(wrapped, model, transport.rank, range(3))
         before = flat(model.eval().parameters())
         with wrapped.optimizer.register_step_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
             train(wrapped, model, transport.rank, [3])
-        with pytest.raises(RuntimeError, match=r"while optimizer\.step\(\) is running"):
-            wrapped.state_dict()
-        if then == "train":
-            train(wrapped, model, transport.rank, [4])
-        wrapped.remove()
+        assert_same(flat(model.parameters()), before)
         assert wrapped.optimizer.param_groups[0]["betas"] == (0.9, 0.999)
-        assert torch.equal(flat(model.parameters()), before) == (then == "remove")
+        wrapped.load_state_dict(wrapped.state_dict())
+        train(wrapped, model, transport.rank, [4])
+        return flat(model.eval().parameters())
+
+    assert_same(*run_ranks(2, rank))
+
+
+def test_state_cannot_be_saved_inside_the_optimizers_step():
+    def rank(transport):
+        model, wrapped = start("auto", transport, adam)
+        wrapped.optimizer.register_step_pre_hook(lambda *_: wrapped.state_dict())
+        with pytest.raises(RuntimeError, match=r"while optimizer\.step\(\) is running"):
+            train(wrapped, model, transport.rank, [0])
+
+    run_ranks(2, rank)
+
+
+def test_a_hook_that_the_script_registered_first_finds_the_new_weights():
+    def rank(transport):
+        def masked(model):
+            optimizer = adam(model)
+            optimizer.register_step_post_hook(lambda *_: model.p0.data.tril_())
+            return optimizer
+
+        model, wrapped = start("auto", transport, masked)
+        train(wrapped, model, transport.rank, range(5))
+        assert not model.p0.triu(1).any()
+
+    run_ranks(2, rank)
+
+
+def test_what_a_subclass_does_after_the_inner_step_is_exchanged_too():
+    class Twice(torch.optim.Adam):
+        def step(self):
+            super().step()
+            for p in self.param_groups[0]["params"]:
+                p.data -= 0.01 * p.grad
+
+    def rank(transport):
+        torch.optim.Adam([torch.zeros(1)])  # Only now does the inner step run hooks.
+        model, wrapped = start("auto", transport, lambda m: Twice(m.parameters()))
+        train(wrapped, model, transport.rank, range(3))
+        return flat(model.parameters())
+
+    assert_same(*run_ranks(2, rank))
+
+
+@pytest.mark.parametrize("between", ["load", "drop"])
+def test_gradients_stay_local_until_they_are_used(between):
+    def rank(transport):
+        model, wrapped = start("auto", transport, adam)
+        model.backward(model.gradients(transport.rank, 0))
+        wrapped.synchronize()
+        if between == "load":
+            wrapped.load_state_dict(wrapped.state_dict())
+        else:
+            wrapped.synchronizer.step.end()
+        wrapped.optimizer.step()
         return flat(model.parameters())
 
     assert_same(*run_ranks(2, rank))

@@ -287,7 +287,7 @@ def state_loads_before_wrapping_and_without_names(engine):
     def build(state=None):
         model = Stream()
         optimizer = sgd(model)
-        compression = hvd_compress.TopK(optimizer)
+        compression = copy.deepcopy(hvd_compress.TopK(optimizer))  # As launchers do.
         if state:
             compression.load_state_dict(state)
         return model, compression, hvd.DistributedOptimizer(optimizer, compression=compression)

@@ -174,6 +174,8 @@ def misuse_is_refused(engine):
     with pytest.raises(ConfigError, match="LBFGS"):
         wrap(Real(), "drift", lambda model: torch.optim.LBFGS(model.parameters()))
     ddp, _, _ = wrap(Real(), "drift")
+    with pytest.raises(ConfigError, match=r"one communication hook.*remove\(\)"):
+        slimgrad.register_ddp_hook(ddp, sgd(ddp), "topk")
     with pytest.raises(ConfigError, match="equal numbers of batches"), ddp.join():
         ddp(engine.rank, 0).backward()
     ddp, _, _ = wrap(Real(), "momentum_delta")

@@ -57,5 +57,6 @@ def test_auto_passes_its_keys_on():
     assert auto.choose(spec, optimizer, False) == parse_spec(
         "drift:lead=0,density=0.1,exclude=bias"
     )
+    assert auto.choose(parse_spec("auto:density=0.004"), optimizer, False).decay == 0.995
     assert auto.choose(parse_spec("auto"), optimizer, True) == parse_spec(auto.SHARDED)
     assert auto.choose(parse_spec("auto"), sgd(Network()), False) == parse_spec("topk:momentum=0.5")

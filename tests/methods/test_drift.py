@@ -1,5 +1,8 @@
 """Drift with no lead, over ranks in one process."""
 
+import copy
+from functools import partial
+
 import pytest
 import torch
 
@@ -9,6 +12,10 @@ from slimgrad.plan.timing import Echo, Rank
 from tests.contract.test_contract import held_back
 from tests.engines import start
 from tests.models import Stream, adam, assert_same, flat, seeded, sgd, train
+
+
+def gains_of(wrapped):
+    return {key: x for key, x in wrapped.state_dict()["scalars"].items() if "gain." in key}
 
 
 def test_the_lead_sets_the_other_defaults():
@@ -87,9 +94,70 @@ def test_a_tensor_without_gradients_on_one_rank_keeps_its_gain():
             )
             wrapped.step()
         assert flat(model.parameters()).isfinite().all()
-        return wrapped.state_dict()["scalars"]
+        return gains_of(wrapped)
 
     assert run_ranks(2, rank) == [
         pytest.approx({"gain.p1": 2**0.5}),
         pytest.approx({"gain.p0": 2**0.5, "gain.p1": 1e-3}),
     ]
+
+
+@pytest.mark.parametrize("reductions", [1, 2, 4])
+def test_gains_follow_the_data_however_many_reductions_a_step_has(reductions):
+    def rank(transport):
+        optimizer = partial(adam, betas=(0.9, 0.0))
+        model, wrapped = start("auto", transport, optimizer, Stream([(90,)]))
+        for step in range(22):
+            for _ in range(reductions):
+                model.p0.grad = torch.full((90,), 7.0 if transport.rank and step > 5 else 1.0)
+                wrapped.synchronize()
+            wrapped.optimizer.step()
+        assert wrapped.stats()["residual_ratio"] > 0
+        return gains_of(wrapped)["gain.p0"]
+
+    assert run_ranks(2, rank) == pytest.approx([1 / 5, 7 / 5])
+
+
+@pytest.mark.parametrize("slowed_at", [0, 3])
+def test_a_group_with_a_far_lower_rate_trains_too_and_resumes_exactly(slowed_at):
+    def build(transport):
+        def optimizer(model):
+            return torch.optim.Adam([{"params": [p]} for p in model.parameters()], 0.01)
+
+        return start("auto", transport, optimizer, Stream([(300,), (1000,), (300,)]))
+
+    def rank(transport):
+        model, wrapped = build(transport)
+        train(wrapped, model, transport.rank, range(slowed_at))
+        wrapped.optimizer.param_groups[0]["lr"] = 1e-4
+        train(wrapped, model, transport.rank, range(slowed_at, 100))
+        before = model.p0.detach().clone()
+        train(wrapped, model, transport.rank, range(100, 200))
+        assert (model.p0 != before).float().mean() > 0.5
+        assert len(wrapped.synchronizer._context.buckets) == 2
+
+        wrapped.optimizer.param_groups[0]["lr"] = 0.01
+        other, resumed = build(transport)
+        for old, new in (model, other), (wrapped.optimizer, resumed.optimizer), (wrapped, resumed):
+            new.load_state_dict(copy.deepcopy(old.state_dict()))
+        for pair in (wrapped, model), (resumed, other):
+            train(*pair, transport.rank, range(3))
+        assert_same(flat(other.parameters()), flat(model.parameters()))
+
+    run_ranks(2, rank)
+
+
+def test_two_parameters_on_one_tensor_move_as_one():
+    def rank(transport):
+        model = Stream([(90,), (90,)])
+        model.p1.data = model.p0.data
+        spec, initial = "drift:lead=0,density=1,values=fp32", model.p0.detach().clone()
+        _, wrapped = start(spec, transport, lambda m: sgd(m, lr=1, momentum=0), model)
+        train(wrapped, model, transport.rank, range(2))
+        owed = sum(sum(model.gradients(r, step)) for r in range(2) for step in range(2)) / 2
+        torch.testing.assert_close(initial - model.p0, owed)
+        model.p0.grad[3] = torch.inf if transport.rank else 0
+        wrapped.synchronize()
+        assert model.p1.grad.isnan().all()
+
+    run_ranks(2, rank)

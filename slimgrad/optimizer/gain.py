@@ -1,0 +1,58 @@
+"""Undoing an optimizer's scaling of each gradient by its own rank's history.
+
+Under Adam, ranks with unlike data would vote instead of averaging. A tensor's gain is
+``sqrt(this rank's second moment / the mean of that over the ranks)``.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from slimgrad.comm.transport import Pending, Transport
+from slimgrad.layout.buckets import Parameter
+
+_SECOND_MOMENTS = "exp_avg_sq", "square_avg"  # Adam's name, and RMSprop's.
+_LEAST = 1e-3  # A residual is divided by its gain.
+
+
+def measure_gains(
+    optimizer: torch.optim.Optimizer, transport: Transport, parameters: Sequence[Parameter]
+) -> Pending[dict[str, float]]:
+    """Give the gains that are not 1, by name. All ranks call it."""
+    zero = parameters[0].weights.new_zeros((), dtype=torch.float32)
+    moments = _second_moments(optimizer, parameters)
+    sums = (zero if moment is None else moment.sum(dtype=zero.dtype) for moment in moments)
+    own = torch.stack([each.to(zero.device) for each in sums])
+    total = transport.all_reduce("gain", own.clone())
+
+    def wait() -> dict[str, float]:
+        gains = (own / total() * transport.size).sqrt()
+        # With no second moment, or one that is not finite, there is nothing to correct.
+        gains = gains.clamp(min=_LEAST).where(gains > 0, 1.0)
+        return {
+            p.name: gain for p, gain in zip(parameters, gains.tolist(), strict=True) if gain != 1
+        }
+
+    return wait
+
+
+def _second_moments(
+    optimizer: torch.optim.Optimizer, parameters: Sequence[Parameter]
+) -> Iterator[torch.Tensor | None]:
+    """Give each parameter's running mean of squared gradients, if the optimizer keeps one."""
+    moments = {
+        held: state[key]
+        for held, state in optimizer.state.items()
+        for key in _SECOND_MOMENTS
+        if isinstance(state, dict) and key in state
+    }
+    by_storage = {held.untyped_storage().data_ptr(): held for held in moments}
+    for parameter in parameters:
+        weights = parameter.weights
+        if parameter.model is None:
+            yield moments.get(weights)
+        elif (master := by_storage.get(weights.untyped_storage().data_ptr())) is None:
+            yield None
+        else:  # One flat master copy may hold many parameters.
+            start = int(weights.storage_offset() - master.storage_offset())
+            yield moments[master].reshape(-1)[start : start + weights.numel()]
