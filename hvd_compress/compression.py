@@ -93,10 +93,13 @@ class Compression(Handle, Compressor):
     def decompress(self, tensor: torch.Tensor, ctx: object) -> NoReturn:
         self.compress(tensor)
 
-    def _attached(self) -> Synchronizer:
+    def _refreshed(self) -> Synchronizer:
         if self._adapter:
             self._adapter.refresh()
-        elif self._last_stats is None:
+        return self._attached()
+
+    def _attached(self) -> Synchronizer:
+        if self._adapter is None and self._last_stats is None:
             raise RuntimeError(
                 "there is no state on this rank: pass this object to hvd.DistributedOptimizer first"
             )

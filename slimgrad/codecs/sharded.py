@@ -17,7 +17,7 @@ Cuts = tuple[int, ...]
 class ShardedTopKCodec:
     """`cuts` are the shards' offsets, from 0 to the size. Each message is `TopKCodec`'s.
 
-    `extract`, `add` and `add_mean` give the results of the other methods with an `assign`, but
+    `extract`, `add` and `add_mean` give the results of `encode` and `decode` with an `assign`, but
     sooner: they work while a shard is in the cache, and allocate nothing for decoded entries.
     """
 
@@ -38,11 +38,6 @@ class ShardedTopKCodec:
     def decode(self, message: torch.Tensor, cuts: Cuts) -> Sparse:
         return kernels.decode_shards(message, self._shards(cuts))
 
-    def decode_mean(self, message: torch.Tensor, length: int, senders: int) -> Operand:
-        """Return the mean of several senders' messages for one shard, added in their order."""
-        shards = self._shards((0, length), senders)
-        return shards.by_sender(kernels.decode_shards(message, shards)) * (1 / senders)
-
     def extract(self, source: Operand, cuts: Cuts, residual: Vector) -> torch.Tensor:
         """Return the message of `encode`, and subtract what it holds from the residual."""
         return kernels.extract_shards(source, self._shards(cuts), residual)
@@ -52,7 +47,7 @@ class ShardedTopKCodec:
         kernels.add_shards(out, message, self._shards(cuts), weight)
 
     def add_mean(self, out: Vector, message: torch.Tensor, senders: int) -> None:
-        """``out += decode_mean(message, out.size, senders)``"""
+        """Add the mean of several senders' messages for one shard, in their order."""
         kernels.add_shards(out, message, self._shards((0, out.size), senders), 1 / senders)
 
     def _shards(self, cuts: Cuts, senders: int = 1) -> Shards:

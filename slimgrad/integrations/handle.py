@@ -25,11 +25,11 @@ class Handle:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state of all ranks to one file, on rank 0. Call it on every rank."""
         self.average_parameters()
-        self._attached().save(Path(path))
+        self._refreshed().save(Path(path))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Restore what `save` wrote, with any number of ranks. Call it on every rank."""
-        self._attached().load(Path(path))
+        self._refreshed().load(Path(path))
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of this rank's state. Every rank has its own."""
@@ -38,7 +38,7 @@ class Handle:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what this rank saved. Call it on every rank, between steps."""
-        self._attached().load_state_dict(state)
+        self._refreshed().load_state_dict(state)
 
     def average_parameters(self) -> None:
         """Set the weights to their mean over the ranks, if the method lets replicas differ."""
@@ -52,9 +52,13 @@ class Handle:
         is dropped.
         """
         if self._synchronizer:
-            self._attached().remove()
+            self._refreshed().remove()
         self._last_stats, self._synchronizer = self.stats(), None
         self._installed.close()
+
+    def _refreshed(self) -> Synchronizer:
+        """For calls that all ranks make, before which an adapter may catch up with its engine."""
+        return self._attached()
 
     def _attached(self) -> Synchronizer:
         if self._synchronizer is None:

@@ -81,8 +81,8 @@ class Drift(_Drift):
 
     @property
     def sections(self) -> dict[int | None, int]:
-        labels = ((key.partition("."), label) for key, label in self.scalars.items())
-        return {int(group): int(label) for (kind, _, group), label in labels if kind == "section"}
+        groups = range(len(self.optimizer.param_groups))
+        return {group: int(self.scalars.get(f"section.{group}", 0)) for group in groups}
 
     def update_sections(self) -> bool:
         """Beside steps at a higher rate, a decaying residual would never be large enough to send.
@@ -93,7 +93,7 @@ class Drift(_Drift):
         first: dict[tuple[float, ...], int] = {}
         for index, group in enumerate(groups := self.optimizer.param_groups):
             rates = (float(group.get(key) or 0) for key in ("lr", "initial_lr") if len(groups) > 1)
-            if label := first.setdefault((before.get(index, 0), *rates), index):
+            if label := first.setdefault((before[index], *rates), index):
                 self.scalars[f"section.{index}"] = float(label)
         return self.sections != before
 

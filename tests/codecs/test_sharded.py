@@ -9,7 +9,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slimgrad import kernels
 from slimgrad.codecs.sharded import ShardedTopKCodec
 from slimgrad.codecs.sparse import TopKCodec
 from slimgrad.codecs.values import FORMATS
@@ -80,12 +79,10 @@ def test_what_is_not_finite_arrives_as_nan(setting, odd, count):
 def test_the_mean_adds_the_senders_in_order(setting, length, senders):
     *rows, start = torch.randn(senders + 1, length, generator=seeded(length))
     packets = [TopKCodec(*setting).encode(Vector([row])) for row in rows]
-    ours, fused, wanted = (Vector(start.clone().tensor_split(3)) for _ in range(3))
+    fused, wanted = (Vector(start.clone().tensor_split(3)) for _ in range(2))
     received = torch.cat([packet.message for packet in packets])
-    kernels.assign(ours, ours + ShardedTopKCodec(*setting).decode_mean(received, length, senders))
     ShardedTopKCodec(*setting).add_mean(fused, received, senders)
     reference.assign(wanted, wanted + mean([packet.decoded for packet in packets]))
-    assert_same(ours.joined(), wanted.joined())
     assert_same(fused.joined(), wanted.joined())
 
 
@@ -99,7 +96,7 @@ def test_a_truncated_message_or_a_flipped_bit_is_an_error(setting, count, cut, p
         with pytest.raises(MessageError):
             codec.decode(damaged, cuts)
         with pytest.raises(MessageError):
-            codec.decode_mean(damaged, 100, count)
+            codec.add_mean(Vector([torch.zeros(100)]), damaged, count)
         with pytest.raises(MessageError):
             codec.add(out := Vector([torch.zeros(cuts[-1])]), damaged, cuts)
         assert not out.joined().any()
@@ -127,5 +124,5 @@ def test_what_does_not_fit_is_refused_before_anything_is_written():
     with pytest.raises(TypeError):
         codec.decode(torch.zeros(codec.sizes((0, 100))[0]), (0, 100))
     with pytest.raises(ValueError, match="senders"):
-        codec.decode_mean(torch.zeros(0, dtype=torch.uint8), 100, 0)
+        codec.add_mean(e, torch.zeros(0, dtype=torch.uint8), 0)
     assert_same(memory, before)
