@@ -60,7 +60,8 @@ class Adapter:
         members = tuple(process_set.ranks) if process_set.process_set_id else ()
         _built[members] += 1
         self._prefix = f"slimgrad.{_built[members]}"
-        engine = Engine(self._background, [(hvd, "shutdown"), (hvd.elastic, "shutdown")])
+        shutdowns = [(hvd, "shutdown"), (hvd.elastic, "shutdown")]
+        engine = Engine(self._background, shutdowns, self._end_step)
         self.synchronizer = Synchronizer(
             spec, self._transport(), self._optimizer, *self._survey(), engine
         )
@@ -73,7 +74,6 @@ class Adapter:
         self._scale = LossScale(self._optimizer, self._settle)
         installed.callback(self._scale.remove)
         self.synchronizer.attach()
-        installed.callback(self._optimizer.register_step_post_hook(self._end_step).remove)
         if elastic.is_on():
             self._elastic.install(installed)
 
@@ -106,7 +106,7 @@ class Adapter:
         if self._latest is not None:
             self._optimizer.synchronize()
 
-    def _end_step(self, *_: object) -> None:
+    def _end_step(self) -> None:
         """The reduced gradients were used by the optimizer, or thrown away."""
         method = self.synchronizer.method
         if self._step.reduced and isinstance(method, GradientMethod) and method.roles:

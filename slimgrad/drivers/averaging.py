@@ -32,6 +32,7 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
 
     def detach(self) -> None:
         self._stop_listening()
+        self._background = None  # A process group keeps its threads and sockets while it is held.
         super().detach()
 
     def commit(self) -> None:

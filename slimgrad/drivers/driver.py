@@ -28,6 +28,7 @@ class Engine:
     # ask for the mean of the replicas.
     background: Callable[[], AbstractContextManager[Transport]] | None = None
     shutdowns: Sequence[tuple[object, str]] = ()  # The functions that end its communication.
+    after_update: Callable[[], None] = lambda: None  # Told once the weights are exchanged.
     sharded: bool = False  # Whether each rank's optimizer updates only a slice of the model.
     narrow_residual: bool = False  # Whether to store the residual in bf16.
     dense: Collection[str] = ()  # Parameters that must travel dense, whatever the spec.

@@ -162,6 +162,7 @@ class Step:
         self.reduced = False
         self.cap.put_back()
         self.driver.after_update()
+        self._context.engine.after_update()
 
     def abort_update(self) -> None:
         """The optimizer's step has raised."""

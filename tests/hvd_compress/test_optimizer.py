@@ -144,6 +144,18 @@ def clipping(wrap, rank):
 
 
 @case
+def ordinary_steps_give_no_warning(engine):
+    for spec in ("topk", "liec", "drift:lead=0"):
+        model = Network()
+        wrapped = engine.wrap(spec, model, sgd(model))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            train(wrapped, model, engine.rank, range(3))
+        wrapped.remove()
+        assert not caught, caught[0]
+
+
+@case
 def a_second_synchronize_changes_nothing(engine):
     once, twice = (clipped(partial(engine.wrap, "topk"), engine.rank, s) for s in (True, False))
     assert_same(once.state_dict(), twice.state_dict())
