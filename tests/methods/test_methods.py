@@ -46,15 +46,13 @@ def test_co3s_messages_are_within_5_percent_of_their_entropy(values, shape):
             method.expand(damaged, x)
 
 
-def test_a_method_of_ones_own_gets_keys_feedback_and_checks(monkeypatch):
+def test_a_method_of_ones_own_gets_keys_feedback_and_checks():
     def encode(x, step):
         return (x / step).round().char().view(torch.uint8)
 
     def decode(message, size, step):
         return message.view(torch.int8) * step
 
-    monkeypatch.setitem(METHODS, "grid", None)
-    del METHODS["grid"]  # So that it is removed afterwards.
     slimgrad.register_method("grid", encode, decode, step=1.0)
     assert parse_spec(str(parse_spec("Grid:step=0.5"))).step == 0.5
 
