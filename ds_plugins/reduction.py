@@ -1,7 +1,6 @@
 """Reducing one step's gradients over the groups of ranks that share each parameter."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -11,7 +10,8 @@ import torch.distributed as dist
 
 from ds_plugins.support import refuse
 from slimgrad.codecs.message import all_finite
-from slimgrad.comm.transport import TorchTransport, Transport, over_new_group
+from slimgrad.comm.background import beside
+from slimgrad.comm.transport import TorchTransport
 from slimgrad.config.settings import Spec
 from slimgrad.drivers.driver import Engine
 from slimgrad.layout.buckets import Parameter
@@ -59,7 +59,7 @@ class Reduction:
         for team, ranks in sorted({m.team: m.ranks for m in members}.items()):
             if dist.get_world_size(ranks) == 1:
                 continue  # Experts that no other rank has.
-            own = replace(engine, background=partial(_background, ranks))
+            own = replace(engine, background=partial(beside, ranks, members[0].model.device))
             made = Synchronizer(spec, TorchTransport(ranks), optimizer, *self._of(team), own)
             self.synchronizers[team], method = made, made.method
             feeds_back = isinstance(method, GradientMethod) and "residual" in method.roles
@@ -150,11 +150,3 @@ class Reduction:
             [m.core for m in self.members if m.team == team],
             [m.name for m in self.trained if m.team == team],
         )
-
-
-def _background(ranks: Any) -> AbstractContextManager[Transport]:
-    # Every rank of the job must make every team's group.
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, tuple(dist.get_process_group_ranks(ranks)))
-    groups = {team: dist.new_group(team, backend="gloo") for team in sorted(set(everyone))}
-    return over_new_group(groups[everyone[dist.get_rank()]])

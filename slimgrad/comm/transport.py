@@ -1,7 +1,6 @@
 """The asynchronous collectives that methods need, and their torch.distributed version."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeVar
 
 import torch
@@ -41,7 +40,7 @@ class Transport(Protocol):
 class TorchTransport:
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self._group = group
-        self.rank = dist.get_rank(group)
+        self.rank = dist.get_rank() if group is None else group.rank()
         self.size = dist.get_world_size(group)
 
     def all_reduce(self, name: str, tensor: torch.Tensor) -> Pending[torch.Tensor]:
@@ -72,14 +71,6 @@ class TorchTransport:
         result, splits = messages.new_empty(sum(received)), (list(received), list(sent))
         work = dist.all_to_all_single(result, messages, *splits, self._group, async_op=True)
         return _after(work, result)
-
-
-@contextmanager
-def over_new_group(group: dist.ProcessGroup) -> Iterator[TorchTransport]:
-    """Give a transport over a group of slimgrad's own, and destroy the group afterwards."""
-    yield TorchTransport(group)
-    if dist.is_initialized():
-        dist.destroy_process_group(group)
 
 
 def size_of(message: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,6 @@
 import logging
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,7 +11,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from slimgrad.comm.agreement import agree
-from slimgrad.comm.transport import TorchTransport, Transport, over_new_group
+from slimgrad.comm.background import beside
+from slimgrad.comm.transport import TorchTransport
 from slimgrad.config.parsing import SpecLike
 from slimgrad.config.settings import Spec
 from slimgrad.drivers.driver import Engine
@@ -72,9 +72,10 @@ class Hook(Handle):
             for p, name in self._names.items()
             if p.requires_grad and name not in ddp.parameters_to_ignore
         }
-        transport = TorchTransport(ddp.process_group)
-        agree(transport, [f"spec {spec}"], False, next(iter(trained)).device)
-        engine = Engine(partial(_background, ddp.process_group), [(dist, "destroy_process_group")])
+        transport, device = TorchTransport(ddp.process_group), next(iter(trained)).device
+        agree(transport, [f"spec {spec}"], False, device)
+        background = partial(beside, ddp.process_group, device)
+        engine = Engine(background, [(dist, "destroy_process_group")])
         self._synchronizer = Synchronizer(
             spec, transport, optimizer, parameters, list(trained.values()), engine
         )
@@ -152,12 +153,6 @@ class Hook(Handle):
                 elif self._may_skip:
                     _hand_over(p, gradient, self._views)
             future.set_result(buffer)
-
-
-def _background(group: dist.ProcessGroup) -> AbstractContextManager[Transport]:
-    ranks = dist.get_process_group_ranks(group)
-    some = len(ranks) < dist.get_world_size()
-    return over_new_group(dist.new_group(ranks, backend="gloo", use_local_synchronization=some))
 
 
 def _laid_out_like(weights: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,27 @@
+"""A second transport over a process group's ranks, for a thread to use."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed.distributed_c10d import _get_default_store
+
+from slimgrad.comm.agreement import gather_bytes
+from slimgrad.comm.transport import TorchTransport
+
+
+@contextmanager
+def beside(group: dist.ProcessGroup, device: torch.device) -> Iterator[TorchTransport]:
+    """Connect the group's ranks anew, over Gloo. Only they call it.
+
+    `new_group` would not do. It needs the other ranks of the job too, or else it gives the name of
+    a destroyed group to the next one, whose ranks then read the old addresses from the store.
+    """
+    first = TorchTransport(group)
+    name = gather_bytes(first, "background", uuid.uuid4().bytes, device)[0].hex()
+    store = dist.PrefixStore(f"slimgrad/{name}", _get_default_store())
+    gloo = dist.ProcessGroupGloo(store, first.rank, first.size, dist.default_pg_timeout)
+    yield TorchTransport(cast(dist.ProcessGroup, gloo))
