@@ -10,7 +10,8 @@ from benchmarks.convergence.tasks import TASKS
 from benchmarks.link.contenders import LIMIT, OURS
 from benchmarks.link.network import LINKS
 from slimgrad import parse_spec
-from slimgrad.plan import prediction
+from slimgrad.plan import compressed, prediction, stock
+from slimgrad.plan.job import Job
 
 Steps = dict[str, dict[str, Any]]  # Engine, model, link, contender.
 
@@ -56,11 +57,11 @@ def predictions(steps: Steps) -> None:
     cases = [(model, link) for model in models for link, bits in LINKS.items() if bits]
     costs, rows = {}, []
     for model in models:
-        size = next(iter(steps.values()))[model]["parameters"]
+        job = Job(next(iter(steps.values()))[model]["parameters"], 2, optimizer="sgd")
         for name in ("dense", "fp16", "bf16"):
-            costs[model, name] = prediction.dense(size, 2, name != "dense", "cpu")
+            costs[model, name] = stock.dense(job, "cpu", half=name != "dense")
         for name in OURS:
-            costs[model, name] = prediction.compressed(parse_spec(name), size, 2, "cpu")
+            costs[model, name] = compressed.cost(parse_spec(name), job, "cpu")
     for engine, name in _contenders(steps, models[0]):
         if (models[0], name) in costs:
             rows.append([engine, name])

@@ -1,1 +1,1 @@
-"""Will compression help? ``python -m slimgrad.plan`` predicts the step time of each method."""
+"""Will compression help? ``python -m slimgrad.plan`` predicts step time and memory."""

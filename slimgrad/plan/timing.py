@@ -3,15 +3,18 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 import torch
 
 from slimgrad.comm.transport import Pending, Transport
 from slimgrad.config.parsing import SpecLike
-from slimgrad.layout.buckets import Parameter
+from slimgrad.layout.buckets import Parameter, shard_cuts
 from slimgrad.methods.method import Local, UpdateMethod
 from slimgrad.methods.registry import parse_spec
 from slimgrad.synchronizer import Synchronizer
+
+TIMED = 1 << 24  # Entries. Beyond the caches, time is in proportion to them.
 
 
 class Echo:
@@ -57,6 +60,7 @@ class Rank:
     """A synchronizer over tensors of the given sizes, whose gradients are ranges of `gradient`.
 
     Its optimizer never steps. With `adam`, it holds a second moment for the method to read.
+    With `owners`, each rank needs only its slice of each result, as under ZeRO.
     """
 
     def __init__(
@@ -66,6 +70,7 @@ class Rank:
         sizes: list[int],
         device: str = "cpu",
         adam: bool = False,
+        owners: bool = False,
     ) -> None:
         self.gradient = torch.zeros(sum(sizes), device=device)
         self._named = [(str(i), part) for i, part in enumerate(self.gradient.split(sizes))]
@@ -75,14 +80,19 @@ class Rank:
         optimizer = torch.optim.AdamW(parts) if adam else torch.optim.SGD(parts, 0.1, momentum=0.9)
         for part in parts if adam else ():
             optimizer.state[part]["exp_avg_sq"] = torch.ones_like(part)
-        parameters = [Parameter(str(i), part) for i, part in enumerate(parts)]
+        parameters, self._outputs = [], {}
+        for i, part in enumerate(parts):
+            owned = tuple(pairwise(shard_cuts(len(part), transport.size))) if owners else None
+            parameters.append(Parameter(str(i), part, owned=owned))
+            if owned:
+                self._outputs[str(i)] = part[slice(*owned[transport.rank])].clone()
         self.synchronizer = Synchronizer(parse_spec(spec), transport, optimizer, parameters)
         if isinstance(self.synchronizer.method, Local):
             self._weights.zero_()
 
     def send(self) -> None:
         for name, part in reversed(self._named):
-            self.synchronizer.step.submit(name, part)
+            self.synchronizer.step.submit(name, part, self._outputs.get(name))
 
     def step(self, gradient: torch.Tensor) -> tuple[float, float]:
         """Return the seconds until the last gradient is handed over, and the seconds after that."""

@@ -1,0 +1,73 @@
+"""What a method costs, from a few of its steps on a sample of the model."""
+
+import gc
+import itertools
+import statistics
+
+import torch
+
+from slimgrad.codecs.sparse import share_of
+from slimgrad.config.settings import Spec
+from slimgrad.kernels.operands import ceil_div
+from slimgrad.methods.method import UpdateMethod
+from slimgrad.methods.threshold import ThresholdSpec
+from slimgrad.plan import stock
+from slimgrad.plan.job import Job
+from slimgrad.plan.prediction import Cost
+from slimgrad.plan.timing import TIMED, Echo, Rank
+
+# Each slice is encoded once and goes to one owner, so the work does not depend on how many there
+# are. More of them would cut the sample into buckets far smaller than the model's.
+_OWNERS = 4
+
+
+def cost(spec: Spec, job: Job, device: str) -> Cost:
+    """Price a spec that `job.resolve` has returned."""
+    found = _of_one_rank(spec, job, device)
+    gc.collect()  # A synchronizer has cycles, which would keep each spec's tensors alive.
+    if job.sharded:
+        return stock.with_weights(found, job)
+    if job.node_size > 1:  # The ranks share a link, and use it only once the node has reduced.
+        return found._replace(sent=found.sent * job.node_size, early=0.0)
+    return found
+
+
+def _of_one_rank(spec: Spec, job: Job, device: str) -> Cost:
+    size = min(job.entries, max(TIMED, spec.bucket_size))
+    echo, scale = Echo(min(job.nodes, _OWNERS) if job.sharded else job.nodes), job.entries / size
+    spec, gradient = _settled(spec, size, device)
+    rank, shifts = Rank(spec, echo, [size], device, job.adam, job.sharded), itertools.count()
+    counts, method = rank.synchronizer.meter.counts, rank.synchronizer.method
+
+    def measure(step: int) -> tuple[float, float]:
+        counts.update(steps=spec.warmup_steps + step, bytes_sent=0)
+        work = sum(rank.step(gradient.roll(1009 * next(shifts))))
+        return work * scale, counts["bytes_sent"] * scale
+
+    measure(0)  # It also compiles the kernels and touches the state's memory.
+    work, usual = map(statistics.median, zip(*(measure(0) for _ in range(4)), strict=True))
+    sent = usual
+    if period := getattr(spec, "period", None):  # Its last step costs more.
+        more_work, more_sent = measure(period - 1)
+        work, sent = work + (more_work - work) / period, usual + (more_sent - usual) / period
+    rounds = 2 if echo.served and not job.sharded else 1
+    late = isinstance(method, UpdateMethod)  # Then one more collective asks if all is finite.
+    early = 0.0 if late else min(usual / sent / rounds, 1.0)
+    if job.sharded:  # A rank sends all slices but its own.
+        sent *= (1 - 1 / job.nodes) / (1 - 1 / echo.size)
+    buckets, state = ceil_div(job.entries, spec.bucket_size), rank.synchronizer.state_bytes()
+    hops = (rounds * buckets + late) * (job.nodes - 1)
+    return Cost(work, sent, early, buckets, hops, state=state * scale)
+
+
+def _settled(spec: Spec, size: int, device: str) -> tuple[Spec, torch.Tensor]:
+    """Return a spec and a gradient whose first steps cost what those of a settled run do."""
+    generator = torch.Generator(device).manual_seed(0)
+    gradient = torch.randn(size, generator=generator, device=device)
+    if not (isinstance(spec, ThresholdSpec) and spec.density):
+        return spec, gradient
+    # A new residual outgrows the threshold, which takes hundreds of steps to catch up and meet
+    # the density again. So fix the threshold, and put just that share of the entries above it.
+    order = torch.randperm(size, generator=generator, device=device, dtype=torch.int32)
+    gradient.sign_().mul_(order < share_of(size, spec.density))
+    return ThresholdSpec(values=spec.values, bucket_size=spec.bucket_size, threshold=0.5), gradient

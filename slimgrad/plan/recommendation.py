@@ -1,0 +1,32 @@
+"""Choosing one row: the fastest of those that keep the accuracy. docs/choosing.md has the runs."""
+
+from collections.abc import Sequence
+
+from slimgrad.plan.comparison import Row
+from slimgrad.plan.job import Job
+from slimgrad.plan.prediction import Setting, step_time
+
+MARGIN = 0.05  # Of a step. A smaller gain is within the noise of the timings.
+# It measured a little behind auto, but its bytes do not grow with the ranks.
+_TWO_WAY_SGD = "topk:two_way=true,momentum=0.5"
+
+
+def candidates(job: Job) -> list[str]:
+    """Return the specs that measured close to dense with the job's optimizer, the closest first."""
+    return ["auto"] if job.adam else ["auto", _TWO_WAY_SGD]
+
+
+def recommend(stock: Sequence[Row], ours: Sequence[Row], setting: Setting) -> Row:
+    """Each step away from plain stock must gain the margin. `ours` are rows of the candidates."""
+    best, *others = (*stock, *ours)
+    for row in others:
+        if step_time(row.cost, setting) < (1 - MARGIN) * step_time(best.cost, setting):
+            best = row
+    return best
+
+
+def to_paste(name: str, job: Job) -> str:
+    """Spell the nodes out, since only auto finds them, and only if they are the hosts."""
+    if job.node_size == 1:
+        return name
+    return f"{name}{',' if ':' in name else ':'}node_size={job.node_size}"
