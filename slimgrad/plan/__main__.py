@@ -36,7 +36,7 @@ def main() -> None:
             printing.notes(job, rows, refused),
             printing.verdict(comparison, best, setting),
         ):
-            print(*lines, "", sep="\n", flush=True)
+            print(*lines, "", sep="\n")
 
 
 if __name__ == "__main__":
