@@ -10,52 +10,67 @@ from typing import Any
 import torch.distributed as dist
 
 from ds_plugins.reduction import Reduction
-from slimgrad.checkpoint import files
-from slimgrad.checkpoint.resizing import hand_out
-from slimgrad.comm.agreement import on_all_ranks
+from ds_plugins.seams.backend import Backend
+from ds_plugins.seams.partitions import Repartition, writing
+from ds_plugins.states import PATTERN, States
+from slimgrad.checkpoint.disks import Disks
 from slimgrad.comm.transport import TorchTransport
-from slimgrad.errors import ConfigError
 
 log = logging.getLogger("slimgrad")
 
-FORMAT = 1
-_PATTERN = "slimgrad_rank_*.pt"
 
-
-def carry_state(engine: Any, reduction: Reduction, on_load: Callable[[], None]) -> None:
+def carry_state(backend: Backend, reduction: Reduction) -> None:
+    engine = backend.engine
     stock_save, stock_load = engine.save_checkpoint, engine.load_checkpoint
-    everywhere = functools.partial(on_all_ranks, TorchTransport(), engine.device)
+    disks = Disks(TorchTransport(), engine.device)
+    states = States(backend, reduction, disks)
 
     @functools.wraps(stock_save)  # Trainer reads the signature.
     def save_checkpoint(*args: Any, **kwargs: Any) -> Any:
-        given = _arguments(stock_save, args, kwargs)
-        if given["save_dir"]:
-            reduction.average()
-            tag = f"global_step{engine.global_steps}" if given["tag"] is None else given["tag"]
-            # First, so that `latest` never names a checkpoint without it.
-            everywhere(lambda: _write(Path(given["save_dir"], str(tag)), reduction))
-        return stock_save(*args, **kwargs)
+        given, rank, node_size = (
+            _arguments(stock_save, args, kwargs),
+            dist.get_rank(),
+            reduction.node_size,
+        )
+        if not given["save_dir"]:
+            return stock_save(**given)
+        reduction.average()
+        tag = f"global_step{engine.global_steps}" if given["tag"] is None else str(given["tag"])
+        folder = Path(given["save_dir"], tag)
+        states.write(folder)  # First, so that `latest` never names a checkpoint without it.
+        if node_size == 1:
+            return stock_save(**given)
+        # Nodes have the same weights and file names, so on each disk the first node writes.
+        writes = rank == min(r for r in disks.sharing(folder) if r % node_size == rank % node_size)
+        with writing(backend, folder, writes, node_size):
+            result = stock_save(**given)
+        names_it = writes and given["save_latest"] and rank > 0 and rank % node_size == 0
+        disks.everywhere(lambda: _write_latest(Path(given["save_dir"]), tag) if names_it else None)
+        return result
 
     @functools.wraps(stock_load)
     def load_checkpoint(*args: Any, **kwargs: Any) -> Any:
         given = _arguments(stock_load, args, kwargs)
+        root, over_nodes = Path(given["load_dir"]), reduction.node_size > 1
+        if given["tag"] is None:
+            latest = root / ("latest_universal" if engine.load_universal_checkpoint() else "latest")
+            tags = disks.gather(latest.read_text().strip() if latest.is_file() else None)
+            given["tag"] = next(filter(None, tags), None)  # Stock writes it on the first host only.
+        folder = None if given["tag"] is None else root / str(given["tag"])
+        if folder and over_nodes:
+            disks.fetch(folder, lambda _, name: not Path(name).match(PATTERN))
         resuming = given["load_optimizer_states"] and not given["load_module_only"]
-        folder = _folder(Path(given["load_dir"]), given["tag"]) if resuming else None
-        saved = everywhere(lambda: _read(folder, reduction))
+        saved = states.read(folder) if folder and resuming else None
+        partitions = disks.everywhere(lambda: Repartition(backend, folder))
         reduction.average()
-        result = stock_load(*args, **kwargs)
+        with partitions.loading():
+            result = stock_load(**given)
         if result[0] is not None:
-            on_load()
-            for team, synchronizer in reduction.synchronizers.items():
-                synchronizer.restore(saved["teams"][team] if saved else None)
-            if saved and saved["optimizer"] is not None:
-                reduction.optimizer.load_state_dict(saved["optimizer"])
+            backend.forget()
+            states.restore(saved)
             if not saved and dist.get_rank() == 0:
-                cause = (
-                    f"{folder} holds no state of slimgrad"
-                    if resuming
-                    else "weights were loaded alone"
-                )
+                absent = f"{folder} holds no state of slimgrad that this run can use"
+                cause = absent if resuming else "weights were loaded alone"
                 log.warning(f"{cause}, so the residuals start from zero")
         return result
 
@@ -68,51 +83,6 @@ def _arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str
     return call.arguments
 
 
-def _folder(root: Path, tag: object) -> Path | None:
-    if tag is None and (root / "latest").is_file():
-        tag = (root / "latest").read_text().strip()
-    return None if tag is None else root / str(tag)
-
-
-def _file(folder: Path, rank: int) -> Path:
-    return folder / _PATTERN.replace("*", str(rank))
-
-
-def _write(folder: Path, reduction: Reduction) -> None:
-    states = {
-        team: synchronizer.state_dict() for team, synchronizer in reduction.synchronizers.items()
-    }
-    optimizer = next(iter(reduction.synchronizers.values())).own_optimizer()
-    content = {"format": FORMAT, "teams": states, "optimizer": optimizer}
-    files.write(_file(folder, dist.get_rank()), content)
-
-
-def _read(folder: Path | None, reduction: Reduction) -> dict[str, Any] | None:
-    if folder is None or not any(folder.glob(_PATTERN)):
-        return None
-    synchronizers, rank, world = reduction.synchronizers, dist.get_rank(), dist.get_world_size()
-
-    def read(rank: int, any_rank: bool) -> dict[str, Any]:
-        advice = f" To resume with zero residuals, remove {_PATTERN} there."
-        with files.reading(_file(folder, rank), "teams", FORMAT, advice) as saved:
-            if saved["teams"].keys() != synchronizers.keys():
-                raise ConfigError("it was saved with other groups of experts.")
-            teams = {
-                team: synchronizer.check_state(saved["teams"][team], any_rank)
-                for team, synchronizer in synchronizers.items()
-            }
-            return {"teams": teams, "optimizer": saved["optimizer"]}
-
-    # With pipelines or experts, there is no telling which files belong together.
-    if synchronizers.keys() != {""} or synchronizers[""].meter.size != world:
-        return read(rank, False)
-    # Nodes need not share a disk, so a rank's own file is asked first.
-    asked = rank if _file(folder, rank).exists() else 0
-    first = read(asked, True)
-    if (before := first["teams"][""].ranks) == world:
-        return first if first["teams"][""].rank == rank else read(rank, False)
-    states = (read(other, True)["teams"][""] for other in range(before))
-    return {
-        "teams": {"": hand_out(synchronizers[""].pool(states), rank, world)},
-        "optimizer": None,
-    }
+def _write_latest(root: Path, tag: str) -> None:
+    (partial := root / ".latest.partial").write_text(tag)
+    partial.replace(root / "latest")

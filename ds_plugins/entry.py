@@ -3,6 +3,7 @@
 import functools
 import inspect
 import os
+from contextlib import nullcontext
 from typing import Any
 
 import deepspeed
@@ -10,7 +11,9 @@ import torch
 import torch.distributed as dist
 
 from ds_plugins import config as configs
+from ds_plugins.nodes import NodeChoice
 from ds_plugins.plugin import Plugin
+from ds_plugins.seams.building import partitioning_inside
 from ds_plugins.support import check_config
 from slimgrad.dropit.options import Options
 from slimgrad.errors import ConfigError
@@ -43,11 +46,13 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
         check_config(config, *settings)
     if isinstance(given.get("config"), os.PathLike):
         given["config"] = os.fspath(given["config"])
-    results = _stock(*call.args, **call.kwargs)
+    nodes = settings and NodeChoice(config, *settings)
+    with partitioning_inside(nodes.settle) if nodes else nullcontext():
+        results = _stock(*call.args, **call.kwargs)
     if dropit:
         _apply_dropit(results[0].module, dropit)
-    if settings:
-        setattr(results[0], _ATTRIBUTE, Plugin(results[0], *settings))
+    if nodes:
+        setattr(results[0], _ATTRIBUTE, Plugin(results[0], nodes))
     return results
 
 

@@ -10,8 +10,7 @@ import torch.distributed as dist
 
 from ds_plugins.support import refuse
 from slimgrad.codecs.message import all_finite
-from slimgrad.comm.background import beside
-from slimgrad.comm.transport import TorchTransport
+from slimgrad.comm.background import beside, reaching
 from slimgrad.config.settings import Spec
 from slimgrad.drivers.driver import Engine
 from slimgrad.layout.buckets import Parameter
@@ -52,6 +51,7 @@ class Reduction:
         self.optimizer, self.members, self._replicas = optimizer, members, replicas
         self.trained = [m for m in members if m.model.requires_grad]
         self.synchronizers: dict[str, Synchronizer] = {}
+        self.bucket_size, self._over_nodes = spec.bucket_size, engine.nodes is not None
         self._overflowed = False
         self._submitted: set[Member] = set()
         self.count = 0  # Reductions since the optimizer's last step.
@@ -60,12 +60,17 @@ class Reduction:
             if dist.get_world_size(ranks) == 1:
                 continue  # Experts that no other rank has.
             own = replace(engine, background=partial(beside, ranks, members[0].model.device))
-            made = Synchronizer(spec, TorchTransport(ranks), optimizer, *self._of(team), own)
+            transport = reaching(ranks, members[0].model.device, members[0].core.weights.device)
+            made = Synchronizer(spec, transport, optimizer, *self._of(team), own)
             self.synchronizers[team], method = made, made.method
             feeds_back = isinstance(method, GradientMethod) and "residual" in method.roles
             if engine.narrow_residual and not feeds_back:
                 raise refuse(f"residual=bf16 has no effect on {method.spec.method}. Remove it.")
         self._steps = {team: made.step for team, made in self.synchronizers.items()}
+
+    @property
+    def node_size(self) -> int:
+        return next(iter(self.synchronizers.values())).method.spec.node_size
 
     def refresh(self) -> None:
         """Take in members that were unfrozen, before a step's first `submit`. None ever leaves."""
@@ -119,9 +124,10 @@ class Reduction:
         alone = [member for member in gradients if member.team not in self._steps]
         finite &= all(all_finite(gradients[member]) for member in alone)
         # An owner sees only its own slices, and a pipeline stage only its own layers.
-        flag = torch.tensor([float(finite)], device=self.members[0].core.weights.device)
-        dist.all_reduce(flag, dist.ReduceOp.MIN)
-        finite = bool(flag)
+        if not self._over_nodes:
+            flag = torch.tensor([float(finite)], device=self.members[0].core.weights.device)
+            dist.all_reduce(flag, dist.ReduceOp.MIN)
+            finite = bool(flag)
         for step in self._steps.values():
             step.conclude(finite)
         self.count, self.finite = self.count + 1, self.finite and finite

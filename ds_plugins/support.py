@@ -8,7 +8,7 @@ from slimgrad.config.settings import Spec
 from slimgrad.errors import ConfigError
 from slimgrad.methods.auto import SHARDED
 from slimgrad.methods.method import ErrorFeedback
-from slimgrad.methods.registry import METHODS, method_type
+from slimgrad.methods.registry import METHODS, check_over_nodes, method_type
 
 INSTEAD = f"Use {SHARDED}, which measured best there with Adam, or auto."
 _OWN_PATH = "it moves gradients or weights by a path of its own"
@@ -51,7 +51,14 @@ def check_config(config: Mapping[str, Any], spec: Spec, options: Options) -> Non
             raise refuse(f"{path}={value} cannot be used with it: {why}. Remove one of the two.")
     stage = int(_look_up(config, "zero_optimization.stage") or 0)
     method = method_type(spec)
-    if stage > 0 and (why_not := method.why_not_sharded(spec)):
+    if (spec.node_size or 1) > 1:
+        try:
+            check_over_nodes(spec, whole_model=stage == 0)
+        except ConfigError as error:
+            raise refuse(
+                f"at ZeRO stage {stage} with node_size={spec.node_size}, {error}"
+            ) from None
+    elif stage > 0 and (why_not := method.why_not_sharded(spec)):
         raise refuse(
             f"at ZeRO stage {stage} each rank updates a slice of one model, "
             f"but {why_not}. {INSTEAD}"

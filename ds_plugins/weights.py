@@ -49,8 +49,9 @@ class WeightSharing:
     @torch.no_grad()
     def share(self, groups: Sequence[Partitioned], changed: bool) -> bool:
         """Count the traffic. Return False if DeepSpeed is to gather the weights itself."""
+        moved = sum(g.shared[0].nbytes * (len(g.shared) - 1) for g in groups)
+        self._meter.count_stock(moved)
         if self._codec is None:
-            moved = sum(g.shared[0].nbytes * (len(g.shared) - 1) for g in groups)
             self._meter.count(moved, moved)
             return False
         for group, before in zip(groups, self._before, strict=True):

@@ -1,6 +1,5 @@
 """Feeding one wrapped optimizer's gradients to a synchronizer."""
 
-import logging
 import threading
 import warnings
 import weakref
@@ -14,6 +13,7 @@ import torch
 from hvd_compress import elastic
 from hvd_compress.seam import Wrapper
 from hvd_compress.transport import BackgroundTransport, HorovodTransport
+from slimgrad.comm.nodes import Hosts
 from slimgrad.comm.transport import Transport
 from slimgrad.config.settings import Spec
 from slimgrad.drivers.driver import Engine
@@ -23,8 +23,6 @@ from slimgrad.integrations.loss_scale import LossScale
 from slimgrad.layout.buckets import Parameter
 from slimgrad.methods.method import GradientMethod
 from slimgrad.synchronizer import Synchronizer
-
-log = logging.getLogger("slimgrad")
 
 _DISCARDED = (
     "gradients were synchronized and then dropped without optimizer.step(). What was not sent of "
@@ -61,14 +59,20 @@ class Adapter:
         _built[members] += 1
         self._prefix = f"slimgrad.{_built[members]}"
         shutdowns = [(hvd, "shutdown"), (hvd.elastic, "shutdown")]
-        engine = Engine(self._background, shutdowns, self._end_step)
+        if elastic.is_on() and (spec.node_size or 1) > 1:
+            raise ConfigError(
+                f"node_size={spec.node_size} cannot be used with elastic Horovod, where a node can "
+                "lose some of its ranks. Leave the key out."
+            )
+        engine = Engine(self._background, shutdowns, self._end_step, hosts=self._hosts())
         self.synchronizer = Synchronizer(
             spec, self._transport(), self._optimizer, *self._survey(), engine
         )
         self._step = self.synchronizer.step
         self._elastic = elastic.Follower(self.synchronizer, self._forget_step, self._rejoin)
-        if hvd.size() == 1 and not elastic.is_on():
-            log.info("there is one rank, so nothing is sent or compressed")
+        stock_can_serve = hvd.size() == 1 or self.synchronizer.method.spec.node_size > 1
+        if stock_can_serve and not elastic.is_on() and self.synchronizer.is_alone():
+            wrapper.go_dense()
             return
         installed.callback(wrapper.take_over(self._on_gradient, self._finish, self._end_step))
         self._scale = LossScale(self._optimizer, self._settle)
@@ -91,6 +95,11 @@ class Adapter:
 
     def _transport(self) -> Transport:
         return HorovodTransport(self._prefix, self._optimizer.process_set)
+
+    def _hosts(self) -> Hosts:
+        if elastic.is_on() or hvd.local_size() == hvd.size():
+            return Hosts()
+        return Hosts.gather(self._transport(), hvd.rank() - hvd.local_rank(), torch.device("cpu"))
 
     def _background(self) -> AbstractContextManager[Transport]:
         return nullcontext(BackgroundTransport(self._prefix, self._optimizer.process_set))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from slimgrad.errors import ConfigError
 from slimgrad.integrations.ddp import register_ddp_hook
+from slimgrad.integrations.fsdp import register_fsdp_hook
 from slimgrad.methods.custom import register_method
 from slimgrad.methods.registry import parse_spec
 
@@ -19,6 +20,7 @@ __all__ = [
     "memory_report",
     "parse_spec",
     "register_ddp_hook",
+    "register_fsdp_hook",
     "register_method",
 ]
 

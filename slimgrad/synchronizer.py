@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +14,24 @@ import torch
 from slimgrad import kernels
 from slimgrad.checkpoint import files, resizing
 from slimgrad.checkpoint.consolidation import Consolidation
-from slimgrad.checkpoint.format import Checkpoint
+from slimgrad.checkpoint.format import Checkpoint, Place, Ranges
 from slimgrad.comm.transport import Transport
 from slimgrad.config.names import matching
 from slimgrad.config.settings import Spec
 from slimgrad.diagnostics.health import Health
 from slimgrad.diagnostics.meter import Meter
+from slimgrad.drivers.announcement import announce, announce_alone
 from slimgrad.drivers.driver import Context, Engine
+from slimgrad.drivers.placement import Placement
 from slimgrad.drivers.step import Step
 from slimgrad.errors import ConfigError
-from slimgrad.layout.buckets import Bucket, Parameter, plan
+from slimgrad.layout.buckets import Bucket, Parameter
 from slimgrad.layout.state import Served, Store, Whole
 from slimgrad.methods.auto import CHOICES, AutoSpec, advice, choose
 from slimgrad.methods.method import Local, Method
 from slimgrad.methods.registry import method_type, parse_spec
 from slimgrad.optimizer.hooks import StepHooks
-from slimgrad.optimizer.state import average_over_ranks
+from slimgrad.optimizer.state import average_over_ranks, load_local, local_state
 
 log = logging.getLogger("slimgrad")
 
@@ -59,9 +62,11 @@ class Synchronizer:
             )
         self._given, self._optimizer, self._engine = spec, optimizer, engine or Engine()
         self.meter, self._installed, self._attached = Meter(transport), ExitStack(), False
-        method = self._build(choose(spec, optimizer, self._engine.sharded))
-        health = Health(warns=transport.rank == 0)
-        self._context = Context(self._engine, self.meter, health, self._store(method, {}, {}))
+        self._placement = Placement(self._engine, self.meter)
+        method = self._build(self._settled(choose(spec, optimizer, self._engine.sharded)))
+        between, inside = self._placement.connect(method.spec.node_size)
+        health, store = Health(warns=transport.rank == 0), self._store(method, {}, {})
+        self._context = Context(self._engine, self.meter, between, health, store, inside)
         self.step = Step(method, self._context, self._replan)
         self.regroup(parameters, trained)
 
@@ -69,9 +74,16 @@ class Synchronizer:
     def method(self) -> Method[Any, Any]:
         return self.step.driver.method
 
+    def is_alone(self) -> bool:
+        """Say, and log, whether there is no other node. Adapters then leave the engine stock."""
+        if (alone := self._context.meter.size == 1) and self.meter.rank == 0:
+            announce_alone(self._context)
+        return alone
+
     def attach(self) -> None:
         """Follow the optimizer's steps, and log what is compressed. All ranks call it."""
-        self._installed.callback(StepHooks(self._optimizer, self.step).remove)
+        if not self._engine.steps_in_parts:
+            self._installed.callback(StepHooks(self._optimizer, self.step).remove)
         self._installed.callback(weakref.finalize(self, self.meter.log_savings))
         self.step.driver.attach()
         self._attached = True
@@ -83,7 +95,8 @@ class Synchronizer:
         self._require_no_gradients("slimgrad cannot be removed")
         self.average_parameters()
         if self._attached and isinstance(self.method, Local):
-            transport, device = self.meter.transport, self._context.device
+            holders = self._context.meter if self._engine.nodes else self.meter
+            transport, device = holders.transport, self._context.device
             average_over_ranks(self._optimizer, transport, device, gradients=self.step.reduced)
         self.step.close()
         self._installed.close()
@@ -100,6 +113,8 @@ class Synchronizer:
         buckets = self._plan(self.method, list(by_name), active)
         self.step.driver.reveal()
         self._parameters, self._context.trained, self._context.buckets = by_name, active, buckets
+        inside = self._context.inside
+        self._context.replica = self._placement.replica(self.method.spec, active, inside)
         self.step.reset()
 
     def resize(self, transport: Transport) -> None:
@@ -129,7 +144,7 @@ class Synchronizer:
     def load(self, path: Path) -> None:
         state, optimizer = self._consolidation.load(path)
         if optimizer is not None:
-            self._consolidation.everywhere(lambda: self._optimizer.load_state_dict(optimizer))
+            self._consolidation.everywhere(lambda: load_local(self._optimizer, optimizer))
         self.restore(state)
 
     def state_dict(self) -> dict[str, Any]:
@@ -153,7 +168,7 @@ class Synchronizer:
 
     def own_optimizer(self) -> dict[str, Any] | None:
         """Scripts save rank 0's optimizer alone, which is enough only if all ranks' are equal."""
-        return files.plain(self._optimizer.state_dict()) if isinstance(self.method, Local) else None
+        return files.plain(local_state(self._optimizer)) if isinstance(self.method, Local) else None
 
     def check_state(self, state: Mapping[str, Any], any_rank: bool = False) -> Checkpoint:
         """Return a copy of a saved state, or raise ConfigError if it cannot be loaded."""
@@ -164,14 +179,24 @@ class Synchronizer:
         if method is not self.method:
             self._plan(method, list(self._parameters), self._context.trained)
         if not any_rank:
-            saved.check_rank(self._checkpoint(method))
+            saved.check_place(self._place(method))
         return saved
 
-    def pool(self, states: Iterable[Checkpoint]) -> Checkpoint:
+    def needs_nodes(self, state: Mapping[str, Any]) -> bool:
+        """Say whether `auto` saved it between nodes, with a method that cannot run in this run."""
+        saved = Checkpoint.from_dict(state)
+        ours = isinstance(self._given, AutoSpec) and saved.method in CHOICES and saved.node_size > 1
+        return ours and self._method_for(saved).spec.method != saved.method
+
+    def place_for(self, saved: Checkpoint) -> Place:
+        """Return what this rank will hold, once it has taken up a state like this one."""
+        return self._place(self._method_for(saved))
+
+    def pool(self, states: Iterable[Checkpoint], ranges: Ranges) -> Checkpoint:
         """Return what the ranks' states come to, for `hand_out` to give to other ranks."""
         states = iter(states)
         method = self._method_for(first := next(states))
-        pooled = resizing.pool(first, states, method.roles)
+        pooled = resizing.pool(chain([first], states), method.roles, ranges)
         return replace(pooled, scalars=method.pool_scalars(pooled.scalars))
 
     def restore(self, saved: Checkpoint | None) -> None:
@@ -181,6 +206,8 @@ class Synchronizer:
             self._checkpoint(self.method), state={}, served_state={}, scalars={}
         )
         if (method := self._method_for(saved)) is not self.method:
+            context = self._context
+            context.meter, context.inside = self._placement.connect(method.spec.node_size)
             self.step.use(method, attach=self._attached)
             if self.meter.rank == 0:
                 log.info(f"auto resumes as {method.spec}, the spec of the saved state")
@@ -199,11 +226,18 @@ class Synchronizer:
         self.regroup(list(self._parameters.values()), [p.name for p in self._context.trained])
 
     def _build(self, spec: Spec) -> Method[Any, Any]:
+        self._placement.check(spec)
         return method_type(spec)(spec, self._optimizer)
+
+    def _settled(self, spec: Spec, saved: Place | None = None) -> Spec:
+        if not isinstance(self._given, AutoSpec):
+            return spec
+        node_size = self._placement.node_size(spec, self._given.node_size, saved)
+        return replace(spec, node_size=node_size)
 
     def _method_for(self, saved: Checkpoint) -> Method[Any, Any]:
         if isinstance(self._given, AutoSpec) and saved.method in CHOICES:
-            spec = self._given.resuming(parse_spec(saved.spec))
+            spec = self._settled(self._given.resuming(parse_spec(saved.spec)), saved.place)
             impossible = self._engine.sharded and method_type(spec).why_not_sharded(spec)
             if spec != self.method.spec and not impossible:
                 return self._build(spec)
@@ -220,26 +254,29 @@ class Synchronizer:
                 )
         method.check_parameters(trained)
         excluded = matching(method.spec.exclude, self._engine.names or names)
-        dense = excluded.union(self._engine.dense)
-        return plan(method.bucketed(trained), method.spec.bucket_size, dense, method.sections)
+        return self._placement.buckets(method, trained, excluded.union(self._engine.dense))
 
     def _store(self, method: Method[Any, Any], whole: Whole, served: Served) -> Store:
         narrow = ("residual",) if self._engine.narrow_residual else ()
-        return Store(self.meter.rank, self.meter.size, method.roles, whole, served, narrow)
+        node, nodes = (n // method.spec.node_size for n in (self.meter.rank, self.meter.size))
+        return Store(node, nodes, method.roles, whole, served, narrow)
+
+    def _place(self, method: Method[Any, Any]) -> Place:
+        return self._placement.place(self._parameters.values(), method.spec.node_size)
 
     def _checkpoint(self, method: Method[Any, Any]) -> Checkpoint:
-        shapes = {name: list(p.weights.shape) for name, p in self._parameters.items()}
-        spec, meter, (whole, served) = method.spec, self.meter, self._context.store.saved()
-        facts = spec.method, str(spec), meter.rank, meter.size, shapes
-        return Checkpoint(*facts, meter.counts, method.scalars, whole, served)
+        shapes = {name: p.shape for name, p in self._parameters.items()}
+        spec, place, (whole, served) = method.spec, self._place(method), self._context.store.saved()
+        if place.ranges:
+            whole = {f: {n: t.view(-1) for n, t in held.items()} for f, held in whole.items()}
+        facts = spec.method, str(spec), *place, shapes
+        return Checkpoint(*facts, self.meter.counts, method.scalars, whole, served)
 
     def _announce(self) -> None:
-        spec, buckets = self.method.spec, self._context.buckets
-        total, dense = sum(b.size for b in buckets), sum(b.size for b in buckets if b.dense)
-        log.info(
-            f"{spec} on {self.meter.size} ranks: {total:,} entries in {len(buckets)} bucket(s), "
-            f"{dense:,} excluded"
-        )
+        spec = self.method.spec
+        announce(self.method, self._context, self.state_bytes())
+        if isinstance(self._given, AutoSpec) and not self._given.node_size:
+            self._engine.hosts.warn_if_unequal()
         self.step.cap.tell()
         if spec is self._given and (better := advice(spec, self._optimizer, self._engine.sharded)):
             log.warning(f"warning: {better}")

@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from slimgrad.checkpoint import files
-from slimgrad.checkpoint.format import Checkpoint
+from slimgrad.checkpoint.format import Checkpoint, Place, Ranges
 from slimgrad.checkpoint.resizing import hand_out
 from slimgrad.comm import objects
 from slimgrad.comm.agreement import gather_bytes, on_all_ranks
@@ -22,7 +22,8 @@ FORMAT = 1
 
 class Stateful(Protocol):
     def check_state(self, state: Mapping[str, Any], any_rank: bool = False) -> Checkpoint: ...
-    def pool(self, states: Iterable[Checkpoint]) -> Checkpoint: ...
+    def pool(self, states: Iterable[Checkpoint], ranges: Ranges) -> Checkpoint: ...
+    def place_for(self, saved: Checkpoint) -> Place: ...
 
 
 class Consolidation:
@@ -42,7 +43,11 @@ class Consolidation:
 
     def load(self, path: Path) -> tuple[Checkpoint, dict[str, Any] | None]:
         """Return this rank's state and its optimizer's."""
-        own = self._scatter(self.everywhere(lambda: self._read(path) if self._first else []))
+        entries = self.everywhere(lambda: self._read(path) if self._first else [])
+        places = self._places(entries[0]["state"] if entries else None)
+        if places != [entry["state"].place for entry in entries]:
+            entries = self._shares(self._owner.pool((e["state"] for e in entries), {}), places)
+        own = self._scatter(entries)
         return self.everywhere(lambda: self._owner.check_state(own["state"])), own["optimizer"]
 
     def resize(self, own: Checkpoint) -> Checkpoint:
@@ -56,8 +61,10 @@ class Consolidation:
         offered = own.to_dict() if facts[0][1:] == (own.ranks, steps) else None
         states = objects.gather(transport, self._device, offered)
         current = (Checkpoint.from_dict(state) for state in states if state)
-        pooled = self._owner.pool(current) if self._first else next(current, None)
-        new = Checkpoint.from_dict(self._scatter(self._shares(pooled))["state"])
+        pooled = self._owner.pool(current, {}) if self._first else next(current, None)
+        new = Checkpoint.from_dict(
+            self._scatter(self._shares(pooled, self._places(pooled)))["state"]
+        )
         return replace(new, stats=own.stats | {"steps": new.stats["steps"]})
 
     def everywhere(self, action: Callable[[], T]) -> T:
@@ -65,22 +72,27 @@ class Consolidation:
 
     def _read(self, path: Path) -> list[Any]:
         with files.reading(path, "by_rank", FORMAT) as content:
-            entries = [
-                {k: entry[k] for k in ("state", "optimizer")} for entry in content["by_rank"]
-            ]
+            entries = content["by_rank"]
             states = [self._owner.check_state(e["state"], any_rank=True) for e in entries]
             if [(s.rank, s.ranks) for s in states] != [
                 (r, len(states)) for r in range(len(states))
             ]:
                 raise ConfigError("it does not hold the state of every rank.")
-            if len(states) == self._transport.size:
-                return entries
-            return self._shares(self._owner.pool(states))
+            if not states:
+                raise ConfigError("it holds no state.")
+            pairs = zip(states, entries, strict=True)
+            return [{"state": state, "optimizer": entry["optimizer"]} for state, entry in pairs]
 
-    def _shares(self, pooled: Checkpoint | None) -> list[Any]:
-        size = self._transport.size
-        shares = [hand_out(pooled, rank, size) for rank in range(size)] if pooled else []
-        return [{"state": share.to_dict(copy=False), "optimizer": None} for share in shares]
+    def _places(self, saved: Checkpoint | None) -> list[Place]:
+        """Tell rank 0 what each rank would hold of its state. Under auto, that depends on it."""
+        bare = [replace(saved, state={}, served_state={}).to_dict()] if saved else []
+        told = objects.scatter(self._transport, self._device, bare * self._transport.size)
+        own = self.everywhere(lambda: self._owner.place_for(Checkpoint.from_dict(told)))
+        return [Place(*p) for p in objects.gather(self._transport, self._device, tuple(own))]
 
-    def _scatter(self, items: list[Any]) -> Any:
+    def _shares(self, pooled: Checkpoint | None, places: list[Place]) -> list[Any]:
+        return [{"state": hand_out(pooled, p), "optimizer": None} for p in places if pooled]
+
+    def _scatter(self, entries: list[Any]) -> Any:
+        items = [entry | {"state": entry["state"].to_dict(copy=False)} for entry in entries]
         return objects.scatter(self._transport, self._device, items)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,7 +12,18 @@ from slimgrad.diagnostics.meter import COUNTERS
 from slimgrad.errors import ConfigError
 from slimgrad.layout.state import Role, Roles, Served, Whole
 
-FORMAT = 1
+FORMAT = 2
+
+Ranges = dict[str, list[int]]  # By parameter: where its shard starts and stops, in row-major order.
+
+
+class Place(NamedTuple):
+    """Whose state it is."""
+
+    rank: int
+    ranks: int
+    node_size: int
+    ranges: Ranges  # Empty if the rank has state for whole parameters.
 
 
 @dataclass
@@ -21,11 +32,25 @@ class Checkpoint:
     spec: str
     rank: int
     ranks: int
+    node_size: int
+    ranges: Ranges
     shapes: dict[str, list[int]]
     stats: dict[str, int]
     scalars: dict[str, float]
     state: Whole
     served_state: Served
+
+    @property
+    def place(self) -> Place:
+        return Place(self.rank, self.ranks, self.node_size, self.ranges)
+
+    def range(self, name: str) -> list[int]:
+        return self.ranges.get(name, [0, math.prod(self.shapes[name])])
+
+    def held_shape(self, name: str) -> torch.Size:
+        """Return the shape of a parameter's state. That of a shard is flat."""
+        start, stop = self.range(name)
+        return torch.Size([stop - start] if name in self.ranges else self.shapes[name])
 
     def copy(self) -> "Checkpoint":
         return Checkpoint(**_copy(vars(self)))
@@ -38,12 +63,15 @@ class Checkpoint:
     def from_dict(cls, saved: object) -> "Checkpoint":
         if not isinstance(saved, Mapping) or not isinstance(saved.get("format"), int):
             raise ConfigError("this is not slimgrad's state: pass what state_dict() returned")
-        if saved["format"] != FORMAT:
+        if not 1 <= saved["format"] <= FORMAT:
             raise ConfigError(
-                f"the state has format {saved['format']}, and this slimgrad reads format {FORMAT}. "
-                "Upgrade slimgrad."
+                f"the state has format {saved['format']}, and this slimgrad reads formats 1 to "
+                f"{FORMAT}. Upgrade slimgrad."
             )
         try:
+            if saved["format"] == 1:  # It had no nodes.
+                stats = {**saved["stats"], "bytes_inside_node": 0}
+                saved = {**saved, "node_size": 1, "ranges": {}, "stats": stats}
             loaded = cls(**_copy({key: value for key, value in saved.items() if key != "format"}))
             loaded._check_sound()
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -72,12 +100,17 @@ class Checkpoint:
                 f"Resume with {self.spec}, or start without the state."
             )
 
-    def check_rank(self, running: "Checkpoint") -> None:
+    def check_place(self, running: Place) -> None:
         if (self.rank, self.ranks) != (running.rank, running.ranks):
             raise ConfigError(
                 f"the state is that of rank {self.rank} of {self.ranks}, but this is rank "
                 f"{running.rank} of {running.ranks}. Each rank must load the state that it saved. "
                 "To keep one file, or to change the number of ranks, use save() and load()."
+            )
+        if self.place != running:
+            raise ConfigError(
+                f"the state is that of other shards: it was saved with node_size={self.node_size}, "
+                f"and this run has {running.node_size}. To change the nodes, use save() and load()."
             )
 
     def _check_sound(self) -> None:
@@ -86,9 +119,15 @@ class Checkpoint:
             raise ValueError("a name is not text")
         if not (type(self.rank) is type(self.ranks) is int and 0 <= self.rank < self.ranks):
             raise ValueError("the rank is not one of the ranks")
+        if not (type(self.node_size) is int and self.node_size > 0) or self.ranks % self.node_size:
+            raise ValueError("the nodes do not divide the ranks")
         self.stats = {key: self.stats[key] for key in COUNTERS}
         self.shapes = {name: list(torch.Size(shape)) for name, shape in self.shapes.items()}
-        sizes = {name: torch.Size(shape) for name, shape in self.shapes.items()}
+        for name, (start, stop) in self.ranges.items():
+            whole = type(start) is type(stop) is int
+            if not (whole and 0 <= start <= stop <= math.prod(self.shapes[name])):
+                raise ValueError(f"the shard of '{name}' lies outside it")
+        sizes = {name: self.held_shape(name) for name in self.shapes}
         if not all(isinstance(self.stats[key], int) and self.stats[key] >= 0 for key in COUNTERS):
             raise ValueError("a counter is not a whole number")
         if not all(isinstance(v, float) and math.isfinite(v) for v in self.scalars.values()):

@@ -1,4 +1,4 @@
-"""A second transport over a process group's ranks, for a thread to use."""
+"""A second transport over a process group's ranks, for a thread or for tensors on the CPU."""
 
 import uuid
 from collections.abc import Iterator
@@ -15,6 +15,18 @@ from slimgrad.comm.transport import TorchTransport
 
 @contextmanager
 def beside(group: dist.ProcessGroup, device: torch.device) -> Iterator[TorchTransport]:
+    yield _over_gloo(group, device)
+
+
+def reaching(
+    group: dist.ProcessGroup, device: torch.device, memory: torch.device
+) -> TorchTransport:
+    """Return a transport for tensors in `memory`. NCCL cannot send those offloaded to the CPU."""
+    able = f"{memory.type}:" in dist.get_backend_config(group)
+    return TorchTransport(group) if able else _over_gloo(group, device)
+
+
+def _over_gloo(group: dist.ProcessGroup, device: torch.device) -> TorchTransport:
     """Connect the group's ranks anew, over Gloo. Only they call it.
 
     `new_group` would not do. It needs the other ranks of the job too, or else it gives the name of
@@ -24,4 +36,4 @@ def beside(group: dist.ProcessGroup, device: torch.device) -> Iterator[TorchTran
     name = gather_bytes(first, "background", uuid.uuid4().bytes, device)[0].hex()
     store = dist.PrefixStore(f"slimgrad/{name}", _get_default_store())
     gloo = dist.ProcessGroupGloo(store, first.rank, first.size, dist.default_pg_timeout)
-    yield TorchTransport(cast(dist.ProcessGroup, gloo))
+    return TorchTransport(cast(dist.ProcessGroup, gloo))

@@ -57,13 +57,7 @@ class TorchTransport:
         return _after(work, rows.flatten())
 
     def all_gather_ragged(self, name: str, message: torch.Tensor) -> Pending[list[torch.Tensor]]:
-        told = self.all_gather(name, size_of(message), [8] * self.size)
-
-        def wait() -> list[torch.Tensor]:
-            sizes = told().view(torch.int64).tolist()
-            return list(self.all_gather(name, message, sizes)().split(sizes))
-
-        return wait
+        return gather_ragged(self, name, message)
 
     def all_to_all(
         self, name: str, messages: torch.Tensor, sent: Sequence[int], received: Sequence[int]
@@ -71,6 +65,19 @@ class TorchTransport:
         result, splits = messages.new_empty(sum(received)), (list(received), list(sent))
         work = dist.all_to_all_single(result, messages, *splits, self._group, async_op=True)
         return _after(work, result)
+
+
+def gather_ragged(
+    transport: Transport, name: str, message: torch.Tensor
+) -> Pending[list[torch.Tensor]]:
+    """Gather the sizes, and then the messages."""
+    told = transport.all_gather(f"{name}.size", size_of(message), [8] * transport.size)
+
+    def wait() -> list[torch.Tensor]:
+        sizes = told().view(torch.int64).tolist()
+        return list(transport.all_gather(name, message, sizes)().split(sizes))
+
+    return wait
 
 
 def size_of(message: torch.Tensor) -> torch.Tensor:

@@ -200,6 +200,7 @@ def spell(settings: object, keys: Iterable[Field[Any]]) -> str:
 
 
 VALUES = Choice("fp32", "bf16", "int8", "sign")
+NODE_SIZE = Whole(1, 4096)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,6 +214,7 @@ class Spec:
     exclude: tuple[str, ...] = setting((), Patterns())
     bucket_size: int = setting(1 << 22, Whole(1, 1 << 28))
     momentum: float | str | None = setting(None, Cap())
+    node_size: int = setting(1, NODE_SIZE)
 
     def __str__(self) -> str:
         common = {key.name for key in fields(Spec)}

@@ -11,7 +11,7 @@ from slimgrad.comm.transport import Pending, Transport
 
 log = logging.getLogger("slimgrad")
 
-COUNTERS = ("steps", "bytes_sent", "bytes_received", "dense_bytes")
+COUNTERS = ("steps", "bytes_sent", "bytes_received", "dense_bytes", "bytes_inside_node")
 
 
 def ring_bytes(size: int, ranks: int) -> int:
@@ -20,27 +20,34 @@ def ring_bytes(size: int, ranks: int) -> int:
 
 
 class Meter:
-    """A Transport that counts for another. What a rank sends to itself is free."""
+    """A Transport that counts for another. What a rank sends to itself is free.
+
+    `crossing` is the share of its traffic that leaves the node. For a ring over all ranks, that
+    is one part in `node_size`.
+    """
 
     def __init__(self, transport: Transport) -> None:
         self._lock = threading.Lock()
         self.counts = dict.fromkeys(COUNTERS, 0)
+        self.crossing = 1.0
         self.connect(transport)
 
     def connect(self, transport: Transport) -> None:
         self.transport, self.rank, self.size = transport, transport.rank, transport.size
 
-    def over(self, transport: Transport) -> "Meter":
+    def over(self, transport: Transport, crossing: float | None = None) -> "Meter":
         """Return a Meter over another transport that adds to the same counts."""
         other = copy.copy(self)
         other.connect(transport)
+        other.crossing = self.crossing if crossing is None else crossing
         return other
 
     def log_savings(self) -> None:
-        steps, sent, _, dense = (self.counts[key] for key in COUNTERS)
+        steps, sent, dense = (self.counts[key] for key in ("steps", "bytes_sent", "dense_bytes"))
+        where = " to other nodes" if self.crossing < 1 else ""
         if self.rank == 0 and sent:
             log.info(
-                f"{steps:,} steps sent {sent / 1e6:,.2f} MB from rank 0 in place of "
+                f"{steps:,} steps sent {sent / 1e6:,.2f} MB from rank 0{where} in place of "
                 f"{dense / 1e6:,.2f} MB: {dense / sent:,.1f}x fewer bytes"
             )
 
@@ -75,5 +82,14 @@ class Meter:
 
     def count(self, sent: int, received: int) -> None:
         with self._lock:
-            self.counts["bytes_sent"] += sent
-            self.counts["bytes_received"] += received
+            self.counts["bytes_sent"] += (leaving := round(sent * self.crossing))
+            self.counts["bytes_received"] += round(received * self.crossing)
+            self.counts["bytes_inside_node"] += sent - leaving
+
+    def count_inside(self, sent: int) -> None:
+        """Count what the engine has sent inside the node."""
+        self.counts["bytes_inside_node"] += sent
+
+    def count_stock(self, sent: int) -> None:
+        """Count what the stock engine would have sent over this transport."""
+        self.counts["dense_bytes"] += round(sent * self.crossing)

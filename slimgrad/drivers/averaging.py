@@ -27,7 +27,9 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
 
     def attach(self) -> None:
         if background := self._context.engine.background:
-            self._background = self._context.meter.over(self._installed.enter_context(background()))
+            self._background = self._context.everyone.over(
+                self._installed.enter_context(background())
+            )
             self._watcher.install(self._installed)
 
     def detach(self) -> None:
@@ -37,7 +39,9 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
 
     def commit(self) -> None:
         super().commit()
-        self._buckets, self._reduced = self._context.buckets, self._age + 1
+        replica = self._context.replica  # The mean is of whole weights, over all ranks.
+        self._buckets = replica.buckets if replica else self._context.buckets
+        self._reduced = self._age + 1
         self._due |= self.method.wants_average()
 
     def before_update(self) -> None:
@@ -50,7 +54,7 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
             return
         self._differ = True
         if self._due:
-            self._adopt(mean_weights(self._buckets, self._context.meter, "average"))
+            self._adopt(mean_weights(self._buckets, self._context.everyone, "average"))
         self._step, self._reduced, self._due = self._reduced, None, False
         self._watcher.see_step()
         if self._differ and self._background and not self._listener:
@@ -72,7 +76,7 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
         if self._background:
             self._collect()
         else:
-            self._adopt(mean_weights(self._buckets, self._context.meter, "average"))
+            self._adopt(mean_weights(self._buckets, self._context.everyone, "average"))
         self._watcher.see_average()
 
     def leave(self) -> None:

@@ -1,5 +1,6 @@
 """What the synchronizer asks of a driver, and what it gives it."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from slimgrad.comm.nodes import Hosts, Nodes
 from slimgrad.comm.transport import Transport
 from slimgrad.diagnostics.health import Health
 from slimgrad.diagnostics.meter import Meter
@@ -15,6 +17,7 @@ from slimgrad.layout.gradients import Gradients
 from slimgrad.layout.scratch import Scratch
 from slimgrad.layout.state import Store
 from slimgrad.methods.method import Method
+from slimgrad.work.replica import Replica
 from slimgrad.work.work import Resources
 
 M = TypeVar("M", bound=Method[Any, Any])
@@ -29,10 +32,18 @@ class Engine:
     background: Callable[[], AbstractContextManager[Transport]] | None = None
     shutdowns: Sequence[tuple[object, str]] = ()  # The functions that end its communication.
     after_update: Callable[[], None] = lambda: None  # Told once the weights are exchanged.
-    sharded: bool = False  # Whether each rank's optimizer updates only a slice of the model.
+    sharded: bool = False  # Whether one optimizer is spread over all ranks.
     narrow_residual: bool = False  # Whether to store the residual in bf16.
     dense: Collection[str] = ()  # Parameters that must travel dense, whatever the spec.
     names: Sequence[str] = ()  # Of the whole model's parameters, if this rank serves only some.
+    hosts: Hosts = field(default_factory=Hosts)  # From which `auto` takes its nodes.
+    split: Callable[[int], Nodes] | None = None  # Forms groups for a node size, if the engine can.
+    # If it shards and reduces inside these nodes. Parameters are then `Shard`s, and the adapter
+    # counts the engine's traffic, and stock's.
+    nodes: Nodes | None = None
+    # If it steps the optimizer in parts, and the adapter calls `before_update` and `after_update`.
+    steps_in_parts: bool = False
+    largest_gradient: float = math.inf  # Beyond which the engine might skip a step by itself.
 
 
 @dataclass
@@ -40,11 +51,14 @@ class Context:
     """The synchronizer replaces its parts between steps."""
 
     engine: Engine
-    meter: Meter
+    everyone: Meter
+    meter: Meter  # Over the ranks with which the method runs: all, or one in each node.
     health: Health
     store: Store
+    inside: Meter | None = None  # Over this rank's node, if there are nodes.
+    replica: Replica | None = None  # If its ranks each hold the whole model.
     trained: list[Parameter] = field(default_factory=list)
-    buckets: list[Bucket] = field(default_factory=list)
+    buckets: list[Bucket] = field(default_factory=list)  # Of shards, if there are nodes.
     scratch: Scratch = field(default_factory=Scratch)
 
     @property
@@ -53,7 +67,7 @@ class Context:
 
     @property
     def device(self) -> torch.device:
-        return self.buckets[0].device if self.buckets else torch.device("cpu")
+        return self.trained[0].weights.device if self.trained else torch.device("cpu")
 
     def copy_masters(self) -> None:
         """Give the model the weights that a driver has written to their master copies."""

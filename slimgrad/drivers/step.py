@@ -1,6 +1,6 @@
 """One step after another, under any method: what adapters hand their gradients to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ class Step:
     ) -> None:
         self._context, self._counts, self._replan = context, context.meter.counts, replan
         self._gradients, self._streams = Gradients(), StreamOrder()
-        self.cap = MomentumCap(method.optimizer, warns=context.meter.rank == 0)
+        self.cap = MomentumCap(method.optimizer, warns=context.everyone.rank == 0)
         self.reduced = False  # Finite gradients are waiting for the optimizer.
         self._warm_up = GradientDriver(Dense(method.spec, method.optimizer), context)
         self._drive(method)
@@ -100,8 +100,13 @@ class Step:
         self._streams.follow(gradient.device)
         if out is not None:
             self._gradients.outputs[name] = out
-        if self._agreed:
-            self._start_full_buckets()
+        if self._agreed and not self._context.replica:
+            self._start_full_buckets(self._gradients)
+
+    def start_inside(self, flat: torch.Tensor, names: Collection[str]) -> None:
+        """Say that these gradients fill a flat buffer, which a node can average during backward."""
+        if self._context.replica:
+            self._context.replica.start_mean(flat, names)
 
     def finish(self) -> bool:
         """Wait for the other ranks. A gradient method overwrites each gradient with its reduction.
@@ -118,20 +123,24 @@ class Step:
 
         With owners, or with several synchronizers, the ranks must then agree on one answer.
         """
-        tensors = self._gradients.tensors
+        context, gradients, tensors = self._context, self._gradients, self._gradients.tensors
         try:
             self._streams.catch_up()
             if not self._agreed:
                 self._agree()
-                self._start_full_buckets()
-            if missing := [p.name for p in self._context.trained if p.name not in tensors]:
+            if missing := [p.name for p in context.trained if p.name not in tensors]:
                 raise RuntimeError(f"no gradient was submitted for {', '.join(missing)}")
-            finite = self._current.wait()
+            if context.replica:
+                with context.health.timing("wait"):
+                    gradients = Gradients(context.replica.mean(tensors), gradients.scale)
+            self._start_full_buckets(gradients)
+            finite = self._throughout_the_node(self._current.wait())
         except BaseException:
             self.abandon()
             raise
-        size = sum(gradient.nbytes for gradient in tensors.values())
-        self._counts["dense_bytes"] += ring_bytes(size, self._context.meter.size)
+        if not context.engine.nodes:
+            size = sum(gradient.nbytes for gradient in tensors.values())
+            context.everyone.count_stock(ring_bytes(size, context.everyone.size))
         return finite
 
     def conclude(self, finite: bool) -> None:
@@ -139,6 +148,9 @@ class Step:
         gradients, self.reduced = self._gradients, finite
         if finite and self.in_flight:
             self._current.commit()
+            if self._context.replica and isinstance(self._current, GradientDriver):
+                with self._context.health.timing("wait"):
+                    self._context.replica.join(gradients.tensors)
         self.abandon()
         if finite:
             self._counts["steps"] += 1
@@ -150,6 +162,8 @@ class Step:
         """Forget the gradients under way, and restore the state that they found."""
         self._current.abandon()
         self._context.health.forget_gradient()
+        if self._context.replica:
+            self._context.replica.abandon()
         self._gradients = Gradients()
 
     def before_update(self) -> None:
@@ -194,18 +208,23 @@ class Step:
         self.driver: Driver[Method[Any, Any]] = driver_type(method, self._context)
         self.cap.follow(method.spec)
 
-    def _start_full_buckets(self) -> None:
-        for index, bucket in self._gradients.full(self._context.buckets):
-            self._current.start(index, bucket, self._gradients)
+    def _start_full_buckets(self, gradients: Gradients) -> None:
+        for index, bucket in gradients.full(self._context.buckets):
+            self._current.start(index, bucket, gradients)
+
+    def _throughout_the_node(self, finite: bool) -> bool:
+        """A rank has heard only of its own shards."""
+        if not (inside := self._context.inside):
+            return finite
+        own = torch.tensor([finite], dtype=torch.uint8, device=self._context.device)
+        with self._context.health.timing("wait"):
+            return bool(inside.all_gather("finite", own, [1] * inside.size)().all())
 
     def _agree(self) -> None:
         context = self._context
         facts = [f"spec {self.driver.method.spec}", f"step {self._counts['steps']}"]
-        facts += [
-            f"parameter '{p.name}' {list(p.weights.shape)} {p.weights.dtype}"
-            for p in context.trained
-        ]
+        facts += [f"parameter '{p.name}' {p.shape} {p.weights.dtype}" for p in context.trained]
         compressed = [bucket for bucket in context.buckets if not bucket.dense]
-        if agree(context.meter, facts, context.store.is_misplaced(compressed), context.device):
+        if agree(context.everyone, facts, context.store.is_misplaced(compressed), context.device):
             context.store.reshard(compressed, lambda x: context.meter.all_reduce("reshard", x)())
         self._agreed = True

@@ -1,6 +1,5 @@
 """Driving a method that acts around the optimizer's step."""
 
-import math
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -22,7 +21,7 @@ class UpdateDriver(Driver[M]):
 
     def __init__(self, method: M, context: Context) -> None:
         super().__init__(method, context)
-        self._checks: list[torch.Tensor] = []  # Each is finite if some of the gradients are.
+        self._checks: list[torch.Tensor] = []  # Bounds of the gradients, or NaN.
         self._gradients: dict[str, torch.Tensor] = {}
         self._checked: set[str] = set()
         self._local = False  # The gradients differ by rank, so a step on them must be exchanged.
@@ -51,7 +50,8 @@ class UpdateDriver(Driver[M]):
         own = torch.stack([check.to(device) for check in self._checks]).abs().max().view(1)
         with self._context.health.timing("wait"):
             told = meter.all_gather("finite", own.view(torch.uint8), [own.nbytes] * meter.size)()
-            return all(map(math.isfinite, told.view(own.dtype).tolist()))
+            largest = self._context.engine.largest_gradient
+            return all(peak < largest for peak in told.view(own.dtype).tolist())
 
     def commit(self) -> None:
         self._local, self._used = bool(self._checks), False
@@ -70,6 +70,9 @@ class UpdateDriver(Driver[M]):
         """The optimizer has stepped, so there is no way back: a NaN spreads, as it would have."""
         if self._updating:
             self._exchange()
+            if replica := self._context.replica:
+                with self._context.health.timing("wait"):
+                    replica.join({p.name: p.weights.data for p in self._context.trained})
             self._updating, self._used, self._updates = False, True, self._updates + 1
             self._context.copy_masters()
 
@@ -100,7 +103,9 @@ class UpdateDriver(Driver[M]):
         self._local = False
 
     def _check(self, names: Iterable[str]) -> None:
-        self._checks += [self._gradients[name].sum(dtype=torch.float32) for name in names]
+        for gradient in (self._gradients[name] for name in names):
+            bounds = gradient.aminmax() if gradient.numel() else [gradient.sum()]
+            self._checks += [bound.float() for bound in bounds]
 
     def _prepare(self) -> None:
         with self._context.health.timing("encode"):

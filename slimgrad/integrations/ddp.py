@@ -1,6 +1,5 @@
 """The DistributedDataParallel hook."""
 
-import logging
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -12,19 +11,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 from slimgrad.comm.agreement import agree
 from slimgrad.comm.background import beside
+from slimgrad.comm.nodes import Hosts, launched_host, split_job
 from slimgrad.comm.transport import TorchTransport
 from slimgrad.config.parsing import SpecLike
 from slimgrad.config.settings import Spec
 from slimgrad.drivers.driver import Engine
 from slimgrad.errors import ConfigError
+from slimgrad.integrations.fsdp_seam import is_sharded
 from slimgrad.integrations.handle import Handle
 from slimgrad.integrations.loss_scale import LossScale
 from slimgrad.layout.buckets import Parameter
 from slimgrad.methods.method import Local
 from slimgrad.methods.registry import parse_spec
 from slimgrad.synchronizer import Synchronizer
-
-log = logging.getLogger("slimgrad")
 
 
 def register_ddp_hook(
@@ -35,6 +34,8 @@ def register_ddp_hook(
     Raises:
         ConfigError: for a bad spec, or one that cannot work with this optimizer.
     """
+    if is_sharded(ddp_model):
+        raise ConfigError("this model is under fully_shard. Call slimgrad.register_fsdp_hook")
     if not isinstance(ddp_model, DistributedDataParallel):
         raise ConfigError(
             f"expected a DistributedDataParallel model, got {type(ddp_model).__name__}. "
@@ -75,12 +76,17 @@ class Hook(Handle):
         transport, device = TorchTransport(ddp.process_group), next(iter(trained)).device
         agree(transport, [f"spec {spec}"], False, device)
         background = partial(beside, ddp.process_group, device)
-        engine = Engine(background, [(dist, "destroy_process_group")])
+        engine = Engine(
+            background,
+            [(dist, "destroy_process_group")],
+            hosts=Hosts.gather(transport, launched_host(), device),
+            # Only all ranks of a job together can safely form new groups.
+            split=split_job if transport.size == dist.get_world_size() else None,
+        )
         self._synchronizer = Synchronizer(
             spec, transport, optimizer, parameters, list(trained.values()), engine
         )
-        if transport.size == 1:
-            log.info("there is one rank, so nothing is sent or compressed")
+        if self._synchronizer.is_alone():
             return
         self._may_skip = ddp.find_unused_parameters or ddp.static_graph
         self._ddp: Callable[[], Any] = weakref.ref(ddp)
@@ -125,8 +131,11 @@ class Hook(Handle):
             devices=None if buffer.is_cpu else [buffer.device]
         )
         self._deliveries.append(_Delivery(future, buffer, gradients))
+        step = self._attached().step
         for p, gradient in gradients.items():
-            self._attached().step.submit(self._names[p], gradient)
+            step.submit(self._names[p], gradient)
+        if not buffer.is_sparse:
+            step.start_inside(buffer, [self._names[p] for p in parameters])
         if bucket.is_last():
             self._finish()
         return future

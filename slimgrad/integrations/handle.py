@@ -1,4 +1,4 @@
-"""The calls that a script can make, the same under DDP and Horovod."""
+"""The calls that a script can make, the same under DDP, FSDP2 and Horovod."""
 
 import os
 from collections.abc import Mapping

@@ -27,6 +27,15 @@ class Parameter:
     owned: tuple[tuple[int, int], ...] | None = None
     model: torch.Tensor | None = None  # The model's own tensor, if `weights` is a master copy.
 
+    @property
+    def shape(self) -> list[int]:
+        return list(self.weights.shape)
+
+    @property
+    def room(self) -> int:
+        """The entries that it counts for when buckets are planned."""
+        return self.weights.numel()
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -121,25 +130,28 @@ def plan(
     A parameter is split only between owners, or if it is larger than a bucket. Buckets are listed
     as they fill. `sections` labels the optimizer's groups: a bucket has only one label.
     """
-    entries = sum(parameter.weights.numel() for parameter in parameters)
+    entries = sum(parameter.room for parameter in parameters)
     if entries > capacity * MOST_BUCKETS:
         raise ConfigError(
             f"bucket_size={capacity} would cut {entries:,} entries into more than "
             f"{MOST_BUCKETS:,} buckets. Raise it to at least {ceil_div(entries, MOST_BUCKETS):,}."
         )
     filling: dict[tuple[bool, int | None, torch.device, int], Bucket] = {}
-    ordered: dict[Bucket, None] = {}
+    taken: dict[Bucket, int] = {}  # Room, in the order of the last addition.
     for parameter in reversed(parameters):
-        for rank, (first, last) in enumerate(parameter.owned or [(0, parameter.weights.numel())]):
+        size = parameter.weights.numel()
+        for rank, (first, last) in enumerate(parameter.owned or [(0, parameter.room)]):
             owner = rank if parameter.owned else None
             section = (sections or {}).get(parameter.group, 0)
             kind = parameter.name in dense, owner, parameter.weights.device, section
             for start in range(first, last, capacity):
                 stop = min(start + capacity, last)
-                if kind not in filling or filling[kind].size + stop - start > capacity:
+                if kind not in filling or taken[filling[kind]] + stop - start > capacity:
                     filling[kind] = Bucket(*kind[:2])
                 bucket = filling[kind]
-                bucket.pieces.append(Piece(parameter, start, stop))
-                bucket.size += stop - start
-                ordered[bucket] = ordered.pop(bucket, None)
-    return list(ordered)
+                bucket.pieces.append(piece := Piece(parameter, min(start, size), min(stop, size)))
+                bucket.size += piece.stop - piece.start
+                taken[bucket] = taken.pop(bucket, 0) + stop - start
+    for bucket in taken:  # A shard may not fill its room. A bucket keeps a piece, for its device.
+        bucket.pieces = [p for p in bucket.pieces if p.start < p.stop] or bucket.pieces[:1]
+    return list(taken)

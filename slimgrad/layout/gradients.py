@@ -10,10 +10,10 @@ from slimgrad.layout.buckets import Bucket
 class Gradients:
     """What an adapter has handed over in this step, by parameter name."""
 
-    def __init__(self) -> None:
-        self.tensors: dict[str, torch.Tensor] = {}
+    def __init__(self, tensors: dict[str, torch.Tensor] | None = None, scale: float = 1.0) -> None:
+        self.tensors = tensors or {}
         self.outputs: dict[str, torch.Tensor] = {}  # For the owned ranges.
-        self.scale = 1.0  # Of the loss. State is kept without it.
+        self.scale = scale  # Of the loss. State is kept without it.
         self._started = 0  # Buckets.
         self._arrived = 0  # Pieces of the next bucket.
 

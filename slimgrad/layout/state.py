@@ -161,5 +161,5 @@ def _fetch(
 ) -> torch.Tensor:
     if key not in store:
         store[key] = torch.zeros(shape, dtype=dtype, device=device)
-    store[key] = store[key].to(device, dtype)  # A loaded tensor is fp32 and on the CPU.
+    store[key] = store[key].to(device, dtype).view(shape)  # It may have just been loaded.
     return store[key]

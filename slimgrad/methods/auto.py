@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from slimgrad.config.settings import VALUES, Share, Spec, setting
+from slimgrad.config.settings import NODE_SIZE, VALUES, Share, Spec, setting
 from slimgrad.layout.state import NoState
 from slimgrad.methods.drift import DriftSpec
 from slimgrad.methods.method import Method
@@ -24,6 +24,7 @@ class AutoSpec(Spec):
     method = "auto"
     density: float = setting(None, Share())
     values: str = setting(None, VALUES)
+    node_size: int = setting(None, NODE_SIZE)
 
     def given(self) -> dict[str, Any]:
         """Return the keys that differ from their defaults."""
@@ -39,10 +40,11 @@ class Auto(Method[AutoSpec, NoState]):
     """A name for `choose`. It never runs."""
 
     spec_type = AutoSpec
+    over_nodes = True
 
 
 def choose(spec: Spec, optimizer: torch.optim.Optimizer, sharded: bool) -> Spec:
-    """Replace `auto` by a full spec. `sharded` says that each rank updates a slice of the model."""
+    """Replace `auto` by a full spec. `sharded` says that no node has a whole optimizer."""
     if not isinstance(spec, AutoSpec):
         return spec
     if isinstance(optimizer, torch.optim.SGD):

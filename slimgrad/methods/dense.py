@@ -28,6 +28,7 @@ class Dense(Linear[Spec, NoState]):
     """``gradient = mean(g)``, in fp32. Warm-up steps and excluded parameters use it too."""
 
     spec_type = DenseSpec
+    over_nodes = True
     state_type = NoState
 
     def reduce(self, work: GradientWork, state: NoState) -> Collectives[Commit]:
@@ -48,6 +49,7 @@ class Half(Linear[HalfSpec, NoState]):
     """
 
     spec_type = HalfSpec
+    over_nodes = True
     state_type = NoState
 
     def reduce(self, work: GradientWork, state: NoState) -> Collectives[Commit]:

@@ -61,6 +61,10 @@ class _Drift(UpdateMethod[DriftSpec, OneWay]):
         self._whole = TopKCodec(spec.density, spec.values)
         self._by_shard = ShardedTopKCodec(spec.density, spec.values)
 
+    @classmethod
+    def why_not_over_nodes(cls, spec: DriftSpec, whole_model: bool) -> str | None:
+        return "drift runs between nodes only with lead=0" if spec.lead else None
+
 
 class Drift(_Drift):
     """With the shared weights w, and the step u that this rank's optimizer takes::

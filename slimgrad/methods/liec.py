@@ -44,6 +44,7 @@ class LIEC(Averaging[LIECSpec, LIECState]):
     """
 
     spec_type = LIECSpec
+    over_nodes = True
     state_type = LIECState
 
     def __init__(self, spec: LIECSpec, optimizer: torch.optim.Optimizer) -> None:

@@ -25,6 +25,7 @@ State = TypeVar("State")
 
 class Method(Generic[S, State]):
     spec_type: ClassVar[type[Spec]]
+    over_nodes: ClassVar[bool] = False  # Whether it can run on each rank's shard, between nodes.
     state_type: type[State]  # A dataclass of a bucket's Vectors. See `layout.state`.
 
     def __init__(self, spec: S, optimizer: torch.optim.Optimizer) -> None:
@@ -45,6 +46,11 @@ class Method(Generic[S, State]):
     def why_not_sharded(cls, spec: S) -> str | None:
         """Say why the spec cannot work when each rank updates only its own part of the model."""
         return None
+
+    @classmethod
+    def why_not_over_nodes(cls, spec: S, whole_model: bool) -> str | None:
+        """The same for nodes. `whole_model` says that each rank still holds all of the weights."""
+        return None if cls.over_nodes else f"{spec.method} cannot run between nodes"
 
     def check_parameters(self, trained: Sequence[Parameter]) -> None:
         """Raise ConfigError if it cannot serve them."""
@@ -129,6 +135,12 @@ class Linear(GradientMethod[S, State]):
 
 class Averaging(Local[S, State], GradientMethod[S, State]):
     """Replicas drift apart, and the model to evaluate is their mean."""
+
+    @classmethod
+    def why_not_over_nodes(cls, spec: S, whole_model: bool) -> str | None:
+        if cls.over_nodes and not whole_model:
+            return f"{spec.method}'s nodes hold different weights, which sharding would not average"
+        return super().why_not_over_nodes(spec, whole_model)
 
     def wants_average(self) -> bool:
         """Say whether the weights are to be averaged after this step of the optimizer."""

@@ -100,6 +100,7 @@ class MomentumDelta(GradientMethod[MomentumDeltaSpec, State]):
     """
 
     spec_type = MomentumDeltaSpec
+    over_nodes = True
 
     def __init__(self, spec: MomentumDeltaSpec, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(spec, optimizer)
@@ -124,7 +125,8 @@ class MomentumDelta(GradientMethod[MomentumDeltaSpec, State]):
     def check_second_reduction(self) -> None:
         raise RuntimeError(
             "gradients were reduced twice in one step, which momentum_delta cannot follow. Add the "
-            "losses and call backward once, accumulate (with DDP, under no_sync()), or use topk."
+            "losses and call backward once, accumulate (under DDP's no_sync() or FSDP's "
+            "set_requires_all_reduce(False)), or use topk."
         )
 
     def begin_step(self, step: int) -> None:

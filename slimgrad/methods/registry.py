@@ -6,6 +6,7 @@ from typing import Any
 
 from slimgrad.config.parsing import SpecLike, parse
 from slimgrad.config.settings import Spec
+from slimgrad.errors import ConfigError
 from slimgrad.methods.auto import Auto
 from slimgrad.methods.co3 import CO3
 from slimgrad.methods.cser import CSER
@@ -37,6 +38,11 @@ METHODS = {method.spec_type.method: method for method in _ALL}
 
 def method_type(spec: Spec) -> type[Method[Any, Any]]:
     return METHODS[spec.method].variant(spec)
+
+
+def check_over_nodes(spec: Spec, whole_model: bool) -> None:
+    if why_not := method_type(spec).why_not_over_nodes(spec, whole_model):
+        raise ConfigError(f"{why_not}. Use auto, drift:lead=0, topk, threshold or momentum_delta.")
 
 
 def parse_spec(text_or_dict: SpecLike) -> Spec:

@@ -76,6 +76,7 @@ class Threshold(ErrorFeedback[ThresholdSpec, OneWay]):
     """
 
     spec_type = ThresholdSpec
+    over_nodes = True
     state_type = OneWay
 
     def begin_step(self, step: int) -> None:

@@ -39,6 +39,7 @@ class TopK(ErrorFeedback[TopKSpec, OneWay]):
     """
 
     spec_type = TopKSpec
+    over_nodes = True
 
     def __init__(self, spec: TopKSpec, optimizer: torch.optim.Optimizer) -> None:
         super().__init__(spec, optimizer)

@@ -10,6 +10,7 @@ import torch
 
 from slimgrad.comm.transport import Pending, Transport
 from slimgrad.layout.buckets import Parameter
+from slimgrad.layout.shards import Shard
 
 _SECOND_MOMENTS = "exp_avg_sq", "square_avg"  # Adam's name, and RMSprop's.
 _LEAST = 1e-3  # A residual is divided by its gain.
@@ -46,10 +47,13 @@ def _second_moments(
         for key in _SECOND_MOMENTS
         if isinstance(state, dict) and key in state
     }
-    by_storage = {held.untyped_storage().data_ptr(): held for held in moments}
+    masters = moments if any(p.model is not None for p in parameters) else ()
+    by_storage = {held.untyped_storage().data_ptr(): held for held in masters}
     for parameter in parameters:
         weights = parameter.weights
-        if parameter.model is None:
+        if isinstance(parameter, Shard):
+            yield parameter.cut(moments[parameter.held]) if parameter.held in moments else None
+        elif parameter.model is None:
             yield moments.get(weights)
         elif (master := by_storage.get(weights.untyped_storage().data_ptr())) is None:
             yield None

@@ -1,165 +1,23 @@
-"""Every use of DeepSpeed's internals, with one backend for each way in which it reduces.
-
-All changes are made in memory, to one engine.
-"""
+"""One backend for each way in which DeepSpeed reduces over all ranks."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime import bf16_optimizer
-from deepspeed.runtime.zero import stage3, stage_1_and_2
+from deepspeed.runtime.zero import stage_1_and_2
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
-from deepspeed.utils import groups
-from deepspeed.utils.bwc import bwc_tensor_model_parallel_world_size
-from packaging.version import Version
 
 from ds_plugins.config import Options
 from ds_plugins.held import HeldGradients
 from ds_plugins.reduction import Member, Reduction
-from ds_plugins.support import check_tensor_parallelism, refuse
+from ds_plugins.seams.backend import Backend, Fragment, require
 from ds_plugins.weights import Partitioned
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.integrations.gradients import own_dense_gradient
-from slimgrad.layout.buckets import Parameter
-from slimgrad.patching import replace
-
-_OLDEST, _NEWEST = "0.19.9", "0.20.3"  # Newer releases are accepted while they have the seams.
-
-
-def backend_for(engine: Any) -> "Backend":
-    optimizer = engine.optimizer
-    if Version(deepspeed.__version__).release < Version(_OLDEST).release:
-        raise refuse(f"older releases of DeepSpeed give wrong results with it. {_versions()}")
-    if getattr(engine, "basic_optimizer", None) is None or not hasattr(optimizer, "step"):
-        raise refuse("it needs an optimizer. Give one in the configuration or to initialize.")
-    check_tensor_parallelism(bwc_tensor_model_parallel_world_size(engine.mpu))
-    if getattr(engine, "sequence_parallel_size", 1) > 1:
-        raise refuse("sequence parallelism cannot be used with it. Remove one of the two.")
-    if engine.torch_autocast_enabled() and engine.torch_autocast_dtype() is torch.float16:
-        raise refuse('torch_autocast in fp16 hides its loss scale. Use bf16, or the "fp16" entry.')
-    if isinstance(optimizer, stage3.DeepSpeedZeroOptimizer_Stage3):
-        return Stage3(engine)
-    if isinstance(optimizer, stage_1_and_2.DeepSpeedZeroOptimizer):
-        return Stage1And2(engine)
-    if isinstance(optimizer, bf16_optimizer.BF16_Optimizer):
-        return PartitionedBF16(engine)
-    if engine.zero_optimization():
-        raise refuse(f"it does not know {type(optimizer).__name__}. {_versions()}")
-    return Stage0(engine)
-
-
-class Backend:
-    partitioned = True  # Whether each rank updates only a slice of the weights.
-    gather_module: Any = None  # Where the step looks up all_gather_dp_groups.
-    engine_names: tuple[str, ...] = ()
-    optimizer_names: tuple[str, ...] = ()
-
-    def __init__(self, engine: Any) -> None:
-        self.engine, self.optimizer = engine, engine.optimizer
-        _require(engine, "_take_model_step", *self.engine_names)
-        _require(self.optimizer, *self.optimizer_names)
-        if self.gather_module:
-            _require(self.gather_module, "all_gather_dp_groups")
-        if self.partitioned and "muon" in type(engine.basic_optimizer).__name__.lower():
-            raise refuse("Muon needs whole matrices, and ranks receive slices. Use ZeRO stage 0.")
-        if engine.pipeline_parallelism:
-            self.ranks = engine.mpu.get_data_parallel_group()
-        else:
-            self.ranks = groups._get_data_parallel_group()
-        self.replicas = dist.get_world_size(self.ranks)
-
-    def members(self) -> list[Member]:
-        places = {p: i for i, group in self.parameter_groups() for p in group}
-        members = []
-        for name, p in self.engine.module.named_parameters():
-            if p in places or not self.partitioned:
-                team = p.group_name if is_moe_param(p) else ""
-                ranks = groups._get_expert_data_parallel_group(team) if team else self.ranks
-                weights, owned = self.weights(p), self.owned(p, places, ranks)
-                model = None if weights is p or self.partitioned else p
-                core = Parameter(name, weights, places.get(p, 0), owned, model)
-                members.append(Member(p, core, team, ranks))
-        return members
-
-    def tied(self) -> set[str]:
-        """Name the parameters that several pipeline stages hold."""
-        if not self.engine.pipeline_parallelism:
-            return set()
-        tied = self.engine.module.get_tied_weights_and_groups()
-        shared = {weight for weight, ranks in tied if dist.get_world_size(ranks) > 1}
-        return {name for name, p in self.engine.module.named_parameters() if p in shared}
-
-    def parameter_groups(self) -> list[tuple[int, Sequence[torch.Tensor]]]:
-        """List the model's parameters, by their place in the basic optimizer's param_groups."""
-        raise NotImplementedError
-
-    def weights(self, p: Any) -> torch.Tensor:
-        return p
-
-    def owned(self, p: Any, places: Mapping[Any, int], ranks: Any) -> Any:
-        return None
-
-    def partitions(self) -> list[Partitioned]:
-        return []
-
-    @functools.cached_property
-    def group_sizes(self) -> list[int]:
-        return [sum(p.numel() for p in group) for _, group in self.parameter_groups()]
-
-    def attach(self, reduction: Reduction, options: Options, meter: Meter) -> None:
-        raise NotImplementedError
-
-    def forget(self) -> None:
-        """Drop the gradients of an unfinished step."""
-
-    def around_step(self, step: Callable[[Callable[[], None]], None]) -> None:
-        stock = self.engine._take_model_step
-        self.engine._take_model_step = lambda *a, **k: step(lambda: stock(*a, **k))
-
-    @contextmanager
-    def skipping(self, skip: bool) -> Iterator[None]:
-        """Skip an overflowed step also where DeepSpeed would not look, as in fp32 at stage 0."""
-        optimizer, basic = self.optimizer, self.engine.basic_optimizer
-        if not skip:
-            yield
-            return
-        stock = optimizer.step
-
-        def step(*args: Any, **kwargs: Any) -> None:
-            if optimizer is not basic:  # The wrapper lowers the loss scale and clears its buffers.
-                with _replaced(basic, "step", lambda *_, **__: None):
-                    stock(*args, **kwargs)
-            optimizer.overflow = True
-
-        with _replaced(optimizer, "step", step):
-            yield
-        if not self.engine.fp16_enabled():  # Then nothing else may ever reset it.
-            optimizer.overflow = False
-
-    @contextmanager
-    def sharing_weights(self, share: Callable[[], bool]) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self.gather_module:
-                stock = self.gather_module.all_gather_dp_groups
-
-                def gather(*args: Any, **kwargs: Any) -> None:
-                    if not share():
-                        stock(*args, **kwargs)
-
-                stack.enter_context(_replaced(self.gather_module, "all_gather_dp_groups", gather))
-            yield
-
-    @property
-    def loss_scale(self) -> float:
-        """The factor that this step's gradients carry."""
-        return float(self.optimizer.loss_scale) if self.engine.fp16_enabled() else 1.0
 
 
 class Stage0(Backend):
@@ -171,7 +29,7 @@ class Stage0(Backend):
     def parameter_groups(self) -> list[tuple[int, Sequence[torch.Tensor]]]:
         if self.optimizer is self.engine.basic_optimizer:
             return list(enumerate(group["params"] for group in self.optimizer.param_groups))
-        _require(self.optimizer, "fp16_groups")
+        require(self.optimizer, "fp16_groups")
         return list(enumerate(self.optimizer.fp16_groups))
 
     def weights(self, p: Any) -> torch.Tensor:
@@ -181,6 +39,8 @@ class Stage0(Backend):
         return own_dense_gradient(p)
 
     def attach(self, reduction: Reduction, options: Options, meter: Meter) -> None:
+        super().attach(reduction, options, meter)
+
         def reduce(*_: Any, **__: Any) -> None:
             reduction.refresh()
             reduction.reduce(
@@ -214,7 +74,7 @@ class PartitionedBF16(Stage0):
 
     partitioned = True
     gather_module = bf16_optimizer
-    optimizer_names = (
+    optimizer_names: tuple[str, ...] = (
         "bf16_groups",
         "bf16_partitioned_groups",
         "fp32_groups_flat_partition",
@@ -243,6 +103,7 @@ class Sharded(Backend):
     """Each rank needs only its slice. Gradients are held until a step's last backward pass ends."""
 
     def attach(self, reduction: Reduction, options: Options, meter: Meter) -> None:
+        super().attach(reduction, options, meter)
         dtype, overlap = self.optimizer.gradient_accumulation_dtype, self.engine.zero_overlap_comm()
         self.held = HeldGradients(reduction, dtype, options.hold_gradients, overlap)
         self.by_model = {member.model: member for member in reduction.members}
@@ -264,7 +125,7 @@ class Stage1And2(Sharded):
     """Gradients are taken before ZeRO's buckets, and the results fed to them in their place."""
 
     gather_module = stage_1_and_2
-    optimizer_names = (
+    optimizer_names: tuple[str, ...] = (
         "average_tensor",
         "bit16_groups",
         "buffered_reduce_fallback",
@@ -283,6 +144,11 @@ class Stage1And2(Sharded):
 
     def parameter_groups(self) -> list[tuple[int, Sequence[torch.Tensor]]]:
         return list(enumerate(self.optimizer.bit16_groups))
+
+    @property
+    def gradient_passes(self) -> int:
+        every_time = self.engine.zero_optimization_partition_gradients()
+        return 2 * (self.engine.gradient_accumulation_steps() if every_time else 1)
 
     def owned(self, p: Any, places: Mapping[Any, int], ranks: Any) -> Any:
         o, ranges = self.optimizer, [(0, 0)] * dist.get_world_size(ranks)
@@ -349,9 +215,10 @@ class Stage3(Sharded):
     """ZeRO's reduction gives zeros, and the results are added once the backward pass has ended."""
 
     _SCATTER = "_DeepSpeedZeroOptimizer_Stage3__avg_scatter_grads"
-    optimizer_names = (
+    optimizer_names: tuple[str, ...] = (
         _SCATTER,
         "fp16_groups",
+        "fp32_partitioned_groups_flat",
         "gradient_accumulation_dtype",
         "independent_gradient_partition_epilogue",
         "partition_grads",
@@ -369,6 +236,26 @@ class Stage3(Sharded):
     def owned(self, p: Any, places: Mapping[Any, int], ranks: Any) -> Any:
         cuts = [min(rank * p.partition_numel(), p.ds_numel) for rank in range(self.replicas + 1)]
         return tuple(pairwise(cuts))
+
+    def masters(self) -> list[torch.Tensor]:
+        return self.optimizer.fp32_partitioned_groups_flat
+
+    def fragments(self) -> dict[torch.Tensor, Fragment]:
+        found, rank = {}, dist.get_rank(self.optimizer.dp_process_group)
+        for master, group in enumerate(self.optimizer.fp16_groups):
+            offset = 0
+            for p in group:
+                room = p.partition_numel()
+                start = min(rank * room, p.ds_numel)
+                found[p] = Fragment(master, offset, start, min(room, p.ds_numel - start))
+                offset += room
+        return found
+
+    @property
+    def gradient_passes(self) -> int:
+        """Gloo's reduce-scatter moves as much as an all-reduce."""
+        scatters = self.engine.zero_reduce_scatter() and dist.get_backend() != "gloo"
+        return (1 if scatters else 2) * self.engine.gradient_accumulation_steps()
 
     def attach(self, reduction: Reduction, options: Options, meter: Meter) -> None:
         super().attach(reduction, options, meter)
@@ -395,38 +282,23 @@ class Stage3(Sharded):
         setattr(o, self._SCATTER, take)
         o.reduce_scatter = True  # Or ZeRO would all-reduce whole buckets by another path.
         o.independent_gradient_partition_epilogue = end_backward
-        for p in self.engine.module.parameters():
-            self._count_gathers(p, meter)
+        self.count_gathers()
 
-    def _count_gathers(self, p: Any, meter: Meter) -> None:
+    def count_gathers(self) -> None:
+        for p in self.engine.module.parameters():
+            self._count_gathers(p)
+
+    def _count_gathers(self, p: Any) -> None:
         def counted(gather: Callable[..., Any], keyword: str) -> Callable[..., Any]:
             def count(*args: Any, **kwargs: Any) -> Any:
                 wanted = set((args[0] if args else kwargs.get(keyword)) or [p])
                 absent = (q for q in wanted if q.ds_status == ZeroParamStatus.NOT_AVAILABLE)
-                moved = sum(q.ds_tensor.ds_numel * q.element_size() for q in absent)
-                meter.count(moved * (self.replicas - 1), moved * (self.replicas - 1))
+                own = sum(q.ds_tensor.ds_numel * q.element_size() for q in absent)
+                self.count_gather(own * self.optimizer.partition_count)
                 return gather(*args, **kwargs)
 
             return count
 
-        _require(p, "all_gather", "all_gather_coalesced")
+        require(p, "all_gather", "all_gather_coalesced")
         p.all_gather = counted(p.all_gather, "param_list")
         p.all_gather_coalesced = counted(p.all_gather_coalesced, "params")
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: object) -> Iterator[None]:
-    undo = replace(owner, name, value)
-    try:
-        yield
-    finally:
-        undo()
-
-
-def _require(owner: object, *names: str) -> None:
-    if missing := [name for name in names if not hasattr(owner, name)]:
-        raise refuse(f"{type(owner).__name__} has no {', '.join(missing)}. {_versions()}")
-
-
-def _versions() -> str:
-    return f"This is DeepSpeed {deepspeed.__version__}; install one from {_OLDEST} to {_NEWEST}."

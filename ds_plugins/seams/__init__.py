@@ -1,0 +1,1 @@
+"""Every use of DeepSpeed's internals. All changes are made in memory."""

@@ -1,0 +1,58 @@
+"""Keeping `GatheredParameters(modifier_rank=...)` one job's: it would reach only one node."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.zero.partition_parameters import GatheredParameters
+
+from ds_plugins.seams.backend import replaced
+from slimgrad.comm.nodes import Groups
+from slimgrad.patching import intercept
+
+
+class Edits:
+    """It acts for as long as it is held."""
+
+    def __init__(self, engine: Any, groups: Groups) -> None:
+        (self._inside, self._between), self.active = groups, True
+        intercept(GatheredParameters, "__init__", self._on_made)
+        intercept(GatheredParameters, "__exit__", self._on_exit)
+        stock = engine._zero3_consolidated_16bit_state_dict
+
+        @functools.wraps(stock)
+        def consolidate(*args: Any, **kwargs: Any) -> Any:
+            with replaced(self, "active", False):  # It names a rank, but only reads.
+                return stock(*args, **kwargs)
+
+        engine._zero3_consolidated_16bit_state_dict = consolidate
+        self._own = set(engine.module.parameters())
+
+    def _on_made(
+        self,
+        stock: Callable[..., None],
+        context: Any,
+        params: Any,
+        modifier_rank: int | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        if modifier_rank is not None and self.active and params is not None:
+            params = [params] if torch.is_tensor(params) else list(params)
+            if not self._own.isdisjoint(params):
+                context.slimgrad_editor = self, modifier_rank
+                modifier_rank %= self._inside.size()
+        stock(context, params, modifier_rank, *args, **kwargs)
+
+    def _on_exit(self, stock: Callable[..., None], context: Any, *failure: Any) -> None:
+        owner, editor = getattr(context, "slimgrad_editor", (None, 0))
+        if (
+            owner is self
+            and context.enabled
+            and editor % self._inside.size() == self._inside.rank()
+        ):
+            for p in context.params:
+                dist.broadcast(p.data, editor, self._between)
+        stock(context, *failure)

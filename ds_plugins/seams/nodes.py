@@ -1,0 +1,219 @@
+"""The backends for a ZeRO that partitions and reduces inside one node.
+
+Its backward pass is stock. In the step, the method runs on each rank's fragments of the master
+copies, and ZeRO then gathers the result inside the node.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+
+from ds_plugins.config import Options
+from ds_plugins.reduction import Member, Reduction
+from ds_plugins.seams import flat
+from ds_plugins.seams.backend import Backend, Fragment, replaced, require
+from ds_plugins.seams.edits import Edits
+from slimgrad.comm.background import reaching
+from slimgrad.comm.nodes import Nodes, job_groups
+from slimgrad.diagnostics.meter import Meter
+from slimgrad.layout.shards import Shard
+from slimgrad.methods.method import UpdateMethod
+
+Pieces = Mapping[int, torch.Tensor]  # Of a master copy's gradient, by offset.
+
+
+class InsideNode(Backend):
+    nodes: Nodes
+
+    def __init__(self, engine: Any) -> None:
+        super().__init__(engine)
+        self.groups, memory = job_groups(engine.seq_dp_world_size), self.masters()[0].device
+        self.nodes = Nodes(*(reaching(group, engine.device, memory) for group in self.groups))
+        self._fragments = self.fragments()
+        # One node alone must not find its gradient's norm infinite, and skip the step.
+        entries = sum(len(master) for master in self.masters()) * self.nodes.inside.size
+        self.largest_gradient = math.sqrt(torch.finfo(torch.float32).max / (2 * entries))
+
+    def members(self) -> list[Member]:
+        members, masters, groups = [], self.masters(), self.master_groups()
+        for name, p in self.engine.module.named_parameters():
+            if (own := self._fragments.get(p)) is not None:
+                cut, shape = functools.partial(_cut, own), getattr(p, "ds_shape", p.shape)
+                shard = Shard(name, masters[own.master], groups[own.master], cut, shape, own.start)
+                members.append(Member(p, shard, "", self.ranks))
+        return members
+
+    def attach(self, reduction: Reduction, options: Options, meter: Meter) -> None:
+        self.reduction, self.meter = reduction, meter
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        synchronizer = self.reduction.synchronizers[""]
+        step, on_weights = synchronizer.step, isinstance(synchronizer.method, UpdateMethod)
+        self.count_gather(self.gradient_passes * self.gradient_bytes)
+        self._reduce(on_weights)
+
+        def exchange() -> None:
+            step.after_update()
+            if on_weights:
+                self.publish()
+
+        with self.skipping(not self.reduction.finite), self.before_gathering(exchange):
+            try:
+                step.before_update()
+                yield
+            finally:
+                step.abort_update()  # It does nothing after a whole step.
+
+    @contextmanager
+    def skipping(self, skip: bool) -> Iterator[None]:
+        with super().skipping(skip), ExitStack() as stack:
+            if skip and (stock := getattr(self.optimizer, "has_overflow", None)):
+                # With offload it has looked already, and only at this node's gradients.
+                stack.enter_context(
+                    replaced(self.optimizer, "has_overflow", lambda *a, **k: stock(*a, **k) or True)
+                )
+            yield
+
+    def count_gather(self, size: int) -> None:
+        self.meter.count_inside(size - size // self.nodes.inside.size)
+        self.meter.count_stock(self.ring_pass(size))
+
+    @property
+    def is_offloaded(self) -> bool:
+        return bool(self.engine.zero_cpu_offload())
+
+    def pieces(self, master: int) -> Pieces:
+        """Return the node's mean gradient, in the memory from which the step will read it."""
+        held = self.optimizer.averaged_gradients[master]
+        found, offset = {}, 0
+        for index, piece in enumerate(held):
+            held[index] = piece = piece.contiguous()
+            found[offset] = piece.view(-1)
+            offset += piece.numel()
+        return found
+
+    def heed(self, gradients: Mapping[Member, torch.Tensor]) -> None:
+        """The gradients have changed since backward."""
+        if self.is_offloaded:  # Then it clips by the norms that it took on the way to the CPU.
+            o = self.optimizer
+            for member, gradient in gradients.items():
+                o.norm_for_param_grads[o.get_param_id(member.model)] = gradient.double().norm()
+
+    def before_gathering(self, action: Callable[[], None]) -> AbstractContextManager[None]:
+        """Act once every master copy is updated."""
+
+        def share() -> bool:
+            action()
+            self.count_gather(sum(part.nbytes for g in self.partitions() for part in g.shared))
+            return False
+
+        return self.sharing_weights(share)
+
+    def publish(self) -> None:
+        """Copy the masters to this rank's part of the model again."""
+        for group in self.partitions():
+            group.shared[self.nodes.inside.rank].data.copy_(group.master.data)
+
+    @torch.no_grad()
+    def _reduce(self, on_weights: bool) -> None:
+        masters, reduction = self.masters(), self.reduction
+        if self.is_offloaded:
+            deepspeed.get_accelerator().synchronize()  # Copies to the CPU may be under way.
+        pieces = functools.cache(self.pieces)
+
+        def gradient(own: Fragment) -> torch.Tensor:
+            master: Any = masters[own.master]
+            if not own.size:
+                return master.new_empty(0)
+            if self.is_offloaded:
+                return _cut(own, master.grad)
+            return pieces(own.master)[own.offset][: own.size]
+
+        reduction.refresh()
+        gradients = {m: gradient(self._fragments[m.model]) for m in reduction.trained}
+        reduction.reduce(gradients, self.loss_scale)
+        if not on_weights:
+            self.heed(gradients)
+
+
+class Stage1And2(InsideNode, flat.Stage1And2):
+    optimizer_names = (
+        "averaged_gradients",
+        "bit16_groups",
+        "has_overflow",
+        "parallel_partitioned_bit16_groups",
+        "single_partition_of_fp32_groups",
+    )
+
+    def forget(self) -> None:
+        pass
+
+
+class PartitionedBF16(InsideNode, flat.PartitionedBF16):
+    def attach(self, reduction: Reduction, options: Options, meter: Meter) -> None:
+        super().attach(reduction, options, meter)
+        require(self.engine, "allreduce_no_retain")
+        require(self.optimizer, "fp32_groups_gradients_flat", "get_grads_for_reduction")
+
+        def reduce(*_: Any, elements_per_buffer: int = 500_000_000, **__: Any) -> None:
+            gradients = self.optimizer.get_grads_for_reduction()[0]
+            self.engine.allreduce_no_retain(gradients, self.groups[0], elements_per_buffer)
+
+        self.engine.buffered_allreduce_fallback = reduce
+
+    def pieces(self, master: int) -> Pieces:
+        own = self._parts(master)[self.nodes.inside.rank]
+        return {f.offset: own[f.offset :] for f in self._fragments.values() if f.master == master}
+
+    def heed(self, gradients: Mapping[Member, torch.Tensor]) -> None:
+        """Each rank takes the norm of the whole gradient."""
+        for parts in map(self._parts, range(len(self.masters()))):
+            dist.all_gather(parts, parts[self.nodes.inside.rank].clone(), self.groups[0])
+            self.meter.count_inside(parts[0].nbytes * (len(parts) - 1))
+
+    def _parts(self, master: int) -> list[torch.Tensor]:
+        return list(self.optimizer.fp32_groups_gradients_flat[master].chunk(self.nodes.inside.size))
+
+
+class Stage3(InsideNode, flat.Stage3):
+    optimizer_names = (
+        "_post_step",
+        "_reassign_or_swap_out_partitioned_parameters",
+        "averaged_gradients",
+        "fp16_groups",
+        "fp32_partitioned_groups_flat",
+        "has_overflow",
+        "sub_group_to_group_id",
+    )
+
+    def attach(self, reduction: Reduction, options: Options, meter: Meter) -> None:
+        super().attach(reduction, options, meter)
+        self.count_gathers()
+        self._edits = Edits(self.engine, self.groups)
+
+    def forget(self) -> None:
+        pass
+
+    def before_gathering(self, action: Callable[[], None]) -> AbstractContextManager[None]:
+        stock = self.optimizer._post_step
+
+        def post_step(*args: Any, **kwargs: Any) -> None:
+            action()
+            stock(*args, **kwargs)
+
+        return replaced(self.optimizer, "_post_step", post_step)
+
+    def publish(self) -> None:
+        for master in range(len(self.masters())):
+            self.optimizer._reassign_or_swap_out_partitioned_parameters(master)
+
+
+def _cut(fragment: Fragment, flat: torch.Tensor) -> torch.Tensor:
+    return flat.data.narrow(0, fragment.offset, fragment.size)

@@ -1,0 +1,131 @@
+"""The ranks' own files in a checkpoint, and sharing them out among other ranks."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from ds_plugins.reduction import Reduction
+from ds_plugins.seams.backend import Backend
+from slimgrad.checkpoint import files
+from slimgrad.checkpoint.disks import Disks
+from slimgrad.checkpoint.format import Checkpoint
+from slimgrad.checkpoint.resizing import hand_out
+from slimgrad.errors import ConfigError
+from slimgrad.methods.method import Local
+
+log = logging.getLogger("slimgrad")
+
+FORMAT = 2
+PATTERN = "slimgrad_rank_*.pt"
+_NAME = re.compile(r"slimgrad_rank_(\d+)\.pt")
+
+
+class Saved(NamedTuple):
+    teams: dict[str, Checkpoint]
+    optimizer: dict[str, Any] | None  # If it differs by rank or by node.
+
+
+class States:
+    """Every rank makes each call, and all raise if one does."""
+
+    def __init__(self, backend: Backend, reduction: Reduction, disks: Disks) -> None:
+        self._backend, self._reduction, self._disks = backend, reduction, disks
+        self._synchronizers, self._rank = reduction.synchronizers, dist.get_rank()
+
+    def write(self, folder: Path) -> None:
+        def write_own() -> None:
+            teams = {team: each.state_dict() for team, each in self._synchronizers.items()}
+            content = {"format": FORMAT, "teams": teams, "optimizer": self._own_optimizer()}
+            files.write(folder / _name(self._rank), content)
+
+        self._disks.everywhere(write_own)
+
+    def read(self, folder: Path) -> Saved | None:
+        disks, rank, world = self._disks, self._rank, dist.get_world_size()
+        names = disks.fetch(folder, lambda other, name: name == _name(other))
+        present = sorted(int(found[1]) for found in map(_NAME.fullmatch, names) if found)
+        if not present:
+            return None
+        # With pipelines or experts, there is no telling which files belong together.
+        if self._synchronizers.keys() != {""} or self._synchronizers[""].meter.size != world:
+            return disks.everywhere(lambda: self._read(folder, rank, any_rank=False))
+        synchronizer = self._synchronizers[""]
+        if any(disks.gather(disks.everywhere(lambda: self._needs_nodes(folder, present)))):
+            return None
+        own = disks.everywhere(lambda: self._read(folder, rank) if rank in present else None)
+        fits = own and own.teams[""].place == synchronizer.place_for(own.teams[""])
+        if all(disks.gather(bool(fits))):
+            return own
+        del own
+        disks.fetch(folder, lambda _, name: bool(_NAME.fullmatch(name)))
+        return disks.everywhere(lambda: self._share_out(folder, present))
+
+    def restore(self, saved: Saved | None) -> None:
+        for team, synchronizer in self._synchronizers.items():
+            synchronizer.restore(saved.teams[team] if saved else None)
+        optimizer = self._reduction.optimizer
+        if not saved or saved.optimizer is None:
+            return
+        if not self._backend.nodes:
+            optimizer.load_state_dict(saved.optimizer)
+            return
+        for master, state in zip(self._backend.masters(), saved.optimizer["masters"], strict=True):
+            for key, value in state.items():
+                if torch.is_tensor(held := optimizer.state[master].get(key)):
+                    held.copy_(value)  # In place, since DeepSpeed holds views of it.
+                else:
+                    optimizer.state[master][key] = value
+
+    def _own_optimizer(self) -> dict[str, Any] | None:
+        synchronizer = next(iter(self._synchronizers.values()))
+        if not (self._backend.nodes and isinstance(synchronizer.method, Local)):
+            return synchronizer.own_optimizer()
+        state = self._reduction.optimizer.state
+        return files.plain({"masters": [state.get(each, {}) for each in self._backend.masters()]})
+
+    def _needs_nodes(self, folder: Path, present: list[int]) -> bool:
+        if self._rank != present[0] or self._backend.nodes or not self._backend.partitioned:
+            return False
+        with self._reading(folder, self._rank) as content:
+            return "" in content["teams"] and self._synchronizers[""].needs_nodes(
+                content["teams"][""]
+            )
+
+    def _share_out(self, folder: Path, present: list[int]) -> Saved:
+        synchronizer = self._synchronizers[""]
+        first = self._read(folder, present[0]).teams[""]
+        place, before, node_size = synchronizer.place_for(first), first.ranks, first.node_size
+        del first
+        if (before, node_size) == (place.ranks, place.node_size):
+            return self._read(folder, self._rank, any_rank=False)  # It says what is wrong.
+        # A host that has failed takes its disk along, and is a reason to resume on fewer.
+        lost = [r for r in range(before) if r not in present] if node_size > 1 else []
+        if lost and self._rank == 0:
+            log.warning(
+                f"warning: no host has the files of ranks {lost}. What they had not sent is lost."
+            )
+        ranks = [rank for rank in range(before) if rank not in lost]
+        states = (self._read(folder, rank).teams[""] for rank in ranks)
+        return Saved({"": hand_out(synchronizer.pool(states, place.ranges), place)}, None)
+
+    def _read(self, folder: Path, rank: int, any_rank: bool = True) -> Saved:
+        with self._reading(folder, rank) as content:
+            if content["teams"].keys() != self._synchronizers.keys():
+                raise ConfigError("it was saved with other groups of experts.")
+            teams = {
+                team: synchronizer.check_state(content["teams"][team], any_rank)
+                for team, synchronizer in self._synchronizers.items()
+            }
+            return Saved(teams, content["optimizer"])
+
+    def _reading(self, folder: Path, rank: int) -> Any:
+        advice = f" To resume with zero residuals, remove {PATTERN} there."
+        return files.reading(folder / _name(rank), "teams", FORMAT, advice)
+
+
+def _name(rank: int) -> str:
+    return PATTERN.replace("*", str(rank))

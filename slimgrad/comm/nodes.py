@@ -1,0 +1,96 @@
+"""Which ranks share a node, and the transports inside and between nodes.
+
+A node is `node_size` consecutive ranks. Between nodes, a rank talks only to those that have its
+own place in theirs.
+"""
+
+import logging
+import math
+import os
+import weakref
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from slimgrad.comm.agreement import gather_bytes
+from slimgrad.comm.subset import Subset
+from slimgrad.comm.transport import TorchTransport, Transport
+from slimgrad.errors import ConfigError
+
+log = logging.getLogger("slimgrad")
+
+Groups = tuple[dist.ProcessGroup, dist.ProcessGroup]  # Inside, and between.
+
+# By the job's own group, so that they end with it.
+_groups: "weakref.WeakKeyDictionary[object, dict[int, Groups]]" = weakref.WeakKeyDictionary()
+
+
+class Nodes(NamedTuple):
+    inside: Transport
+    between: Transport
+
+
+def check_node_size(node_size: int, ranks: int) -> None:
+    if ranks % node_size:
+        raise ConfigError(
+            f"node_size={node_size} does not divide the {ranks} ranks. Give the ranks on each "
+            "host; if hosts have unequal numbers, give one that divides them all."
+        )
+
+
+def split(transport: Transport, node_size: int) -> Nodes:
+    """Split any transport. All of its ranks must then make the same calls."""
+    node, place = divmod(transport.rank, node_size)
+    return Nodes(
+        Subset(transport, range(node * node_size, (node + 1) * node_size), "inside"),
+        Subset(transport, range(place, transport.size, node_size), "between"),
+    )
+
+
+def split_job(node_size: int) -> Nodes:
+    """Split all ranks of torch.distributed into groups of their own. All of them call it."""
+    return Nodes(*map(TorchTransport, job_groups(node_size)))
+
+
+def job_groups(node_size: int) -> Groups:
+    made = _groups.setdefault(dist.group.WORLD, {})
+    if node_size not in made:
+        grid = torch.arange(dist.get_world_size(), device="cpu").view(-1, node_size)
+        inside, between = (dist.new_subgroups_by_enumeration(x.tolist())[0] for x in (grid, grid.T))
+        made[node_size] = inside, between
+    return made[node_size]
+
+
+def launched_host() -> int:
+    """Return the first rank on this host, as torchrun and DeepSpeed's launcher tell it."""
+    size = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")
+    if not size:
+        return 0
+    return dist.get_rank() - int(os.environ.get("LOCAL_RANK", dist.get_rank())) % int(size)
+
+
+class Hosts(NamedTuple):
+    """How the launcher has placed a transport's ranks."""
+
+    sizes: Sequence[int] = ()  # Of each run of ranks on one host.
+
+    @classmethod
+    def gather(cls, transport: Transport, host: int, device: torch.device) -> "Hosts":
+        hosts = gather_bytes(transport, "host", str(host).encode(), device)
+        return cls([len(list(run)) for _, run in groupby(hosts)])
+
+    @property
+    def node_size(self) -> int:
+        """The largest that keeps every node on one host, or 1 if there is only one host."""
+        return math.gcd(*self.sizes) if len(self.sizes) > 1 else 1
+
+    def warn_if_unequal(self) -> None:
+        if len(set(self.sizes)) > 1:
+            log.warning(
+                f"warning: the hosts have {', '.join(map(str, self.sizes))} consecutive ranks, so "
+                f"auto takes node_size={self.node_size}. Give every host the same number, to save "
+                "more bytes and memory."
+            )

@@ -1,0 +1,31 @@
+"""What rank 0 logs at the start."""
+
+import logging
+from typing import Any
+
+from slimgrad.drivers.driver import Context
+from slimgrad.methods.method import Method, UpdateMethod
+
+log = logging.getLogger("slimgrad")
+
+
+def announce(method: Method[Any, Any], context: Context, state_bytes: int) -> None:
+    spec, buckets = method.spec, context.buckets
+    total, dense = sum(b.size for b in buckets), sum(b.size for b in buckets if b.dense)
+    whose = " of rank 0's shard" if context.inside else ""
+    log.info(
+        f"{spec} on {context.everyone.size} ranks: {total:,} entries{whose} in {len(buckets)} "
+        f"bucket(s), {dense:,} excluded"
+    )
+    if context.inside or context.engine.nodes:
+        what = "update" if isinstance(method, UpdateMethod) else "gradient"
+        log.info(
+            f"{context.meter.size} nodes of {spec.node_size} rank(s): only each shard's {what}, "
+            f"as {spec.method} sends it, crosses between them. That costs "
+            f"{state_bytes / 1e6:,.1f} MB on each rank"
+        )
+
+
+def announce_alone(context: Context) -> None:
+    what = "node, so nothing is" if context.inside else "rank, so nothing is sent or"
+    log.info(f"there is one {what} compressed")

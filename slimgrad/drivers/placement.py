@@ -1,0 +1,71 @@
+"""What a rank works on, and with whom, for a given size of node."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from slimgrad.checkpoint.format import Place
+from slimgrad.comm.nodes import check_node_size, split
+from slimgrad.config.settings import Spec
+from slimgrad.diagnostics.meter import Meter
+from slimgrad.drivers.driver import Engine
+from slimgrad.layout.buckets import Bucket, Parameter, plan
+from slimgrad.layout.shards import Shard, by_rows
+from slimgrad.methods.method import Method
+from slimgrad.methods.registry import check_over_nodes, method_type
+from slimgrad.work.replica import Replica
+
+
+class Placement:
+    def __init__(self, engine: Engine, everyone: Meter) -> None:
+        self._engine, self._everyone = engine, everyone
+
+    def node_size(self, spec: Spec, given: int | None, saved: Place | None = None) -> int:
+        """Settle it for `auto`, which may be resuming. A run on the same ranks keeps its nodes."""
+        if self._engine.nodes:
+            return self._engine.nodes.inside.size
+        if given or self._engine.sharded:
+            return given or 1
+        if saved and saved.node_size < saved.ranks == self._everyone.size:
+            return saved.node_size
+        able = not method_type(spec).why_not_over_nodes(spec, True)
+        return self._engine.hosts.node_size if able else 1
+
+    def check(self, spec: Spec) -> None:
+        if spec.node_size > 1 or self._engine.nodes:
+            check_node_size(spec.node_size, self._everyone.size)
+            check_over_nodes(spec, whole_model=not self._engine.nodes)
+
+    def connect(self, node_size: int) -> tuple[Meter, Meter | None]:
+        """Return the transports between the nodes and inside this one. All ranks call it."""
+        everyone, nodes = self._everyone, self._engine.nodes
+        everyone.crossing = 1 / node_size
+        if node_size == 1:
+            return everyone, None
+        if not nodes:
+            own = self._engine.split
+            nodes = own(node_size) if own else split(everyone.transport, node_size)
+        return everyone.over(nodes.between, 1.0), everyone.over(nodes.inside, 0.0)
+
+    def place(self, parameters: Iterable[Parameter], node_size: int) -> Place:
+        shards = self._shards(parameters, node_size)
+        ranges = {shard.name: shard.range for shard in shards if isinstance(shard, Shard)}
+        return Place(self._everyone.rank, self._everyone.size, node_size, ranges)
+
+    def buckets(
+        self, method: Method[Any, Any], trained: Sequence[Parameter], dense: Collection[str]
+    ) -> list[Bucket]:
+        own = self._shards(method.bucketed(trained), method.spec.node_size)
+        return plan(own, method.spec.bucket_size, dense, method.sections)
+
+    def replica(
+        self, spec: Spec, trained: Sequence[Parameter], inside: Meter | None
+    ) -> Replica | None:
+        if inside is None or self._engine.nodes:
+            return None
+        shards = {p.name: by_rows(p, inside.rank, inside.size) for p in trained}
+        return Replica(inside, trained, shards, spec.bucket_size)
+
+    def _shards(self, parameters: Iterable[Parameter], node_size: int) -> list[Parameter]:
+        if self._engine.nodes or node_size == 1:
+            return list(parameters)
+        return [by_rows(p, self._everyone.rank % node_size, node_size) for p in parameters]
