@@ -1,8 +1,10 @@
 """The public calls."""
 
 import functools
+import importlib.util
 import inspect
 import os
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -17,6 +19,7 @@ from ds_plugins.seams.building import partitioning_inside
 from ds_plugins.support import check_config
 from slimgrad.dropit.options import Options
 from slimgrad.errors import ConfigError
+from slimgrad.patching import intercept
 
 _stock = deepspeed.initialize
 _ATTRIBUTE = "slimgrad_plugin"
@@ -70,7 +73,17 @@ def _apply_dropit(model: torch.nn.Module, options: Options) -> None:
 
 def install() -> None:
     """Make `deepspeed.initialize` read our entries, for libraries that call it themselves."""
+    if deepspeed.initialize is not initialize and importlib.util.find_spec("accelerate"):
+        from accelerate.utils import DeepSpeedPlugin
+
+        intercept(DeepSpeedPlugin, "fill_match", _leave_our_auto)
     deepspeed.initialize = initialize
+
+
+def _leave_our_auto(stock: Callable[..., None], plugin: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Accelerate takes every "auto" for its own, and raises for one that it cannot fill in."""
+    if (args[0] if args else kwargs["ds_key_long"]) != configs.ENTRY:
+        stock(plugin, *args, **kwargs)
 
 
 def stats(engine: Any) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """One interface to each way of running ranks, so that a test is written once."""
 
+import gc
 from functools import partial
 from types import SimpleNamespace
 
@@ -40,6 +41,7 @@ class Gloo(OverTransport):
         super().__init__(TorchTransport())
 
     def close(self):
+        gc.collect()  # Or cycles keep groups alive, whose threads may abort the exit.
         dist.destroy_process_group()
 
 

@@ -133,6 +133,7 @@ def _run_cases(module, engine_name, folder):
             report[name] = ""
         except BaseException:
             report[name] = f"rank {engine.rank}: {traceback.format_exc()}"
+            print(report[name], file=sys.stderr, flush=True)  # The others may now hang.
         Path(folder, f"{engine.rank}.json").write_text(json.dumps(report))
     engine.close()
 

@@ -31,6 +31,7 @@ def table(study: Study, outcome: Outcome) -> str:
     task = TASKS[study.task]
     digits = 2 if task.best is max else 3
     dense, alone = (_score(outcome[spec])[0] for spec in REFERENCES)
+    names = _NAMES | ({ALONE: "one node alone"} if study.node_size > 1 else {})
     lines = [
         f"### {task.title}{study.note}\n",
         f"| spec | {task.unit} | against dense | gap closed | fewer bytes | rate | momentum |",
@@ -39,7 +40,7 @@ def table(study: Study, outcome: Outcome) -> str:
     for spec, runs in outcome.items():
         (score, spread), run, sent = _score(runs), next(iter(runs)), _total(runs, "bytes_sent")
         cells = [
-            _NAMES.get(spec, f"`{spec}`"),
+            names.get(spec, f"`{spec}`"),
             f"{score:.{digits}f}" + (f" ± {spread:.{digits}f}" if study.seeds > 1 else ""),
             f"{score - dense:+.{digits}f}",
             f"{(alone - score) / (alone - dense) + 0:.0%}" if alone != dense else "",

@@ -15,6 +15,7 @@ class Study(NamedTuple):
     seeds: int = 3
     ranks: int = RANKS
     bracket: bool = False  # Whether to halve or double the rate until the best has two neighbours.
+    node_size: int = 1  # The ranks that are alone together, in the lower reference.
 
 
 REFERENCES = ["none", ALONE]
@@ -71,6 +72,14 @@ STUDIES = {
         )
         for ranks in (4, 8, 16)
     },
+    "nodes": Study(
+        "llama",
+        ", 2 nodes of 2 ranks",
+        [(0.0025, 0.9), (0.005, 0.9)],
+        [*REFERENCES, "auto:node_size=2"],
+        bracket=True,
+        node_size=2,
+    ),
     # Each predictor has 30% fewer bytes than its `none`; Est-K also runs with as many entries.
     "predictors": Study(
         "cnn",

@@ -50,7 +50,7 @@ class Sweep:
         # In full, so that a change of default is not mistaken for a finished run.
         full = spec if spec in (ALONE, *PEERS) else str(parse_spec(spec))
         steps = self._steps or TASKS[study.task].steps
-        ranks = 1 if spec == ALONE else study.ranks
+        ranks = study.node_size if spec == ALONE else study.ranks
         return [Run(study.task, full, *setting, 0, steps, ranks) for setting in study.grid]
 
     def _beyond(self, runs: list[Run]) -> list[Run]:

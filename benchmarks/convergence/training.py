@@ -14,7 +14,7 @@ from slimgrad.comm.transport import Transport
 from slimgrad.diagnostics.meter import COUNTERS, ring_bytes
 
 RANKS = 4
-ALONE = "alone"  # In place of a spec: one rank that never communicates.
+ALONE = "alone"  # In place of a spec: one rank, or one node, that never communicates.
 
 
 class Run(NamedTuple):
@@ -71,7 +71,7 @@ def train(run: Run) -> tuple[torch.nn.Module, dict[str, int]]:
     """Return the final model and rank 0's stats."""
     if run.spec == ALONE:
         model, optimizer = prepare(run)
-        fit(run, 0, model, optimizer, optimizer.step)
+        fit(run, 0, model, optimizer, optimizer.step, batches=run.ranks)
         return model, {"bytes_sent": 0, "dense_bytes": 0}
 
     # The mean of the ranks' gradients is that of their joined batches, which is quicker to take.

@@ -1,39 +1,16 @@
 import argparse
-import json
-import os
-import subprocess
-import sys
 import time
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from benchmarks.link import __doc__ as description
 from benchmarks.link import network
+from benchmarks.link.launching import launch_ranks
 
 ENGINES = ("Horovod", "DeepSpeed", "DDP")
 PARTS = ("steps", "accuracy", "start-up")
 
-
-def launch(engine: str, out: Path, trial: str, *arguments: object) -> Any:
-    folder, first = Path(sys.executable).parent, network.ADDRESSES[0]
-    # For ranks on one host, horovodrun insists on the loopback interface.
-    on_the_link = (
-        f"--gloo --network-interface lo env HOROVOD_GLOO_IFACE={network.INTERFACE} "
-        f"HOROVOD_GLOO_RENDEZVOUS_ADDR={first}"
-    )
-    launcher = {
-        "Horovod": f"horovodrun -np 2 -H 127.0.0.1:2 {on_the_link} python -m",
-        "DeepSpeed": "deepspeed --num_accelerators 2 --no_local_rank --module",
-        "DDP": f"torchrun --nproc-per-node 2 --master-addr {first} --master-port 29500 -m",
-    }[engine].split()
-    env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": network.INTERFACE, "DS_ACCELERATOR": "cpu"}
-    env |= {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
-    file = out / f"{'.'.join(map(str, [trial, engine, *arguments]))}.json"
-    command = [*launcher, "benchmarks.link.rank", engine, file, trial, *map(json.dumps, arguments)]
-    with (log := file.with_suffix(".log")).open("w") as lines:
-        if subprocess.call(command, env=os.environ | env, stdout=lines, stderr=lines, timeout=1800):
-            sys.exit(f"the ranks failed; see {log}")
-    return json.loads(file.read_text())
+launch = partial(launch_ranks, "benchmarks.link.rank", 2)
 
 
 def start_up(engine: str, out: Path, contender: str) -> float:

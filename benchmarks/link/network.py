@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 INTERFACE, ADDRESSES = "link0", ("10.0.0.1", "10.0.0.2")
 LINKS = {"100 Mbit/s": 100e6, "1 Gbit/s": 1e9, "unshaped": None}
@@ -40,14 +41,14 @@ def two_namespaces() -> Iterator[None]:
         yield
 
 
-def move_in(rank: int) -> None:
+def move_in(host: int) -> None:
     """Call it first thing in a rank."""
     if _SECOND in os.environ:
         second = os.environ.pop(_SECOND)
         os.environ["MASTER_ADDR"] = ADDRESSES[0]  # On one host, DeepSpeed's launcher ignores ours.
-        enter = ["nsenter", "--target", second, "--net"] if rank else []
+        enter = ["nsenter", "--target", second, "--net"] if host else []
         # Horovod takes a rank's address from its host name, whatever interface it is given.
-        name = "unshare", "--uts", "sh", "-c", f'hostname {ADDRESSES[rank]} && exec "$@"', "sh"
+        name = "unshare", "--uts", "sh", "-c", f'hostname {ADDRESSES[host]} && exec "$@"', "sh"
         _again_under(*enter, *name)
 
 
@@ -55,6 +56,12 @@ def shape(bits: float | None) -> None:
     """Limit what this rank sends. The bucket holds a millisecond of it."""
     limit = f"tbf rate {bits:.0f} burst {bits / 8000:.0f} latency 100ms" if bits else "pfifo"
     _run(f"tc qdisc replace dev {INTERFACE} root {limit}")
+
+
+def bytes_sent() -> int:
+    """Return what this host has sent over the link so far, with TCP's and IP's headers."""
+    line = next(x for x in Path("/proc/net/dev").read_text().splitlines() if f"{INTERFACE}:" in x)
+    return int(line.split(":")[1].split()[8])
 
 
 def plain_transfer(rank: int, size: int, barrier) -> float:

@@ -1,5 +1,6 @@
 """One rank: ``python -m benchmarks.link.rank ENGINE FILE TRIAL [ARGUMENT]``."""
 
+import importlib
 import json
 import os
 import sys
@@ -8,16 +9,17 @@ from pathlib import Path
 from benchmarks.link import network
 
 
-def main() -> None:
+def main(module: str = "benchmarks.link.trials", node_size: int = 1) -> None:
     rank = int(os.environ.get("HOROVOD_RANK") or os.environ["RANK"])
-    network.move_in(rank)
+    network.move_in(rank // node_size)
     # After the move, which starts the process again.
-    from benchmarks.link import trials
     from benchmarks.link.contenders import ENGINES
 
     name, file, trial, *arguments = sys.argv[1:]
     engine = ENGINES[name]()
-    found = getattr(trials, trial)(engine, rank, *map(json.loads, arguments))
+    found = getattr(importlib.import_module(module), trial)(
+        engine, rank, *map(json.loads, arguments)
+    )
     engine.barrier()
     engine.close()
     if rank == 0:

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import deepspeed
@@ -31,6 +32,17 @@ class Fragment(NamedTuple):
     offset: int  # In the master copy.
     start: int  # In the parameter.
     size: int
+
+
+def fragments_of(
+    sizes: Sequence[int], paddings: Sequence[int], master: int, room: int, rank: int
+) -> Iterator[Fragment]:
+    """Lay parameters end to end, as stages 1 and 2 do, and give what falls into a rank's room."""
+    at = -rank * room
+    for size, padding in zip_longest(sizes, paddings, fillvalue=0):
+        first, last = max(at, 0), min(at + size, room)
+        yield Fragment(master, *((first, first - at, last - first) if first < last else (0, 0, 0)))
+        at += size + padding
 
 
 class Backend:
@@ -102,14 +114,16 @@ class Backend:
 
     def fragments(self) -> dict[torch.Tensor, Fragment]:
         """Say where this rank's range of each partitioned parameter is. It may be empty."""
-        found = {}
-        for master, (_, group) in enumerate(self.parameter_groups()):
-            for p in group:
-                found[p] = Fragment(master, 0, 0, 0)
-                if (mapping := p._hp_mapping) is not None:
-                    own, whole = mapping.hp_fragment_address, mapping.lp_fragment_address
-                    found[p] = Fragment(master, int(own.start), int(whole.start), int(own.numel))
+        found: dict[torch.Tensor, Fragment] = {}
+        rank = dist.get_rank(self.optimizer.dp_process_group)
+        for master, (order, paddings) in enumerate(self.flat_orders()):
+            sizes, room = [p.numel() for p in order], len(self.masters()[master])
+            found |= zip(order, fragments_of(sizes, paddings, master, room, rank), strict=True)
         return found
+
+    def flat_orders(self) -> list[tuple[Sequence[Any], Sequence[int]]]:
+        """Give each flat group's parameters in their order there, and the padding after each."""
+        return [(group, []) for _, group in self.parameter_groups()]
 
     def attach(self, reduction: Reduction, options: Options, meter: Meter) -> None:
         self.reduction, self.meter, self._checked = reduction, meter, False

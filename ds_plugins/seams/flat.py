@@ -145,6 +145,11 @@ class Stage1And2(Sharded):
     def parameter_groups(self) -> list[tuple[int, Sequence[torch.Tensor]]]:
         return list(enumerate(self.optimizer.bit16_groups))
 
+    def flat_orders(self) -> list[tuple[Sequence[Any], Sequence[int]]]:
+        orders = self.optimizer.round_robin_bit16_groups
+        paddings = getattr(self.optimizer, "round_robin_bit16_padding", [[]] * len(orders))
+        return list(zip(orders, paddings, strict=True))
+
     @property
     def gradient_passes(self) -> int:
         every_time = self.engine.zero_optimization_partition_gradients()

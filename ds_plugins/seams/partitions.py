@@ -12,11 +12,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ds_plugins.seams.backend import Backend, Fragment, replaced, require
+from ds_plugins.seams.backend import Backend, Fragment, fragments_of, replaced, require
 from slimgrad.errors import ConfigError
 
 _PARTITION = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_(optim|model)_states\.pt")
 _FROZEN = "frozen_param_fragments"
+
+Sources = dict[str, list[tuple[int, Fragment]]]  # By parameter: each saved rank's range of it.
 
 
 @contextmanager
@@ -49,6 +51,8 @@ class Repartition:
             return
         found = ((_PARTITION.fullmatch(path.name), path) for path in sorted(folder.iterdir()))
         self._folder, self._paths = folder, {(m[2], int(m[1])): path for m, path in found if m}
+        if (model := folder / "mp_rank_00_model_states.pt").exists():  # Before stage 3.
+            self._paths["model", 0] = model
         self._stage3 = engine.zero_optimization_partition_weights()
         self._size, self._rank = engine.seq_dp_world_size, engine.seq_data_parallel_group.rank()
         if ("optim", 0) not in self._paths:
@@ -97,7 +101,7 @@ class Repartition:
             self._frozen = self._cut_frozen(models)
             sources = self._sources_at_stage3(models[0]["param_shapes"])
         else:
-            sources = self._sources(saved)
+            sources = self._sources(saved[0], self._read("model", 0)["param_shapes"])
         bases = [self._as_state_dict(each[base], each) for each in saved]
         masters = [torch.zeros_like(master, device="cpu") for master in backend.masters()]
         state: dict[int, dict[str, Any]] = defaultdict(dict)
@@ -154,17 +158,22 @@ class Repartition:
         groups = [group | ({} if step is None else {"step": step}) for group in groups]
         return {"state": dict(enumerate(base)), "param_groups": groups}
 
-    def _sources(self, saved: Sequence[dict[str, Any]]) -> dict[str, list[tuple[int, Fragment]]]:
-        sources: dict[str, list[tuple[int, Fragment]]] = defaultdict(list)
-        for rank, each in enumerate(saved):
-            for master, addresses in enumerate(each["param_slice_mappings"]):
-                for name, at in addresses.items():
-                    start = sum(part.size for _, part in sources[name])
-                    sources[name].append((rank, Fragment(master, at.start, start, at.numel)))
+    def _sources(self, first: dict[str, Any], shapes: Any) -> Sources:
+        sources: Sources = defaultdict(list)
+        paddings = first.get("param_alignment_paddings") or [[]] * len(shapes)
+        for master, group in enumerate(shapes):
+            room = len(first["single_partition_of_fp32_groups"][master])
+            if "zero_stage" in first:  # Unlike BF16_Optimizer, it saves no padding at the end.
+                room += first["group_paddings"][master]
+            sizes = [math.prod(shape) for shape in group.values()]
+            for rank in range(self._count):
+                parts = fragments_of(sizes, paddings[master], master, room, rank)
+                for name, part in zip(group, parts, strict=True):
+                    sources[name].append((rank, part))
         return sources
 
-    def _sources_at_stage3(self, shapes: Any) -> dict[str, list[tuple[int, Fragment]]]:
-        sources: dict[str, list[tuple[int, Fragment]]] = defaultdict(list)
+    def _sources_at_stage3(self, shapes: Any) -> Sources:
+        sources: Sources = defaultdict(list)
         for master, group in enumerate(shapes):
             offset = 0
             for name, shape in group.items():

@@ -17,7 +17,7 @@ from slimgrad.errors import ConfigError
 
 T = TypeVar("T")
 
-FORMAT = 1
+FORMAT = 2
 
 
 class Stateful(Protocol):

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from slimgrad.comm.agreement import gather_bytes
 from slimgrad.comm.subset import Subset
-from slimgrad.comm.transport import TorchTransport, Transport
+from slimgrad.comm.transport import TorchTransport, Transport, timeout_of
 from slimgrad.errors import ConfigError
 
 log = logging.getLogger("slimgrad")
@@ -59,7 +59,10 @@ def job_groups(node_size: int) -> Groups:
     made = _groups.setdefault(dist.group.WORLD, {})
     if node_size not in made:
         grid = torch.arange(dist.get_world_size(), device="cpu").view(-1, node_size)
-        inside, between = (dist.new_subgroups_by_enumeration(x.tolist())[0] for x in (grid, grid.T))
+        timeout = timeout_of(dist.group.WORLD)
+        inside, between = (
+            dist.new_subgroups_by_enumeration(rows.tolist(), timeout)[0] for rows in (grid, grid.T)
+        )
         made[node_size] = inside, between
     return made[node_size]
 

@@ -1,7 +1,8 @@
 """The asynchronous collectives that methods need, and their torch.distributed version."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from datetime import timedelta
+from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -78,6 +79,11 @@ def gather_ragged(
         return list(transport.all_gather(name, message, sizes)().split(sizes))
 
     return wait
+
+
+def timeout_of(group: Any) -> timedelta:
+    """New groups would not inherit it, and a lost rank should be noticed as soon as in stock."""
+    return group._get_backend(group._device_types[0]).options._timeout
 
 
 def size_of(message: torch.Tensor) -> torch.Tensor:

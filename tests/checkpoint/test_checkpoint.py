@@ -37,6 +37,13 @@ def carry_on(model, wrapped, gradients):
     return flat(model.parameters())
 
 
+def assert_holds(loaded, saved):
+    if saved["format"] == 1:
+        stats = saved["stats"] | {"bytes_inside_node": 0}
+        saved = saved | {"format": FORMAT, "node_size": 1, "ranges": {}, "stats": stats}
+    assert_same(loaded | {"spec": ""}, saved | {"spec": ""})
+
+
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_every_format_opens_whole_and_trains_on(version):
     for ranks in torch.load(FIXTURES / f"format{version}.pt", weights_only=True):
@@ -47,9 +54,7 @@ def test_every_format_opens_whole_and_trains_on(version):
             model.load_state_dict(saved["model"])
             wrapped.optimizer.load_state_dict(saved["optimizer"])
             wrapped.load_state_dict(saved["state"])
-            if version == FORMAT:
-                loaded = wrapped.state_dict()
-                assert_same(loaded | {"spec": ""}, saved["state"] | {"spec": ""})
+            assert_holds(wrapped.state_dict(), saved["state"])
             torch.testing.assert_close(
                 carry_on(model, wrapped, saved["gradients"]), saved["result"]
             )
@@ -57,15 +62,18 @@ def test_every_format_opens_whole_and_trains_on(version):
         run_ranks(len(ranks), resume)
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_every_gathered_file_opens(ranks):
     def resume(path, transport):
         saved = torch.load(path, weights_only=True)["by_rank"]
-        model, wrapped = start(saved[0]["state"]["spec"], transport)
+        spec = saved[0]["state"]["spec"]
+        if ranks % saved[0]["state"].get("node_size", 1):
+            spec = spec.replace("node_size=2", "node_size=1")
+        model, wrapped = start(spec, transport)
         wrapped.load(path)
         if ranks == len(saved):
             own = saved[transport.rank]
-            assert_same(wrapped.state_dict() | {"spec": ""}, own["state"] | {"spec": ""})
+            assert_holds(wrapped.state_dict(), own["state"])
             if own["optimizer"]:
                 assert_same(wrapped.optimizer.state_dict(), own["optimizer"])
         train(wrapped, model, transport.rank, [5])
@@ -117,6 +125,9 @@ def damage(path, value):
         (damage(["state", "residual", "p2"], "text"), "damaged"),
         (damage(["served_state", "server_residual"], {"p2": {9: torch.zeros(3)}}), "damaged"),
         (damage(["stats", "steps"], -1), "damaged"),
+        (damage(["node_size"], 3), "damaged.*nodes do not divide"),
+        (damage(["ranges", "p2"], [5, 12]), "damaged.*shard of 'p2' lies outside"),
+        (damage(["ranges", "p2"], [0, 5]), "damaged.*residual of 'p2'"),
         (damage(["stats"], torch.ones(3)), "damaged"),
         (lambda state: {key: state[key] for key in state if key != "scalars"}, "damaged"),
     ],
@@ -163,7 +174,7 @@ def write_fixture():
     def record(spec, transport):
         model, wrapped = start(spec, transport)
         train(wrapped, model, transport.rank, range(5))
-        name = "-".join([spec.split(":")[0], *re.findall("two_way|estk|linear|lead", spec)])
+        name = "-".join([spec.split(":")[0], *re.findall("two_way|estk|linear|lead|node", spec)])
         path = FIXTURES / f"gathered_format{consolidation.FORMAT}/{name}.pt"
         wrapped.save(path.with_suffix(".new"))
         if transport.rank == 0:
@@ -185,6 +196,8 @@ def write_fixture():
     ]
     specs += [f"momentum_delta:density=0.1,predictor={p}" for p in ("none", "linear", "estk")]
     records = [run_ranks(2, partial(record, spec)) for spec in specs]
+    over_nodes = "drift:lead=0,density=0.1,node_size=2", "liec:period=7,node_size=2"
+    records += [run_ranks(4, partial(record, spec)) for spec in over_nodes]
     if not (path := FIXTURES / f"format{FORMAT}.pt").exists():
         torch.save(records, path)
 

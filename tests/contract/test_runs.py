@@ -249,7 +249,7 @@ def a_bad_file_is_named_on_every_rank_and_nothing_changes(engine):
         (lambda: edit(path.unlink), "No such file"),
         (lambda: edit(lambda: path.write_bytes(path.read_bytes()[:900])), "cut short"),
         (lambda: edit(lambda: torch.save(model.state_dict(), path)), "not a file that slimgrad"),
-        (lambda: edit(lambda: torch.save(torch.load(path) | {"format": 2}, path)), "Upgrade"),
+        (lambda: edit(lambda: torch.save(torch.load(path) | {"format": 99}, path)), "Upgrade"),
         (lambda: start(engine, "threshold")[1].save(path), "of method 'threshold'"),
         (lambda: start(engine, "topk", [(3,)])[1].save(path), "another model"),
     ]:

@@ -9,7 +9,7 @@ from deepspeed.utils import safe_get_full_grad
 
 import ds_plugins
 from slimgrad import parse_spec
-from slimgrad.diagnostics.meter import COUNTERS
+from slimgrad.diagnostics.meter import COUNTERS, ring_bytes
 from tests import launch
 from tests.contract import equations
 from tests.ds_plugins.running import (
@@ -236,8 +236,12 @@ def accumulation_sends_one_steps_bytes(stage, entry, ranks):
         before = ds_plugins.stats(engine)
         train(engine, range(micro_steps))
         sent.append({key: ds_plugins.stats(engine)[key] - before[key] for key in COUNTERS})
+    stock = [each.pop("dense_bytes") for each in sent]
     assert sent[0] == sent[1]
     assert sent[0]["steps"] == 1
+    # From stage 2 on, stock reduces in every micro-step.
+    reduction = ring_bytes(4 * len(weights(engine)), ranks.size)
+    assert stock[1] - stock[0] == pytest.approx(2 * reduction * (stage > 1), abs=8)
 
 
 @cases(*product((1, 2, 3)))

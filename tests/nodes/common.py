@@ -205,8 +205,11 @@ def stats_keep_the_links_apart(kind, ranks):
     between = 2 * size * (nodes - 1) / nodes
     passes = {"zero1": 3, "zero2": 3, "zero3": 3}.get(kind, 2)
     stock = between if kind == "fsdp" else passes * size * (ranks.size - 1) / ranks.size
-    assert node.sum(0).tolist() == [pytest.approx(between, abs=4), pytest.approx(stock, rel=0.07)]
-    assert size <= step["bytes_inside_node"] < 2.1 * size
+    sent, dense = node.sum(0).tolist()
+    assert sent == pytest.approx(between, abs=4), sent
+    padded = 1.15 if kind == "fsdp" else 1.02  # Stock sends the padding of uneven shards too.
+    assert stock - 4 <= dense <= stock * padded, (dense, stock)
+    assert size <= step["bytes_inside_node"] < 2.1 * size, step
 
 
 def what_cannot_work_is_refused_by_name(kind, ranks):

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import slimgrad
-from tests.models import Network, Stream, flat, sgd
+from tests.models import Network, Stream, assert_same, flat, sgd
 
 # No size suits 2 or 3 ranks, and some are too small to give every rank a part.
 SHAPES = [(19, 23), (1,), (131,), (7, 5, 3, 3), (1, 2, 11)]
@@ -32,8 +32,8 @@ class Real(Network):
     forward = Network.loss
 
 
-def with_nodes(spec, node_size):
-    return spec and f"{spec}{',' if ':' in spec else ':'}node_size={node_size}"
+def with_key(spec, key):
+    return spec and f"{spec}{',' if ':' in spec else ':'}{key}"
 
 
 class Job:
@@ -45,7 +45,9 @@ class Job:
         self.ranks, self.rank, self.node_size = ranks, ranks.rank, node_size
         self.clip, self.accumulate = options.pop("clip", 0.0), options.pop("accumulate", 1)
         self.model = model()
-        self.start(with_nodes(spec, node_size) if node_size else spec, optimizer, **options)
+        self.start(
+            with_key(spec, f"node_size={node_size}") if node_size else spec, optimizer, **options
+        )
 
     def train(self, steps, **options):
         for step in steps:
@@ -224,7 +226,8 @@ def logged():
 def assert_one_model(job):
     first, *others = job.ranks.gather(job.weights())
     assert first.isfinite().all()
-    assert all(torch.equal(first, other) for other in others)
+    for other in others:
+        assert_same(other, first)
 
 
 def owed(job):

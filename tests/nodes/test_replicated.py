@@ -1,5 +1,7 @@
 """Nodes under DDP and Horovod, where each rank holds the whole model."""
 
+import itertools
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,7 +11,7 @@ from tests.launch import ALL, check, plan, register
 from tests.models import adam, assert_same
 from tests.nodes import common
 from tests.nodes.common import LOSSLESS, LOSSY, assert_equals_stock
-from tests.nodes.jobs import Real, assert_one_model, launched_on, start
+from tests.nodes.jobs import Real, assert_one_model, launched_on, start, with_key
 
 CASES = {}
 
@@ -53,11 +55,14 @@ def a_bucket_may_be_empty_on_some_ranks(kind, ranks):
     def model():
         made = Real()
         made.head = torch.nn.Linear(20, 1)
+        for p in made.head.parameters():
+            p.data.fill_(0.1)
         return made
 
-    for spec in LOSSY.values():
-        job = start(kind, ranks, f"{spec}{',' if ':' in spec else ':'}bucket_size=20", model=model)
-        job.train(range(4))
+    alone = "head.bias", "conv,norm,branch,head.weight"  # In a dense bucket, or a compressed one.
+    for spec, exclude in itertools.product(LOSSY.values(), alone):
+        job = start(kind, ranks, with_key(spec, f"exclude={exclude}"), model=model)
+        job.train(range(3))
         job.hook.average_parameters()
         assert_one_model(job)
 

@@ -1,0 +1,135 @@
+"""What the ranks measure, for one kind of job at a time."""
+
+import ctypes
+import gc
+import re
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.convergence.tasks import GPT, TASKS, ByteGPT
+from benchmarks.convergence.training import rate_factor
+from benchmarks.link import network
+from benchmarks.nodes.jobs import APART, HPZ, KINDS, NODE_SIZE, OURS, STOCK, Job
+from slimgrad import parse_spec
+
+_CYCLE = 10  # Steps, within which each periodic message falls due.
+_MMAP_THRESHOLD = -3  # mallopt's name for it.
+
+
+def _model() -> ByteGPT:
+    torch.manual_seed(0)
+    return ByteGPT(width=384, layers=6, heads=6, context=GPT.context)
+
+
+def _start(
+    kind: str, way: str, dtype: str, rank: int, batch: int
+) -> tuple[Job, Callable[[], None]]:
+    task, generator = GPT(), torch.Generator().manual_seed(rank)
+    task.batch = batch
+    job = KINDS[kind](_model(), partial(task.optimizer, rate=1e-3, momentum=0.9), way, dtype)
+
+    def step() -> None:
+        job.backward(task.loss(job.model, generator))
+        job.step()
+
+    for _ in range(2):
+        step()
+    return job, step
+
+
+def traffic(engine: Any, rank: int, kind: str, dtype: str) -> dict[str, float]:
+    """Return the bytes that the first host sends in a step, and what rank 0's stats() says."""
+    found = {}
+    for way, steps in ((STOCK, 2), (OURS, _CYCLE)):
+        job, step = _start(kind, way, dtype, rank, batch=1)
+        engine.barrier()
+        before, counted = network.bytes_sent(), job.stats() if job.stats else {}
+        for _ in range(steps):
+            step()
+        engine.barrier()
+        found[way] = (network.bytes_sent() - before) / steps
+    for key in ("bytes_sent", "dense_bytes"):
+        found[key] = NODE_SIZE * (job.stats()[key] - counted[key]) / _CYCLE
+    return found
+
+
+def memory(engine: Any, rank: int, kind: str) -> dict[str, float]:
+    """Return how far the peak of resident memory rises for a job, and what slimgrad may add."""
+
+    def resident(key: str) -> int:
+        return 1024 * int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    libc, found, kept = ctypes.CDLL("libc.so.6"), {}, []
+    libc.mallopt(_MMAP_THRESHOLD, 1 << 16)  # So that freed tensors leave the process.
+    for way in (OURS, APART, OURS):  # The first loads the code.
+        gc.collect()
+        libc.malloc_trim(0)
+        before = resident("VmRSS")
+        kept.append(started := _start(kind, way, "fp32", rank, batch=1))
+        gc.collect()
+        libc.malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        for _ in range(3):
+            started[1]()
+        found[way] = resident("VmHWM") - before
+    added = torch.tensor(found[OURS] - found[APART])
+    dist.all_reduce(added, dist.ReduceOp.MAX)
+    shard = 4 * sum(p.numel() for p in _model().parameters()) / NODE_SIZE
+    buckets = 2 * 4 * parse_spec(OURS).bucket_size
+    return {"added": int(added), "state": 1.5 * shard, "allowed": 1.5 * shard + buckets}
+
+
+def step_times(engine: Any, rank: int, kind: str, dtype: str, rounds: int) -> dict[str, float]:
+    """Time the contenders in turn, at 100 Mbit/s. The slow ones need few rounds."""
+    steps = {way: _start(kind, way, dtype, rank, GPT.batch)[1] for way in (APART, OURS)}
+    slow = {STOCK: _start(kind, STOCK, dtype, rank, GPT.batch)[1]}
+    if (kind, dtype) == ("ZeRO 3", "bf16"):
+        slow[HPZ] = _start(kind, HPZ, dtype, rank, GPT.batch)[1]
+
+    def timed(step: Callable[[], None], count: int) -> float:
+        engine.barrier()
+        start = time.perf_counter()
+        for _ in range(count):
+            step()
+        engine.barrier()
+        return (time.perf_counter() - start) / count
+
+    if rank % NODE_SIZE == 0:
+        network.shape(100e6)
+    pairs = [[timed(step, 3) for step in steps.values()] for _ in range(rounds)]
+    found = dict(zip(steps, map(statistics.median, zip(*pairs, strict=True)), strict=True))
+    found["ratio"] = statistics.median(ours / apart for apart, ours in pairs)
+    found |= {way: timed(step, 1) for way, step in slow.items()}
+    if rank % NODE_SIZE == 0:
+        network.shape(None)
+    return found
+
+
+def final_loss(engine: Any, rank: int, kind: str, rate: float, seed: int) -> float:
+    """The Llama task of `benchmarks.convergence`, with its batches and its schedule."""
+    task, generator = TASKS["llama"], torch.Generator().manual_seed(1000 * seed + rank)
+    torch.manual_seed(seed)
+    model, made = task.model(), []
+
+    def make_optimizer(model: torch.nn.Module) -> torch.optim.Optimizer:
+        made.append(task.optimizer(model, rate, 0.9))
+        return made[0]
+
+    clips_itself = kind.startswith("ZeRO")
+    job = KINDS[kind](model, make_optimizer, OURS, "fp32", *[task.clip] * clips_itself)
+    for done in range(task.steps):
+        for group in made[0].param_groups:
+            group["lr"] = rate * rate_factor(done, task.steps)
+        job.backward(task.loss(job.model, generator))
+        if not clips_itself:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), task.clip)
+        job.step()
+    with torch.no_grad():
+        return task.score(job.model, "test")
