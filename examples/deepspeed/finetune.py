@@ -4,6 +4,7 @@ import argparse
 import sysconfig
 from pathlib import Path
 
+import deepspeed
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
@@ -31,6 +32,7 @@ settings = TrainingArguments(
     use_cpu=not torch.cuda.is_available(),
     disable_tqdm=True,
 )
+deepspeed.init_distributed()  # On CPUs Trainer leaves this out, and stage 3 needs it.
 text = Path(sysconfig.get_path("stdlib"), "argparse.py").read_text()
 tokens = torch.tensor(AutoTokenizer.from_pretrained(args.model)(text, verbose=False).input_ids)
 examples = [{"input_ids": window, "labels": window} for window in tokens.unfold(0, 64, 64)]

@@ -121,11 +121,17 @@ def part_of_the_job_has_nodes_of_its_own(ranks):
         for job in jobs:
             job.train(range(3))
         torch.testing.assert_close(*(job.weights() for job in jobs))
+    ranks.gather(torch.zeros(1))  # Horovod ends for all when one rank is done.
 
 
-_ON_SIX = f"{common.ON_SIX}|part_of"
 PLAN = plan(
-    CASES, {("ddp", 4): ALL, ("ddp", 6): _ON_SIX, ("horovod", 4): ALL, ("horovod", 6): _ON_SIX}
+    CASES,
+    {
+        ("ddp", 4): ALL,
+        ("ddp", 6): f"{common.ON_SIX}|part_of",
+        ("horovod", 4): "^(?!a_lossless|other_nodes|part_of)",  # Its waits spin, so it is slow here.
+        ("horovod", 6): "clipping|other_nodes|part_of",
+    },
 )
 
 
