@@ -52,7 +52,8 @@ class NodeChoice:
         obstacles = {
             "a pipeline": engine.pipeline_parallelism,
             "experts": engine.has_moe_layers,
-            "an mpu or a mesh of the script's own": engine.mpu or engine.mesh_device,
+            "an mpu or a mesh of the script's own": engine.mpu
+            or engine.dp_world_size < dist.get_world_size(),
             "checkpoint.writer": self._config.get("checkpoint", {}).get("writer"),
             f"weights={options.weights}, since weights stay in the node": options.weights
             != "dense",

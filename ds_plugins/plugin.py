@@ -27,7 +27,7 @@ class Plugin:
         self._engine, spec, options = engine, choice.spec, choice.options
         self._reduction: Reduction | None = None
         backend = self._backend = backend_for(engine, choice.node_size)
-        sharded = backend.partitioned and not backend.nodes
+        sharded = backend.partitioned and not (backend.nodes or choice.is_one_node)
         if sharded and (why_not := method_type(spec).why_not_sharded(spec)):
             raise refuse(
                 f"this engine splits the optimizer over the ranks, but {why_not}. {INSTEAD}"

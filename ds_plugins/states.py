@@ -90,14 +90,14 @@ class States:
     def _needs_nodes(self, folder: Path, present: list[int]) -> bool:
         if self._rank != present[0] or self._backend.nodes or not self._backend.partitioned:
             return False
-        with self._reading(folder, self._rank) as content:
+        with self._reading(folder, self._rank, mmap=True) as content:
             return "" in content["teams"] and self._synchronizers[""].needs_nodes(
                 content["teams"][""]
             )
 
     def _share_out(self, folder: Path, present: list[int]) -> Saved:
         synchronizer = self._synchronizers[""]
-        first = self._read(folder, present[0]).teams[""]
+        first = self._peek(folder, present[0])
         place, before, node_size = synchronizer.place_for(first), first.ranks, first.node_size
         del first
         if (before, node_size) == (place.ranks, place.node_size):
@@ -109,11 +109,18 @@ class States:
                 f"warning: no host has the files of ranks {lost}. What they had not sent is lost."
             )
         ranks = [rank for rank in range(before) if rank not in lost]
-        states = (self._read(folder, rank).teams[""] for rank in ranks)
+        alike = [rank for rank in ranks if rank % node_size == self._rank % node_size]
+        if alike and self._peek(folder, alike[0]).ranges == place.ranges:
+            ranks = alike  # No other rank had any of these shards.
+        states = (self._peek(folder, rank) for rank in ranks)
         return Saved({"": hand_out(synchronizer.pool(states, place.ranges), place)}, None)
 
-    def _read(self, folder: Path, rank: int, any_rank: bool = True) -> Saved:
-        with self._reading(folder, rank) as content:
+    def _peek(self, folder: Path, rank: int) -> Checkpoint:
+        """Read a rank's state, and leave its optimizer's on the disk."""
+        return self._read(folder, rank, mmap=True).teams[""]
+
+    def _read(self, folder: Path, rank: int, any_rank: bool = True, mmap: bool = False) -> Saved:
+        with self._reading(folder, rank, mmap) as content:
             if content["teams"].keys() != self._synchronizers.keys():
                 raise ConfigError("it was saved with other groups of experts.")
             teams = {
@@ -122,9 +129,9 @@ class States:
             }
             return Saved(teams, content["optimizer"])
 
-    def _reading(self, folder: Path, rank: int) -> Any:
+    def _reading(self, folder: Path, rank: int, mmap: bool) -> Any:
         advice = f" To resume with zero residuals, remove {PATTERN} there."
-        return files.reading(folder / _name(rank), "teams", FORMAT, advice)
+        return files.reading(folder / _name(rank), "teams", FORMAT, advice, mmap)
 
 
 def _name(rank: int) -> str:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from slimgrad.dropit.apply import apply_dropit
     from slimgrad.dropit.report import memory_report
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "ConfigError",
     "apply_dropit",

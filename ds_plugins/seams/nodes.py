@@ -52,6 +52,16 @@ class InsideNode(Backend):
     def attach(self, reduction: Reduction, options: Options, meter: Meter) -> None:
         self.reduction, self.meter = reduction, meter
 
+    def around_step(self, step: Callable[[Callable[[], None]], None]) -> None:
+        """Around the optimizer's own, since nodes would part if a script called that directly."""
+        o, stock = self.optimizer, self.optimizer.step
+
+        def own_step(*args: Any, **kwargs: Any) -> None:
+            with replaced(o, "step", stock):
+                step(lambda: o.step(*args, **kwargs))
+
+        o.step = own_step
+
     @contextmanager
     def stepping(self) -> Iterator[None]:
         synchronizer = self.reduction.synchronizers[""]
@@ -73,6 +83,7 @@ class InsideNode(Backend):
 
     @contextmanager
     def skipping(self, skip: bool) -> Iterator[None]:
+        self.optimizer.overflow = False
         with super().skipping(skip), ExitStack() as stack:
             if skip and (stock := getattr(self.optimizer, "has_overflow", None)):
                 # With offload it has looked already, and only at this node's gradients.
@@ -80,6 +91,7 @@ class InsideNode(Backend):
                     replaced(self.optimizer, "has_overflow", lambda *a, **k: stock(*a, **k) or True)
                 )
             yield
+        self.optimizer.overflow |= skip  # The engine has yet to look.
 
     def count_gather(self, size: int) -> None:
         self.meter.count_inside(size - size // self.nodes.inside.size)

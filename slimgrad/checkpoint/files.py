@@ -48,11 +48,13 @@ def plain(value: Any) -> Any:
 
 
 @contextmanager
-def reading(path: Path, key: str, newest: int, advice: str = "") -> Iterator[dict[str, Any]]:
+def reading(
+    path: Path, key: str, newest: int, advice: str = "", mmap: bool = False
+) -> Iterator[dict[str, Any]]:
     """Give a file's content, which has `key`. Whatever fails inside is told with its name."""
     try:
         try:
-            content = torch.load(path, map_location="cpu", weights_only=True)
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
         except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
             raise ConfigError(f"{error.strerror}.") from error
         except Exception as error:  # A damaged file fails in many ways.

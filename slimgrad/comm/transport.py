@@ -22,7 +22,7 @@ class Transport(Protocol):
     size: int
 
     def all_reduce(self, name: str, tensor: torch.Tensor) -> Pending[torch.Tensor]:
-        """Sum an fp32 tensor in place, with the same bits on every rank."""
+        """Sum a tensor in place, in fp32 unless inside a node, with the same bits on every rank."""
 
     def all_gather(
         self, name: str, message: torch.Tensor, sizes: Sequence[int]

@@ -62,8 +62,7 @@ class Placement:
     ) -> Replica | None:
         if inside is None or self._engine.nodes:
             return None
-        shards = {p.name: by_rows(p, inside.rank, inside.size) for p in trained}
-        return Replica(inside, trained, shards, spec.bucket_size)
+        return Replica(inside, trained, spec.bucket_size)
 
     def _shards(self, parameters: Iterable[Parameter], node_size: int) -> list[Parameter]:
         if self._engine.nodes or node_size == 1:

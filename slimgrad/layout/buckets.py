@@ -98,7 +98,7 @@ class Bucket:
         return Vector(flat[: self.size].split([piece.stop - piece.start for piece in self.pieces]))
 
     def read(self, tensors: Tensors, into: torch.Tensor) -> Vector:
-        """Copy tensors of any type and stride into a flat fp32 buffer."""
+        """Copy tensors of any type and stride into a flat buffer."""
         vector = self.cut(into)
         for piece, part in zip(self.pieces, vector.parts, strict=True):
             part.copy_(piece.of(tensors[piece.parameter.name]))

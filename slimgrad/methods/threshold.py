@@ -90,7 +90,7 @@ class Threshold(ErrorFeedback[ThresholdSpec, OneWay]):
     def after_commit(self) -> None:
         codec = self._codec
         picked, codec.picked = codec.picked, []
-        if not self.spec.density or not picked:
+        if not self.spec.density or not codec.budget:
             return
         spent = sum(map(len, picked)) / codec.budget
         debt = min(max(self.scalars.get("debt", 0.0) + spent - 1, -_PAYBACK / 2), _PAYBACK / 2)

@@ -1,28 +1,36 @@
 """Dense traffic inside a node whose ranks each hold the whole model."""
 
+import functools
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 import torch
 
 from slimgrad.comm.transport import Pending, Transport
 from slimgrad.layout.buckets import Bucket, Parameter, Tensors, plan
-from slimgrad.layout.shards import Shard
+from slimgrad.layout.shards import by_rows
+
+_MOST_BUCKETS = 1 << 10  # A small bucket_size is for selection, and would only slow this down.
+
+Landing = Callable[[], None]  # Waits for a bucket, and writes it to its tensors.
 
 
 class Replica:
     """Ranks average their gradients, run the method each on its shards, and join the results."""
 
-    def __init__(
-        self,
-        inside: Transport,
-        trained: Sequence[Parameter],
-        shards: Mapping[str, Shard],
-        capacity: int,
-    ) -> None:
-        self._inside, self._trained, self._shards = inside, trained, shards
-        self._capacity = max(capacity // 2, 1)  # Two are in flight.
-        self.buckets = self._plan(trained)
+    def __init__(self, inside: Transport, trained: Sequence[Parameter], capacity: int) -> None:
+        self._inside, self._trained = inside, trained
+        entries = sum(parameter.room for parameter in trained)
+        self._capacity = max(capacity // 2, entries // _MOST_BUCKETS, inside.size)
+        self.buckets = plan(trained, self._capacity, ())
+        # By rank. Their lists of buckets are equally long.
+        self._shards = [
+            {p.name: by_rows(p, rank, inside.size) for p in trained} for rank in range(inside.size)
+        ]
+        self._shard_buckets = [
+            plan(list(shards.values()), self._capacity // inside.size, ())
+            for shards in self._shards
+        ]
         self._started: list[Pending[torch.Tensor]] = []
         self._covered: set[str] = set()
 
@@ -34,57 +42,65 @@ class Replica:
 
     def mean(self, gradients: Tensors) -> dict[str, torch.Tensor]:
         """Average the gradients in place, and return this rank's shards of them."""
+
+        def start(index: int, bucket: Bucket) -> Landing:
+            flat = _read(bucket, gradients, _type_of([bucket], gradients)).div_(self._inside.size)
+            wait = self._inside.all_reduce(f"mean.{index}", flat)
+            return lambda: bucket.write(gradients, bucket.cut(wait()))
+
         for wait in self._started:
             wait()
         rest = [parameter for parameter in self._trained if parameter.name not in self._covered]
-        buckets = self._plan(rest) if self._covered else self.buckets
-        self._sum("mean", buckets, gradients, lambda _, flat: flat.div_(self._inside.size))
+        buckets = plan(rest, self._capacity, ()) if self._covered else self.buckets
+        _two_at_a_time(start(*each) for each in enumerate(buckets))
         self.abandon()
-        return {name: self._shards[name].cut(gradient) for name, gradient in gradients.items()}
+        own = self._shards[self._inside.rank]
+        return {name: own[name].cut(gradient) for name, gradient in gradients.items()}
 
     def abandon(self) -> None:
         self._started, self._covered = [], set()
 
     def join(self, tensors: Tensors) -> None:
         """Give every rank the others' shards of these tensors."""
-        self._sum("join", self.buckets, tensors, self._clear_others)
+        own = self._inside.rank
+        parts = [{name: s.cut(tensors[name]) for name, s in of.items()} for of in self._shards]
 
-    def _plan(self, parameters: Sequence[Parameter]) -> list[Bucket]:
-        entries = sum(parameter.room for parameter in parameters)
-        return plan(parameters, max(self._capacity, entries >> 10), ())
+        def start(index: int, buckets: Sequence[Bucket]) -> Landing:
+            dtype, sizes = _type_of(buckets, tensors), [bucket.size for bucket in buckets]
+            message = _read(buckets[own], parts[own], dtype).view(torch.uint8)
+            wait = self._inside.all_gather(
+                f"join.{index}", message, [dtype.itemsize * n for n in sizes]
+            )
 
-    def _clear_others(self, bucket: Bucket, flat: torch.Tensor) -> None:
-        """A sum then joins the shards, with no work for each of the other ranks."""
-        offset = cleared = 0
-        for piece in bucket.pieces:
-            start, stop = self._shards[piece.parameter.name].range
-            first, last = max(start, piece.start), min(stop, piece.stop)
-            if first < last:
-                flat[cleared : offset + first - piece.start] = 0
-                cleared = offset + last - piece.start
-            offset += piece.stop - piece.start
-        flat[cleared:] = 0
+            def land() -> None:
+                for rank, flat in enumerate(wait().view(dtype).split(sizes)):
+                    if rank != own:
+                        buckets[rank].write(parts[rank], buckets[rank].cut(flat))
 
-    @torch.no_grad()
-    def _sum(
-        self,
-        name: str,
-        buckets: list[Bucket],
-        tensors: Tensors,
-        prepare: Callable[[Bucket, torch.Tensor], object],
-    ) -> None:
-        flying: deque[tuple[Bucket, Pending[torch.Tensor]]] = deque()
+            return land
 
-        def land() -> None:
-            bucket, wait = flying.popleft()
-            bucket.write(tensors, bucket.cut(wait()))
+        _two_at_a_time(start(*each) for each in enumerate(zip(*self._shard_buckets, strict=True)))
 
-        for index, bucket in enumerate(buckets):
-            if len(flying) == 2:
-                land()
-            flat = torch.empty(bucket.size, dtype=torch.float32, device=bucket.device)
-            bucket.read(tensors, flat)
-            prepare(bucket, flat)
-            flying.append((bucket, self._inside.all_reduce(f"{name}.{index}", flat)))
-        while flying:
-            land()
+
+def _type_of(buckets: Sequence[Bucket], tensors: Tensors) -> torch.dtype:
+    """Tensors travel in their own type, as in stock, unless a bucket has several."""
+    types = (tensors[piece.parameter.name].dtype for bucket in buckets for piece in bucket.pieces)
+    return functools.reduce(torch.promote_types, set(types))
+
+
+def _read(bucket: Bucket, tensors: Tensors, dtype: torch.dtype) -> torch.Tensor:
+    flat = torch.empty(bucket.size, dtype=dtype, device=bucket.device)
+    bucket.read(tensors, flat)
+    return flat
+
+
+@torch.no_grad()
+def _two_at_a_time(landings: Iterable[Landing]) -> None:
+    """One bucket travels while the next is copied, and no more take memory."""
+    flying: deque[Landing] = deque()
+    for landing in landings:
+        flying.append(landing)
+        if len(flying) == 2:
+            flying.popleft()()
+    while flying:
+        flying.popleft()()

@@ -209,7 +209,7 @@ def stats_keep_the_links_apart(kind, ranks):
     assert sent == pytest.approx(between, abs=4), sent
     padded = 1.15 if kind == "fsdp" else 1.02  # Stock sends the padding of uneven shards too.
     assert stock - 4 <= dense <= stock * padded, (dense, stock)
-    assert size <= step["bytes_inside_node"] < 2.1 * size, step
+    assert size <= step["bytes_inside_node"] < 1.7 * size, step
 
 
 def what_cannot_work_is_refused_by_name(kind, ranks):
@@ -226,7 +226,7 @@ def what_cannot_work_is_refused_by_name(kind, ranks):
 
 def one_node_is_stock(kind, ranks):
     with logged() as lines:
-        assert_equals_stock(kind, ranks, ["topk"], node_size=ranks.size)
+        assert_equals_stock(kind, ranks, ["drift:lead=0"], node_size=ranks.size)
     assert ranks.rank or "there is one node, so nothing is compressed" in lines
 
 

@@ -129,7 +129,10 @@ PLAN = plan(
     {
         ("ddp", 4): ALL,
         ("ddp", 6): f"{common.ON_SIX}|part_of",
-        ("horovod", 4): "^(?!a_lossless|other_nodes|part_of)",  # Its waits spin, so it is slow here.
+        (
+            "horovod",
+            4,
+        ): "^(?!a_lossless|other_nodes|part_of)",  # Its waits spin, so it is slow here.
         ("horovod", 6): "clipping|other_nodes|part_of",
     },
 )

@@ -115,6 +115,15 @@ def the_script_sees_one_job(kind, ranks):
     assert engine.global_samples == 6 * ranks.size
 
 
+@register(CASES, *KINDS[2:])
+def nodes_meet_in_the_optimizers_own_step_too(kind, ranks):
+    job = start(kind, ranks, LOSSY["drift"])
+    job.engine.step = job.engine.optimizer.step
+    job.train(range(2))
+    assert job.stats()["steps"] == 2
+    assert_one_model(job)
+
+
 def _under_zero_init():
     """As Transformers loads a model: only rank 0 has its weights."""
     loaded = Real().state_dict()
