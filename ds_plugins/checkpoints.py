@@ -57,11 +57,18 @@ def carry_state(backend: Backend, reduction: Reduction) -> None:
             tags = disks.gather(latest.read_text().strip() if latest.is_file() else None)
             given["tag"] = next(filter(None, tags), None)  # Stock writes it on the first host only.
         folder = None if given["tag"] is None else root / str(given["tag"])
+        # Before stage 3, the weights are in a file of their own.
+        needs_masters = (
+            not given["load_module_only"] or engine.zero_optimization_partition_weights()
+        )
+        unwanted = [PATTERN] if needs_masters else [PATTERN, "*_optim_states.pt"]
         if folder and over_nodes:
-            disks.fetch(folder, lambda _, name: not Path(name).match(PATTERN))
+            disks.fetch(folder, lambda _, name: not any(map(Path(name).match, unwanted)))
         resuming = given["load_optimizer_states"] and not given["load_module_only"]
         saved = states.read(folder) if folder and resuming else None
-        partitions = disks.everywhere(lambda: Repartition(backend, folder))
+        partitions = disks.everywhere(
+            lambda: Repartition(backend, folder if needs_masters else None)
+        )
         reduction.average()
         with partitions.loading():
             result = stock_load(**given)

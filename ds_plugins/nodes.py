@@ -45,6 +45,11 @@ class NodeChoice:
                 f"cannot with {obstacle}. It takes node_size=1, which saves fewer bytes and keeps "
                 "a whole residual on each rank. Write node_size=1 to silence this."
             )
+        if self.node_size > 1 and engine.zero_optimization() and dist.get_rank() == 0:
+            log.info(  # Now, since partitioning may run out of memory.
+                f"ZeRO partitions over each node's {self.node_size} ranks, so its share on a rank "
+                f"is {dist.get_world_size() // self.node_size} times stock's. node_size=1 stops that"
+            )
         return self.node_size
 
     def _obstacle(self, engine: Any) -> str | None:

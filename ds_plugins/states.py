@@ -100,10 +100,11 @@ class States:
         first = self._peek(folder, present[0])
         place, before, node_size = synchronizer.place_for(first), first.ranks, first.node_size
         del first
-        if (before, node_size) == (place.ranks, place.node_size):
+        # A host that has failed takes its disk along, and is the usual reason to resume on others.
+        nodes = {rank // node_size for rank in present}
+        lost = [r for r in range(before) if r // node_size not in nodes] if node_size > 1 else []
+        if (before, node_size) == (place.ranks, place.node_size) and not lost:
             return self._read(folder, self._rank, any_rank=False)  # It says what is wrong.
-        # A host that has failed takes its disk along, and is a reason to resume on fewer.
-        lost = [r for r in range(before) if r not in present] if node_size > 1 else []
         if lost and self._rank == 0:
             log.warning(
                 f"warning: no host has the files of ranks {lost}. What they had not sent is lost."

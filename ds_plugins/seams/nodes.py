@@ -23,7 +23,6 @@ from slimgrad.comm.background import reaching
 from slimgrad.comm.nodes import Nodes, job_groups
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.layout.shards import Shard
-from slimgrad.methods.method import UpdateMethod
 
 Pieces = Mapping[int, torch.Tensor]  # Of a master copy's gradient, by offset.
 
@@ -64,8 +63,8 @@ class InsideNode(Backend):
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        synchronizer = self.reduction.synchronizers[""]
-        step, on_weights = synchronizer.step, isinstance(synchronizer.method, UpdateMethod)
+        step = self.reduction.synchronizers[""].step
+        on_weights = not step.rewrites_gradients
         self.count_gather(self.gradient_passes * self.gradient_bytes)
         self._reduce(on_weights)
 

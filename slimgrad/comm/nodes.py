@@ -22,6 +22,10 @@ from slimgrad.errors import ConfigError
 
 log = logging.getLogger("slimgrad")
 
+# From torchrun and DeepSpeed's launcher, Open MPI, MPICH, and srun, which may have started those.
+_LOCAL_RANK = "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"
+_LOCAL_SIZE = "LOCAL_WORLD_SIZE", "LOCAL_SIZE"
+
 Groups = tuple[dist.ProcessGroup, dist.ProcessGroup]  # Inside, and between.
 
 # By the job's own group, so that they end with it.
@@ -68,11 +72,13 @@ def job_groups(node_size: int) -> Groups:
 
 
 def launched_host() -> int:
-    """Return the first rank on this host, as torchrun and DeepSpeed's launcher tell it."""
-    size = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")
-    if not size:
-        return 0
-    return dist.get_rank() - int(os.environ.get("LOCAL_RANK", dist.get_rank())) % int(size)
+    """Return the first rank on this host, as the launcher tells it, or 0 if it tells nothing."""
+
+    def told(names: Sequence[str], otherwise: int) -> int:
+        return int(next(filter(None, map(os.environ.get, names)), otherwise))
+
+    rank = dist.get_rank()
+    return rank - told(_LOCAL_RANK, rank) % told(_LOCAL_SIZE, dist.get_world_size())
 
 
 class Hosts(NamedTuple):

@@ -67,6 +67,11 @@ class Step:
     def in_flight(self) -> bool:
         return bool(self._gradients.tensors)
 
+    @property
+    def rewrites_gradients(self) -> bool:
+        """Whether the coming reduction does, as all do in the warm-up. Otherwise weights travel."""
+        return isinstance(self._current, GradientDriver)
+
     def scale_by(self, loss_scale: float) -> None:
         """Say that this step's gradients carry a loss scale, before the first is handed over."""
         self._gradients.scale = loss_scale
@@ -148,7 +153,7 @@ class Step:
         gradients, self.reduced = self._gradients, finite
         if finite and self.in_flight:
             self._current.commit()
-            if self._context.replica and isinstance(self._current, GradientDriver):
+            if self._context.replica and self.rewrites_gradients:
                 with self._context.health.timing("wait"):
                     self._context.replica.join(gradients.tensors)
         self.abandon()

@@ -86,6 +86,8 @@ def verdict(comparison: Comparison, best: Row, setting: Setting) -> Iterator[str
         f"{peer.name}, and {_size(best.held, job)} a rank against {_size(dense.held, job)} for "
         "dense."
     )
+    if job.node_size > 1 and job.stage:
+        yield "If that does not fit, offload or raise the stage, or plan with --ranks for no nodes."
 
 
 def _shortest(spec: Spec) -> str:

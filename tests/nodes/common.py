@@ -243,4 +243,9 @@ CASES = [
     what_cannot_work_is_refused_by_name,
     one_node_is_stock,
 ]
-ON_SIX = "lossless|clipping|follows|other_nodes|auto_takes"
+ON_SIX = "clipping|follows|other_nodes|auto_takes"
+
+
+def on_four_or_six(engine, six):
+    """Each case runs on 3 nodes of 2 if it matches, and otherwise on 2 nodes of 2."""
+    return {(engine, 4): f"^(?!.*({six}))", (engine, 6): six}

@@ -11,7 +11,7 @@ from torch.distributed.tensor import Shard
 
 import slimgrad
 from slimgrad import ConfigError
-from tests.launch import ALL, check, plan, register
+from tests.launch import check, plan, register
 from tests.models import adam, assert_same, flat, sgd
 from tests.nodes import common
 from tests.nodes.common import LOSSLESS, LOSSY, assert_equals_stock
@@ -145,7 +145,7 @@ def a_model_that_cannot_work_is_told_what_to_write(ranks):
     refused("the ranks differ", model, f"topk:density=0.{1 + ranks.rank}")
 
 
-PLAN = plan(CASES, {("ddp", 4): ALL, ("ddp", 6): f"{common.ON_SIX}|resumes"})
+PLAN = plan(CASES, common.on_four_or_six("ddp", f"{common.ON_SIX}|resumes"))
 
 
 @pytest.mark.parametrize(("engine", "ranks", "name"), PLAN)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from slimgrad import ConfigError
-from tests.launch import ALL, check, plan, register
+from tests.launch import check, plan, register
 from tests.models import adam, assert_same
 from tests.nodes import common
 from tests.nodes.common import LOSSLESS, LOSSY, assert_equals_stock
@@ -124,18 +124,10 @@ def part_of_the_job_has_nodes_of_its_own(ranks):
     ranks.gather(torch.zeros(1))  # Horovod ends for all when one rank is done.
 
 
-PLAN = plan(
-    CASES,
-    {
-        ("ddp", 4): ALL,
-        ("ddp", 6): f"{common.ON_SIX}|part_of",
-        (
-            "horovod",
-            4,
-        ): "^(?!a_lossless|other_nodes|part_of)",  # Its waits spin, so it is slow here.
-        ("horovod", 6): "clipping|other_nodes|part_of",
-    },
-)
+# Horovod's waits spin, which is slow with more ranks than cores. DDP has the long cases.
+_HOROVOD = {("horovod", 4): "follows|an_inf|resumes|stats|one_node|narrow|branch|liec|began"}
+_HOROVOD["horovod", 6] = "clipping|other_nodes|part_of"
+PLAN = plan(CASES, common.on_four_or_six("ddp", f"{common.ON_SIX}|part_of") | _HOROVOD)
 
 
 @pytest.mark.parametrize(("engine", "ranks", "name"), PLAN)

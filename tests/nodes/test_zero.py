@@ -26,6 +26,10 @@ for each in common.CASES:
     register(CASES, *KINDS)(each)
 
 
+def plain_adam(model):
+    return adam(model, eps=0.01)  # So that the step depends on how the gradient was clipped.
+
+
 def grouped(model):
     by_rank = [
         [p for name, p in model.named_parameters() if kind in name] for kind in ("weight", "bias")
@@ -47,6 +51,12 @@ def options_of_zero_equal_stock(kind, ranks):
     }[kind]
     assert_equals_stock(kind, ranks, BOTH, optimizer=grouped, zero=options)
     assert_equals_stock(kind, ranks, BOTH[:1], zero=OFFLOAD, clip=0.05, accumulate=2)
+
+
+@register(CASES, ("zero1", WIDE), ("zero2", {"zero": OFFLOAD}), ("zero3", {"zero": OFFLOAD}))
+def the_warm_up_clips_by_the_norm_of_the_mean(kind, options, ranks):
+    tolerance, spec = 0.004 if "dtype" in options else 2e-6, "auto:warmup_steps=4"
+    assert_equals_stock(kind, ranks, [spec], tolerance, optimizer=plain_adam, clip=0.5, **options)
 
 
 @register(CASES, *KINDS)
@@ -169,9 +179,13 @@ def auto_keeps_working_where_nodes_cannot(ranks):
     deepspeed.utils.groups.mpu = None  # DeepSpeed keeps the pipeline's.
 
 
-_ON_FOUR = r"^(?!(auto_takes|one_node|what_cannot|clipping).*zero1|one_node.*zero[02])"
-_ON_SIX = r"(lossless|follows).*zero[23]|clipping.*zero[01]|other_nodes|auto_takes.*zero2|zero_init"
-PLAN = plan(CASES, {("deepspeed", 4): _ON_FOUR, ("deepspeed", 6): _ON_SIX})
+_LAUNCHES = common.on_four_or_six(
+    "deepspeed", "follows.*zero[23]|clipping.*zero1|other_nodes|zero_init"
+)
+# These hardly depend on the stage, or stage 2 shares their code.
+_ALIKE = "(auto_takes|one_node|what_cannot|each_shard|ranks_keep).*zero1|one_node.*zero[03]"
+_LAUNCHES["deepspeed", 4] += f"(?!{_ALIKE})"
+PLAN = plan(CASES, _LAUNCHES)
 
 
 @pytest.mark.parametrize(("engine", "ranks", "name"), PLAN)

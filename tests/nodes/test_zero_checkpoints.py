@@ -184,17 +184,32 @@ def a_lost_host_costs_only_what_it_had_not_sent(ranks):
     job = start("zero2", ranks, "topk")
     job.train(range(3))
     job.save(folder := ranks.folder / "lost")
-    if ranks.rank >= ranks.size - 2:
-        next(folder.glob(f"*/slimgrad_rank_{ranks.rank}.pt")).unlink()
+    own = next(folder.glob(f"*/slimgrad_rank_{ranks.rank}.pt"))
+    if ranks.rank == 0:
+        own.unlink()
     dist.barrier()
-    with pytest.raises(ConfigError, match=r"cannot load .*slimgrad_rank_\d.pt"):
+    with pytest.raises(ConfigError, match=r"cannot load .*slimgrad_rank_0.pt"):
         start("zero2", ranks, "topk").load(folder)
-    resumed = start("zero2", ranks, "topk", 3 if ranks.size == 6 else 1)
-    with logged() as lines:
-        resumed.load(folder)
-    assert ranks.rank or any("no host has the files of ranks" in line for line in lines)
-    assert_same(resumed.weights(), job.weights())
-    assert 0 < owed(resumed).norm() < owed(job).norm()
+    if ranks.rank == 1:
+        own.unlink()
+    dist.barrier()
+    for node_size in (2, 1):  # With a spare host in its place, or with other nodes.
+        resumed = start("zero2", ranks, "topk", node_size)
+        with logged() as lines:
+            resumed.load(folder)
+        assert ranks.rank or any("no host has the files of ranks [0, 1]" in line for line in lines)
+        assert_same(resumed.weights(), job.weights())
+        assert 0 < owed(resumed).norm() < owed(job).norm()
+
+
+@register(CASES)
+def weights_alone_load_into_a_model_that_trains_more(ranks):
+    stock = start("zero2", ranks, None, model=partly_frozen)
+    stock.train(range(2))
+    stock.save(folder := ranks.folder / "weights_alone")
+    job = start("zero2", ranks, "auto")
+    job.engine.load_checkpoint(folder, load_module_only=True)
+    assert_same(masters(job.engine), stock.weights())
 
 
 @register(CASES)
@@ -243,7 +258,7 @@ def a_universal_checkpoint_takes_the_residuals_along(ranks):
     torch.testing.assert_close(owed(resumed), owed(job))
 
 
-_ON_SIX = r"share_a_disk.*zero3|anew.*(round_robin|zero3)|release_0_1\[[23]|each_format"
+_ON_SIX = r"anew.*round_robin|release_0_1\[3|each_format"
 PLAN = plan(CASES, {("deepspeed", 4): "", ("deepspeed", 6): _ON_SIX})
 
 
