@@ -48,7 +48,7 @@ class NodeChoice:
         if self.node_size > 1 and engine.zero_optimization() and dist.get_rank() == 0:
             log.info(  # Now, since partitioning may run out of memory.
                 f"ZeRO partitions over each node's {self.node_size} ranks, so its share on a rank "
-                f"is {dist.get_world_size() // self.node_size} times stock's. node_size=1 stops that"
+                f"is {dist.get_world_size() // self.node_size}x stock's. node_size=1 stops that"
             )
         return self.node_size
 

@@ -34,6 +34,8 @@ def in_pairs(ranks):
 
 
 def whole(job, key):
+    if job.stage < 3:  # DeepSpeed 0.19 links loaded state to its parameters only in the next step.
+        job.engine.optimizer._lazy_init_hp_params_optimizer_state()
     trained = (p for p in job.model.parameters() if p.requires_grad)
     return flat(safe_get_full_optimizer_state(p, key) for p in trained)
 
