@@ -27,11 +27,8 @@ def carry_state(backend: Backend, reduction: Reduction) -> None:
 
     @functools.wraps(stock_save)  # Trainer reads the signature.
     def save_checkpoint(*args: Any, **kwargs: Any) -> Any:
-        given, rank, node_size = (
-            _arguments(stock_save, args, kwargs),
-            dist.get_rank(),
-            reduction.node_size,
-        )
+        given = _arguments(stock_save, args, kwargs)
+        rank, node_size = dist.get_rank(), reduction.node_size
         if not given["save_dir"]:
             return stock_save(**given)
         reduction.average()

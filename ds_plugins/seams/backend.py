@@ -45,6 +45,13 @@ def fragments_of(
         at += size + padding
 
 
+def stage3_fragments(size: int, ranks: int, master: int = 0, offset: int = 0) -> list[Fragment]:
+    """Give each rank's range of one parameter, as stage 3 cuts it."""
+    room = math.ceil(size / ranks)
+    starts = (min(rank * room, size) for rank in range(ranks))
+    return [Fragment(master, offset, start, min(room, size - start)) for start in starts]
+
+
 class Backend:
     partitioned = True  # Whether each rank updates only a slice of the weights.
     nodes: Nodes | None = None  # If it does so inside a node.

@@ -14,7 +14,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from ds_plugins.config import Options
 from ds_plugins.held import HeldGradients
 from ds_plugins.reduction import Member, Reduction
-from ds_plugins.seams.backend import Backend, Fragment, require
+from ds_plugins.seams.backend import Backend, Fragment, require, stage3_fragments
 from ds_plugins.weights import Partitioned
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.integrations.gradients import own_dense_gradient
@@ -246,14 +246,12 @@ class Stage3(Sharded):
         return self.optimizer.fp32_partitioned_groups_flat
 
     def fragments(self) -> dict[torch.Tensor, Fragment]:
-        found, rank = {}, dist.get_rank(self.optimizer.dp_process_group)
+        found, ranks = {}, self.optimizer.dp_process_group
         for master, group in enumerate(self.optimizer.fp16_groups):
             offset = 0
             for p in group:
-                room = p.partition_numel()
-                start = min(rank * room, p.ds_numel)
-                found[p] = Fragment(master, offset, start, min(room, p.ds_numel - start))
-                offset += room
+                found[p] = stage3_fragments(p.ds_numel, ranks.size(), master, offset)[ranks.rank()]
+                offset += p.partition_numel()
         return found
 
     @property

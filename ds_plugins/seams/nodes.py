@@ -51,6 +51,9 @@ class InsideNode(Backend):
     def attach(self, reduction: Reduction, options: Options, meter: Meter) -> None:
         self.reduction, self.meter = reduction, meter
 
+    def forget(self) -> None:
+        """No gradients are held."""
+
     def around_step(self, step: Callable[[Callable[[], None]], None]) -> None:
         """Around the optimizer's own, since nodes would part if a script called that directly."""
         o, stock = self.optimizer, self.optimizer.step
@@ -163,9 +166,6 @@ class Stage1And2(InsideNode, flat.Stage1And2):
         "single_partition_of_fp32_groups",
     )
 
-    def forget(self) -> None:
-        pass
-
 
 class PartitionedBF16(InsideNode, flat.PartitionedBF16):
     def attach(self, reduction: Reduction, options: Options, meter: Meter) -> None:
@@ -208,9 +208,6 @@ class Stage3(InsideNode, flat.Stage3):
         super().attach(reduction, options, meter)
         self.count_gathers()
         self._edits = Edits(self.engine, self.groups)
-
-    def forget(self) -> None:
-        pass
 
     def before_gathering(self, action: Callable[[], None]) -> AbstractContextManager[None]:
         stock = self.optimizer._post_step

@@ -12,7 +12,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ds_plugins.seams.backend import Backend, Fragment, fragments_of, replaced, require
+from ds_plugins.seams.backend import (
+    Backend,
+    Fragment,
+    fragments_of,
+    replaced,
+    require,
+    stage3_fragments,
+)
 from slimgrad.errors import ConfigError
 
 _PARTITION = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_(optim|model)_states\.pt")
@@ -177,7 +184,7 @@ class Repartition:
         for master, group in enumerate(shapes):
             offset = 0
             for name, shape in group.items():
-                parts = _split(math.prod(shape), self._count, master, offset)
+                parts = stage3_fragments(math.prod(shape), self._count, master, offset)
                 sources[name] = list(enumerate(parts))
                 offset += math.ceil(math.prod(shape) / self._count)
         return sources
@@ -189,17 +196,10 @@ class Repartition:
         for name, shape in models[0]["frozen_param_shapes"].items():
             size = math.prod(shape)
             frozen[name] = models[0][_FROZEN][name].new_zeros(math.ceil(size / self._size))
-            own = _split(size, self._size)[self._rank]
-            for model, part in zip(models, _split(size, self._count), strict=True):
+            own = stage3_fragments(size, self._size)[self._rank]
+            for model, part in zip(models, stage3_fragments(size, self._count), strict=True):
                 _copy(model[_FROZEN][name], part, frozen[name], own)
         return frozen
-
-
-def _split(size: int, ranks: int, master: int = 0, offset: int = 0) -> list[Fragment]:
-    """Cut a parameter as stage 3 does."""
-    room = math.ceil(size / ranks)
-    starts = (min(rank * room, size) for rank in range(ranks))
-    return [Fragment(master, offset, start, min(room, size - start)) for start in starts]
 
 
 def _copy(source: torch.Tensor, held: Fragment, target: torch.Tensor, wanted: Fragment) -> None:
