@@ -97,12 +97,11 @@ class Compressed:
         self,
         spec: str,
         transport: Transport,
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | list[torch.optim.Optimizer],
         named_parameters: Iterable[tuple[str, torch.Tensor]],
     ) -> None:
-        groups = {p: i for i, group in enumerate(optimizer.param_groups) for p in group["params"]}
         self.optimizer = optimizer
-        self._parameters = [Parameter(name, p, groups[p]) for name, p in named_parameters]
+        self._parameters = [Parameter(name, p) for name, p in named_parameters]
         self.synchronizer = Synchronizer(parse_spec(spec), transport, optimizer, self._parameters)
         self.synchronizer.attach()
 
@@ -116,4 +115,5 @@ class Compressed:
 
     def step(self) -> None:
         self.synchronize()
-        self.optimizer.step()
+        for optimizer in self.synchronizer.optimizers.members:
+            optimizer.step()

@@ -12,12 +12,14 @@ from ds_plugins.nodes import NodeChoice
 from ds_plugins.reduction import Reduction
 from ds_plugins.seams.choice import backend_for
 from ds_plugins.support import INSTEAD, refuse
+from slimgrad.comm.ballot import ballots_of
 from slimgrad.comm.nodes import split_job
 from slimgrad.config.names import matching
 from slimgrad.diagnostics.health import idle_stats
 from slimgrad.drivers.driver import Engine
 from slimgrad.methods.method import ErrorFeedback
 from slimgrad.methods.registry import method_type
+from slimgrad.patching import before_forward
 
 log = logging.getLogger("slimgrad")
 
@@ -44,6 +46,7 @@ class Plugin:
             log.info(f"there is one {what} compressed")
             return
         facts = Engine(
+            ballots=ballots_of(dist.get_backend()),
             shutdowns=[(dist, "destroy_process_group")],
             sharded=sharded,
             narrow_residual=options.residual == "bf16",
@@ -54,6 +57,7 @@ class Plugin:
             nodes=backend.nodes,
             steps_in_parts=backend.nodes is not None,
             largest_gradient=backend.largest_gradient,
+            clipping=None if engine.optimizer is engine.basic_optimizer else self._clipping,
         )
         reduction = Reduction(spec, facts, engine.basic_optimizer, members, backend.replicas)
         self._reduction = reduction
@@ -64,6 +68,8 @@ class Plugin:
         carry_state(backend, reduction)
         for synchronizer in reduction.synchronizers.values():
             synchronizer.attach()
+            if not backend.partitioned:
+                before_forward(engine, synchronizer.step.stepping.catch_up)
         if dist.get_rank() == 0:
             self._announce(reduction, options)
 
@@ -74,6 +80,10 @@ class Plugin:
         first = parts[0]
         added = (key for key in first if "bytes" in key or "seconds" in key)
         return first | {key: sum(part[key] for part in parts) for key in added}
+
+    def _clipping(self) -> float:
+        most, norm = self._engine.gradient_clipping(), self._engine.get_global_grad_norm()
+        return min(most / float(norm), 1.0) if most and norm else 1.0
 
     def _step(self, take_step: Callable[[], None]) -> None:
         reduction = self._reduction

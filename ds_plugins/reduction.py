@@ -145,7 +145,7 @@ class Reduction:
     def end_step(self) -> None:
         self.count, self.finite = 0, True
         for step in self._steps.values():
-            step.end()
+            step.stepping.end()
 
     def average(self) -> None:
         for synchronizer in self.synchronizers.values():

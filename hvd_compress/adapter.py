@@ -1,7 +1,6 @@
 """Feeding one wrapped optimizer's gradients to a synchronizer."""
 
 import threading
-import warnings
 import weakref
 from collections import Counter
 from contextlib import AbstractContextManager, ExitStack, nullcontext
@@ -12,7 +11,7 @@ import torch
 
 from hvd_compress import elastic
 from hvd_compress.seam import Wrapper
-from hvd_compress.transport import BackgroundTransport, HorovodTransport
+from hvd_compress.transport import BackgroundTransport, HorovodBallot, HorovodTransport
 from slimgrad.comm.nodes import Hosts
 from slimgrad.comm.transport import Transport
 from slimgrad.config.settings import Spec
@@ -21,14 +20,7 @@ from slimgrad.errors import ConfigError
 from slimgrad.integrations.gradients import own_dense_gradient
 from slimgrad.integrations.loss_scale import LossScale
 from slimgrad.layout.buckets import Parameter
-from slimgrad.methods.method import GradientMethod
 from slimgrad.synchronizer import Synchronizer
-
-_DISCARDED = (
-    "gradients were synchronized and then dropped without optimizer.step(). What was not sent of "
-    "them stays in the compression's state, and later steps will apply it. Decide to skip a batch "
-    "before backward(), and freeze a model with requires_grad_(False) while another one trains."
-)
 
 # A process set's ranks build its optimizers in one order, so a count names each the same on all.
 _built: Counter[tuple[int, ...]] = Counter()
@@ -64,7 +56,13 @@ class Adapter:
                 f"node_size={spec.node_size} cannot be used with elastic Horovod, where a node can "
                 "lose some of its ranks. Leave the key out."
             )
-        engine = Engine(self._background, shutdowns, self._end_step, hosts=self._hosts())
+        engine = Engine(
+            self._background,
+            HorovodBallot,
+            shutdowns,
+            after_update=self._end_step,
+            hosts=self._hosts(),
+        )
         self.synchronizer = Synchronizer(
             spec, self._transport(), self._optimizer, *self._survey(), engine
         )
@@ -75,7 +73,7 @@ class Adapter:
             wrapper.go_dense()
             return
         installed.callback(wrapper.take_over(self._on_gradient, self._finish, self._end_step))
-        self._scale = LossScale(self._optimizer, self._settle)
+        self._scale = LossScale(self.synchronizer.optimizers, self._settle)
         installed.callback(self._scale.remove)
         self.synchronizer.attach()
         if elastic.is_on():
@@ -117,21 +115,16 @@ class Adapter:
 
     def _end_step(self) -> None:
         """The reduced gradients were used by the optimizer, or thrown away."""
-        method = self.synchronizer.method
-        if self._step.reduced and isinstance(method, GradientMethod) and method.roles:
-            warnings.warn(_DISCARDED, stacklevel=1)
         self._reduced = []
-        self._step.end()
+        self._step.stepping.end()
 
     def _survey(self) -> tuple[list[Parameter], list[str]]:
-        groups = {}
         for i, group in enumerate(self._optimizer.param_groups):
             for j, weights in enumerate(group["params"]):
                 name = self._names.setdefault(weights, f"allreduce.noname.{i}.{j}")
-                groups[weights] = i
                 if weights.requires_grad:
                     self._trained[weights] = name
-        parameters = [Parameter(name, p, groups.get(p, 0)) for p, name in self._names.items()]
+        parameters = [Parameter(name, p) for p, name in self._names.items()]
         return parameters, list(self._trained.values())
 
     def _on_gradient(self, weights: torch.Tensor) -> None:

@@ -19,6 +19,7 @@ from slimgrad.errors import ConfigError
 from slimgrad.integrations.handle import Handle
 from slimgrad.methods.method import Averaging
 from slimgrad.methods.registry import method_type, parse_spec
+from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.synchronizer import Synchronizer
 
 log = logging.getLogger("slimgrad")
@@ -28,14 +29,13 @@ class Compression(Handle, Compressor):
     """One method, and its state, for one optimizer."""
 
     def __init__(self, spec: SpecLike, optimizer: torch.optim.Optimizer) -> None:
-        if not isinstance(optimizer, torch.optim.Optimizer):
-            raise ConfigError(
-                f"expected the torch optimizer, got {type(optimizer).__name__}. "
-                "Call TopK(optimizer, density=0.01) or from_spec(spec, optimizer)"
-            )
+        usage = "Call TopK(optimizer, density=0.01) or from_spec(spec, optimizer)"
+        optimizers = Optimizers(optimizer, usage)
+        if len(optimizers.members) > 1:
+            raise ConfigError("Horovod wraps each optimizer by itself: make a compression for each")
         super().__init__()
         self._spec = parse_spec(spec)
-        method_type(self._spec)(self._spec, optimizer)  # It may refuse the optimizer.
+        method_type(self._spec)(self._spec, optimizers)  # It may refuse the optimizer.
         self._adapter: Adapter | None = None
         self._early_state: Mapping[str, Any] | None = None
         self._await_wrapper()
@@ -62,8 +62,7 @@ class Compression(Handle, Compressor):
         else:  # Parameters get their names from the wrapper.
             self._early_state = Checkpoint.from_dict(state).to_dict()
 
-    def average_parameters(self) -> None:
-        """Set the weights to their mean over the ranks, if the method lets replicas differ."""
+    def _check_between_steps(self) -> None:
         if self._adapter and self._synchronizer:
             in_step = self._adapter.in_backward or self._synchronizer.step.reduced
             if in_step and isinstance(self._synchronizer.method, Averaging):
@@ -71,7 +70,6 @@ class Compression(Handle, Compressor):
                     "the replicas cannot be averaged in the middle of a step; "
                     "do it after optimizer.step() and before the next backward()"
                 )
-        super().average_parameters()
 
     def remove(self) -> None:
         """Go back to stock Horovod, with no compression. Call it on every rank, between steps."""

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import horovod
@@ -122,9 +122,13 @@ def name_every_collective() -> Undo:
             given["name"] = f"slimgrad.noname.{_unnamed[ranks]}"
         return start(**given)
 
+    return _all([intercept(mpi_ops, name, partial(named, s)) for name, s in _signatures().items()])
+
+
+@cache
+def _signatures() -> dict[str, inspect.Signature]:
     _require(mpi_ops, *_STARTS)
-    signatures = {name: inspect.signature(getattr(mpi_ops, name)) for name in _STARTS}
-    return _all([intercept(mpi_ops, name, partial(named, s)) for name, s in signatures.items()])
+    return {name: inspect.signature(getattr(mpi_ops, name)) for name in _STARTS}
 
 
 def restart_names() -> None:

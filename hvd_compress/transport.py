@@ -8,8 +8,11 @@ from typing import Any
 import horovod.torch as hvd
 import torch
 
+from hvd_compress import seam
+from slimgrad.comm.ballot import Ballot, Ticket
 from slimgrad.comm.transport import Pending, size_of
 from slimgrad.errors import ConfigError, MessageError
+from slimgrad.patching import Undo
 
 
 class HorovodTransport:
@@ -65,6 +68,21 @@ class HorovodTransport:
             messages.append(joined[8 : 8 + size])
             joined = joined[8 + size :]
         return messages
+
+
+class HorovodBallot(Ballot):
+    """Horovod matches collectives by name, so they need no line of their own."""
+
+    apart = True
+
+    def cast(self, vote: int) -> Ticket:
+        assert isinstance(self._transport, HorovodTransport)
+        address = self._transport._address(f"{self._name}.{next(self._rounds) % 4}")
+        handle = hvd.allgather_async(torch.tensor([vote], device="cpu"), **address)
+        return Ticket(lambda: hvd.poll(handle), lambda: hvd.synchronize(handle).tolist())
+
+    def shield(self) -> Undo:
+        return seam.name_every_collective()
 
 
 class BackgroundTransport(HorovodTransport):

@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 Undo = Callable[[], None]
 Around = Callable[..., Any]  # Takes the stock function, and then that function's arguments.
 
@@ -27,6 +29,22 @@ def replace(owner: object, name: str, value: object) -> Undo:
             setattr(owner, name, before)
 
     return undo
+
+
+def before_forward(module: Any, call: Callable[[], None]) -> Undo:
+    """Call it first in each forward pass of a module, but not of its copies."""
+    return module.register_forward_pre_hook(_ForwardHook(call), prepend=True).remove
+
+
+class _ForwardHook:
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._call = torch.compiler.disable(call)
+
+    def __call__(self, *_: object) -> None:
+        self._call()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (dict.get, {})  # It returns the inputs, and needs no slimgrad.
 
 
 def intercept(owner: object, name: str, around: Around) -> Undo:

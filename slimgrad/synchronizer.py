@@ -1,41 +1,50 @@
-"""The lifecycle of one method on one optimizer: attach, step, save, load, resize and remove."""
+"""The lifecycle of one method on one model: attach, step, save, load, resize and remove."""
 
 import logging
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from slimgrad import kernels
 from slimgrad.checkpoint import files, resizing
-from slimgrad.checkpoint.consolidation import Consolidation
+from slimgrad.checkpoint.consolidation import Consolidation, Source
 from slimgrad.checkpoint.format import Checkpoint, Place, Ranges
+from slimgrad.comm.ballot import Ballot
+from slimgrad.comm.rounds import wait_until
 from slimgrad.comm.transport import Transport
 from slimgrad.config.names import matching
 from slimgrad.config.settings import Spec
 from slimgrad.diagnostics.health import Health
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.drivers.announcement import announce, announce_alone
+from slimgrad.drivers.choice import Choice
 from slimgrad.drivers.driver import Context, Engine
 from slimgrad.drivers.placement import Placement
 from slimgrad.drivers.step import Step
 from slimgrad.errors import ConfigError
 from slimgrad.layout.buckets import Bucket, Parameter
 from slimgrad.layout.state import Served, Store, Whole
-from slimgrad.methods.auto import CHOICES, AutoSpec, advice, choose
+from slimgrad.methods.auto import CHOICES, advice
 from slimgrad.methods.method import Local, Method
-from slimgrad.methods.registry import method_type, parse_spec
-from slimgrad.optimizer.hooks import StepHooks
-from slimgrad.optimizer.state import average_over_ranks, load_local, local_state
+from slimgrad.optimizer.ensemble import Optimizers, OptimizersLike
+from slimgrad.optimizer.hooks import Following
+from slimgrad.optimizer.state import (
+    average_over_ranks,
+    drop_foreign_momentum,
+    load_local,
+    local_state,
+)
 
 log = logging.getLogger("slimgrad")
 
 MOST_RANKS = 4096
+_ALONE = 60  # Seconds for which rank 0 waits for the others to call save().
 
 
 class Synchronizer:
@@ -46,11 +55,13 @@ class Synchronizer:
         trained: the names of those that have gradients for now, or None for all.
     """
 
+    on_attach: ClassVar[list[Callable[["Synchronizer"], None]]] = []  # For the runners.
+
     def __init__(
         self,
         spec: Spec,
         transport: Transport,
-        optimizer: torch.optim.Optimizer,
+        optimizers: OptimizersLike | Optimizers,
         parameters: Sequence[Parameter],
         trained: Sequence[str] | None = None,
         engine: Engine | None = None,
@@ -60,14 +71,22 @@ class Synchronizer:
                 f"{transport.size:,} ranks are more than the {MOST_RANKS:,} that slimgrad takes in "
                 "one group. Use fewer data-parallel ranks."
             )
-        self._given, self._optimizer, self._engine = spec, optimizer, engine or Engine()
+        self.optimizers, self._engine = Optimizers(optimizers), engine or Engine()
         self.meter, self._installed, self._attached = Meter(transport), ExitStack(), False
         self._placement = Placement(self._engine, self.meter)
-        method = self._build(self._settled(choose(spec, optimizer, self._engine.sharded)))
+        self._choice = Choice(spec, self.optimizers, self._placement, self._engine.sharded)
+        method = self._choice.first()
         between, inside = self._placement.connect(method.spec.node_size)
         health, store = Health(warns=transport.rank == 0), self._store(method, {}, {})
-        self._context = Context(self._engine, self.meter, between, health, store, inside)
-        self.step = Step(method, self._context, self._replan)
+        self.context = Context(
+            self._engine, self.meter, between, health, store, self.optimizers, inside
+        )
+        self.step = Step(method, self.context, self)
+        self.restored = False  # Whether a state has been loaded, or given up for lost.
+        self._following: Following | None = None
+        self._strangers: list[torch.optim.Optimizer] = []  # To adopt at the next reduction.
+        self._parted = False
+        self._meeting: Ballot | None = None
         self.regroup(parameters, trained)
 
     @property
@@ -76,75 +95,148 @@ class Synchronizer:
 
     def is_alone(self) -> bool:
         """Say, and log, whether there is no other node. Adapters then leave the engine stock."""
-        if (alone := self._context.meter.size == 1) and self.meter.rank == 0:
-            announce_alone(self._context)
+        if (alone := self.context.meter.size == 1) and self.meter.rank == 0:
+            announce_alone(self.context)
         return alone
 
     def attach(self) -> None:
-        """Follow the optimizer's steps, and log what is compressed. All ranks call it."""
+        """Follow the optimizers' steps, and log what is compressed. All ranks call it."""
         if not self._engine.steps_in_parts:
-            self._installed.callback(StepHooks(self._optimizer, self.step).remove)
+            self._following = Following(self.step.stepping, self.optimizers.members)
+            self._following.tensors = {parameter.held for parameter in self._parameters.values()}
+            self._installed.callback(self._following.remove)
         self._installed.callback(weakref.finalize(self, self.meter.log_savings))
         self.step.driver.attach()
         self._attached = True
+        self._meeting = self.context.ballot("meeting")
         if self.meter.rank == 0:
             self._announce()
+        for call in self.on_attach:
+            call(self)
 
     def remove(self) -> None:
         """Leave every rank with the same weights and optimizer, and undo `attach`. All call it."""
         self._require_no_gradients("slimgrad cannot be removed")
+        self.step.stepping.catch_up()
+        self.step.stepping.before_reduction()
+        while self.context.observers:
+            self.context.observers.pop().close()
         self.average_parameters()
-        if self._attached and isinstance(self.method, Local):
-            holders = self._context.meter if self._engine.nodes else self.meter
-            transport, device = holders.transport, self._context.device
-            average_over_ranks(self._optimizer, transport, device, gradients=self.step.reduced)
+        if self._attached:
+            self._make_optimizers_alike(self.step.reduced)
         self.step.close()
         self._installed.close()
-        self._attached = False
+        self._attached, self._following, self._meeting = False, None, None
         kernels.stop_threads()
 
     def regroup(
         self, parameters: Sequence[Parameter], trained: Sequence[str] | None = None
     ) -> None:
         """Change the parameters, between steps and on every rank. State follows their names."""
+        if not (self._engine.sharded or self._engine.steps_in_parts):
+            groups = self.optimizers.groups()  # Only the engine knows those of its master copies.
+            parameters = [
+                p.in_group(groups.get(p.held)) if p.model is None else p for p in parameters
+            ]
         by_name = {parameter.name: parameter for parameter in parameters}
         chosen = by_name.keys() if trained is None else set(trained)
         active = [parameter for parameter in parameters if parameter.name in chosen]
-        buckets = self._plan(self.method, list(by_name), active)
+        buckets, orphans = self._plan(self.method, list(by_name), active)
         self.step.driver.reveal()
-        self._parameters, self._context.trained, self._context.buckets = by_name, active, buckets
-        inside = self._context.inside
-        self._context.replica = self._placement.replica(self.method.spec, active, inside)
+        self._parameters, self.context.trained, self.context.buckets = by_name, active, buckets
+        self.context.orphans, self._groups = orphans, len(self.optimizers.param_groups)
+        if self._following:
+            self._following.tensors = {parameter.held for parameter in parameters}
+        inside = self.context.inside
+        self.context.replica = self._placement.replica(self.method.spec, active, inside)
         self.step.reset()
+
+    def replan(self) -> None:
+        self.regroup(list(self._parameters.values()), [p.name for p in self.context.trained])
+
+    def before_reduction(self) -> None:
+        """Catch up with what the script has done to its optimizers."""
+        if self.step.driver.in_update:
+            return
+        if self._parted:
+            self.step.divergence.average()
+            self.require_common_gradients("the script changes the weights by its own gradients")
+        if self._strangers or self._groups != len(self.optimizers.param_groups):
+            self._choose_anew(gradients=False)
+        if self._following:
+            self._following.follow(self.optimizers.members)
+            if self._following.loaded and isinstance(self.method, Local):
+                drop_foreign_momentum(self.optimizers)
+            self._following.loaded = False
+
+    def adopt(self, optimizer: torch.optim.Optimizer, now: bool) -> None:
+        """Follow an optimizer that the script has stepped. All ranks call it."""
+        self._strangers += [] if optimizer in self._strangers else [optimizer]
+        if now:
+            self._choose_anew(gradients=True)
+            self.step.agree()
+
+    def on_divergence(self, times: int) -> None:
+        self._parted = times > 1
+        if times == 1 and self.meter.rank == 0:
+            log.warning(
+                "warning: the ranks' weights differed, and were averaged. Outside "
+                "optimizer.step(), change them alike on all ranks, and not by their gradients."
+            )
+
+    def require_common_gradients(self, reason: str) -> None:
+        """Leave a method whose gradients are local, or raise. All ranks call it, between steps."""
+        self._parted = False
+        if not isinstance(self.method, Local):
+            return
+        if not self._choice.is_auto:
+            raise ConfigError(
+                f"{reason}, but under {self.method.spec.method} each rank has its own gradient "
+                "and must step. Use auto or topk."
+            )
+        if self.meter.rank == 0:
+            log.warning(f"warning: {reason}, so auto needs a method that saves fewer bytes")
+        self._choice.safe = True
+        self._choose_anew(gradients=False)
 
     def resize(self, transport: Transport) -> None:
         """Go on with another set of ranks, and share the state out among them. All call it."""
         own = self.snapshot()
         self.step.driver.detach()
+        self.step.stepping.part()
         self.meter.connect(transport)
-        self.restore(self._consolidation.resize(own))
+        self._meeting = self.context.ballot("meeting")
+        self.restore(self.consolidation.resize(own))
         self.step.driver.attach()
 
     def average_parameters(self) -> None:
         self.step.driver.average()
 
     def stats(self) -> dict[str, float]:
-        return self.meter.counts | self._context.health.stats()
+        return self.meter.counts | self.context.health.stats()
 
     def state_bytes(self) -> int:
         """Return the memory that the method's state takes once it is all in use."""
-        return self._context.store.size(self.step.driver.entries_held)
+        return self.context.store.size(self.step.driver.entries_held)
+
+    def entry(self) -> dict[str, Any]:
+        """Return all that this rank would lose in a restart."""
+        return {"state": self.state_dict(), "optimizer": self.own_optimizer()}
+
+    def gather(self) -> dict[str, Any]:
+        """Give rank 0 the content of a file with every rank's entry. All ranks call it."""
+        self.step.stepping.catch_up()
+        self._meet()
+        self.average_parameters()
+        return self.consolidation.gather(self.entry)
 
     def save(self, path: Path) -> None:
-        self.average_parameters()
-        self._consolidation.save(
-            path, lambda: {"state": self.state_dict(), "optimizer": self.own_optimizer()}
-        )
+        self.consolidation.write(path, self.gather())
 
-    def load(self, path: Path) -> None:
-        state, optimizer = self._consolidation.load(path)
+    def load(self, source: Source, settings: bool = True) -> None:
+        state, optimizer = self.consolidation.load(source)
         if optimizer is not None:
-            self._consolidation.everywhere(lambda: load_local(self._optimizer, optimizer))
+            self.consolidation.everywhere(lambda: load_local(self.optimizers, optimizer, settings))
         self.restore(state)
 
     def state_dict(self) -> dict[str, Any]:
@@ -168,16 +260,16 @@ class Synchronizer:
 
     def own_optimizer(self) -> dict[str, Any] | None:
         """Scripts save rank 0's optimizer alone, which is enough only if all ranks' are equal."""
-        return files.plain(local_state(self._optimizer)) if isinstance(self.method, Local) else None
+        return files.plain(local_state(self.optimizers)) if isinstance(self.method, Local) else None
 
     def check_state(self, state: Mapping[str, Any], any_rank: bool = False) -> Checkpoint:
         """Return a copy of a saved state, or raise ConfigError if it cannot be loaded."""
         self._require_no_gradients("state cannot be loaded")
         saved = Checkpoint.from_dict(state)
-        method = self._method_for(saved)
+        method = self._choice.resuming(saved, self.method)
         saved.check_fits(self._checkpoint(method), method.roles)
         if method is not self.method:
-            self._plan(method, list(self._parameters), self._context.trained)
+            self._plan(method, list(self._parameters), self.context.trained)
         if not any_rank:
             saved.check_place(self._place(method))
         return saved
@@ -185,17 +277,17 @@ class Synchronizer:
     def needs_nodes(self, state: Mapping[str, Any]) -> bool:
         """Say whether `auto` saved it between nodes, with a method that cannot run in this run."""
         saved = Checkpoint.from_dict(state)
-        ours = isinstance(self._given, AutoSpec) and saved.method in CHOICES and saved.node_size > 1
-        return ours and self._method_for(saved).spec.method != saved.method
+        ours = self._choice.is_auto and saved.method in CHOICES and saved.node_size > 1
+        return ours and self._choice.resuming(saved, self.method).spec.method != saved.method
 
     def place_for(self, saved: Checkpoint) -> Place:
         """Return what this rank will hold, once it has taken up a state like this one."""
-        return self._place(self._method_for(saved))
+        return self._place(self._choice.resuming(saved, self.method))
 
     def pool(self, states: Iterable[Checkpoint], ranges: Ranges) -> Checkpoint:
         """Return what the ranks' states come to, for `hand_out` to give to other ranks."""
         states = iter(states)
-        method = self._method_for(first := next(states))
+        method = self._choice.resuming(first := next(states), self.method)
         pooled = resizing.pool(chain([first], states), method.roles, ranges)
         return replace(pooled, scalars=method.pool_scalars(pooled.scalars))
 
@@ -205,54 +297,71 @@ class Synchronizer:
         saved = saved or replace(
             self._checkpoint(self.method), state={}, served_state={}, scalars={}
         )
-        if (method := self._method_for(saved)) is not self.method:
-            context = self._context
+        if (method := self._choice.resuming(saved, self.method)) is not self.method:
+            context = self.context
             context.meter, context.inside = self._placement.connect(method.spec.node_size)
             self.step.use(method, attach=self._attached)
             if self.meter.rank == 0:
                 log.info(f"auto resumes as {method.spec}, the spec of the saved state")
-        self._context.store = self._store(method, saved.state, saved.served_state)
+        self.context.store = self._store(method, saved.state, saved.served_state)
         method.scalars = saved.scalars
         self.meter.counts.update(saved.stats)
         self.step.driver.on_load()
-        self._replan()
+        self.step.stepping.on_load()
+        self.restored = True
+        self.replan()
 
     @property
-    def _consolidation(self) -> Consolidation:
+    def consolidation(self) -> Consolidation:
         """Its traffic is not counted."""
-        return Consolidation(self, self.meter.transport, self._context.device)
+        return Consolidation(self, self.meter.transport, self.context.device)
 
-    def _replan(self) -> None:
-        self.regroup(list(self._parameters.values()), [p.name for p in self._context.trained])
+    def _choose_anew(self, gradients: bool) -> None:
+        """`gradients` says that local ones are waiting for an optimizer."""
+        while self._strangers:
+            self.optimizers.add(self._strangers.pop(0))
+        if (method := self._choice.anew(self.method)) is not self.method:
+            self.average_parameters()
+            self._make_optimizers_alike(gradients)
+            self.step.use(method, attach=self._attached)
+            self.context.store = self._store(method, {}, {})
+            if self.meter.rank == 0:
+                log.info(f"auto goes on with {method.spec}")
+        self.method.update_sections()
+        self.replan()
 
-    def _build(self, spec: Spec) -> Method[Any, Any]:
-        self._placement.check(spec)
-        return method_type(spec)(spec, self._optimizer)
+    def _make_optimizers_alike(self, gradients: bool) -> None:
+        if isinstance(self.method, Local):
+            holders = self.context.meter if self._engine.nodes else self.meter
+            for member in self.optimizers.members:
+                average_over_ranks(member, holders.transport, self.context.device, gradients)
 
-    def _settled(self, spec: Spec, saved: Place | None = None) -> Spec:
-        if not isinstance(self._given, AutoSpec):
-            return spec
-        node_size = self._placement.node_size(spec, self._given.node_size, saved)
-        return replace(spec, node_size=node_size)
-
-    def _method_for(self, saved: Checkpoint) -> Method[Any, Any]:
-        if isinstance(self._given, AutoSpec) and saved.method in CHOICES:
-            spec = self._settled(self._given.resuming(parse_spec(saved.spec)), saved.place)
-            impossible = self._engine.sharded and method_type(spec).why_not_sharded(spec)
-            if spec != self.method.spec and not impossible:
-                return self._build(spec)
-        return self.method
+    def _meet(self) -> None:
+        """Or rank 0's collectives would be matched with whatever the others do next."""
+        if self._meeting:
+            ticket = self._meeting.cast(0)
+            if self.meter.rank == 0 and not wait_until(ticket.ready, _ALONE):
+                raise RuntimeError(
+                    f"save() was called on rank 0, but for {_ALONE} seconds not on all others. "
+                    "Call it on every rank: only rank 0 writes. If some come late, wait for them "
+                    "in a barrier first."
+                )
+            ticket.votes()
 
     def _plan(
         self, method: Method[Any, Any], names: list[str], trained: list[Parameter]
-    ) -> list[Bucket]:
+    ) -> tuple[list[Bucket], list[Bucket]]:
         for parameter in trained:
             if not parameter.weights.is_floating_point():
                 raise ConfigError(
                     f"parameter '{parameter.name}' is {parameter.weights.dtype}, and only real "
                     "floating point is supported. Store it with torch.view_as_real."
                 )
-        method.check_parameters(trained)
+        if method.follows_optimizer and trained and all(p.group is None for p in trained):
+            raise ConfigError(
+                f"{method.spec.method} follows the optimizer, and this one has none of the trained "
+                f"parameters, such as '{trained[0].name}'. Give slimgrad the model's own optimizer."
+            )
         excluded = matching(method.spec.exclude, self._engine.names or names)
         return self._placement.buckets(method, trained, excluded.union(self._engine.dense))
 
@@ -266,19 +375,19 @@ class Synchronizer:
 
     def _checkpoint(self, method: Method[Any, Any]) -> Checkpoint:
         shapes = {name: p.shape for name, p in self._parameters.items()}
-        spec, place, (whole, served) = method.spec, self._place(method), self._context.store.saved()
+        spec, place, (whole, served) = method.spec, self._place(method), self.context.store.saved()
         if place.ranges:
             whole = {f: {n: t.view(-1) for n, t in held.items()} for f, held in whole.items()}
         facts = spec.method, str(spec), *place, shapes
         return Checkpoint(*facts, self.meter.counts, method.scalars, whole, served)
 
     def _announce(self) -> None:
-        spec = self.method.spec
-        announce(self.method, self._context, self.state_bytes())
-        if isinstance(self._given, AutoSpec) and not self._given.node_size:
+        spec, given = self.method.spec, self._choice.given
+        announce(self.method, self.context, self.state_bytes())
+        if self._choice.is_auto and not given.node_size:
             self._engine.hosts.warn_if_unequal()
-        self.step.cap.tell()
-        if spec is self._given and (better := advice(spec, self._optimizer, self._engine.sharded)):
+        self.step.stepping.cap.tell()
+        if spec is given and (better := advice(spec, self.optimizers, self._engine.sharded)):
             log.warning(f"warning: {better}")
 
     def _require_no_gradients(self, complaint: str) -> None:

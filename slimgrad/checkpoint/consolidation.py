@@ -19,6 +19,9 @@ T = TypeVar("T")
 
 FORMAT = 2
 
+# A file that `write` made, or a call that gives rank 0 its content.
+Source = Path | Callable[[], dict[str, Any]]
+
 
 class Stateful(Protocol):
     def check_state(self, state: Mapping[str, Any], any_rank: bool = False) -> Checkpoint: ...
@@ -36,14 +39,16 @@ class Consolidation:
         self._owner, self._transport, self._device = owner, transport, device
         self._first = transport.rank == 0
 
-    def save(self, path: Path, entry: Callable[[], dict[str, Any]]) -> None:
+    def gather(self, entry: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         entries = objects.gather(self._transport, self._device, self.everywhere(entry))
-        content = {"format": FORMAT, "by_rank": list(entries)}
+        return {"format": FORMAT, "by_rank": list(entries)}
+
+    def write(self, path: Path, content: dict[str, Any]) -> None:
         self.everywhere(lambda: files.write(path, content) if self._first else None)
 
-    def load(self, path: Path) -> tuple[Checkpoint, dict[str, Any] | None]:
+    def load(self, source: Source) -> tuple[Checkpoint, dict[str, Any] | None]:
         """Return this rank's state and its optimizer's."""
-        entries = self.everywhere(lambda: self._read(path) if self._first else [])
+        entries = self.everywhere(lambda: self._read(source) if self._first else [])
         places = self._places(entries[0]["state"] if entries else None)
         if places != [entry["state"].place for entry in entries]:
             entries = self._shares(self._owner.pool((e["state"] for e in entries), {}), places)
@@ -70,18 +75,21 @@ class Consolidation:
     def everywhere(self, action: Callable[[], T]) -> T:
         return on_all_ranks(self._transport, self._device, action)
 
-    def _read(self, path: Path) -> list[Any]:
-        with files.reading(path, "by_rank", FORMAT) as content:
-            entries = content["by_rank"]
-            states = [self._owner.check_state(e["state"], any_rank=True) for e in entries]
-            if [(s.rank, s.ranks) for s in states] != [
-                (r, len(states)) for r in range(len(states))
-            ]:
-                raise ConfigError("it does not hold the state of every rank.")
-            if not states:
-                raise ConfigError("it holds no state.")
-            pairs = zip(states, entries, strict=True)
-            return [{"state": state, "optimizer": entry["optimizer"]} for state, entry in pairs]
+    def _read(self, source: Source) -> list[Any]:
+        if not isinstance(source, Path):
+            return self._entries(files.checked(source(), "by_rank", FORMAT))
+        with files.reading(source, "by_rank", FORMAT) as content:
+            return self._entries(content)
+
+    def _entries(self, content: dict[str, Any]) -> list[Any]:
+        entries = content["by_rank"]
+        states = [self._owner.check_state(e["state"], any_rank=True) for e in entries]
+        if [(s.rank, s.ranks) for s in states] != [(r, len(states)) for r in range(len(states))]:
+            raise ConfigError("it does not hold the state of every rank.")
+        if not states:
+            raise ConfigError("it holds no state.")
+        pairs = zip(states, entries, strict=True)
+        return [{"state": state, "optimizer": entry["optimizer"]} for state, entry in pairs]
 
     def _places(self, saved: Checkpoint | None) -> list[Place]:
         """Tell rank 0 what each rank would hold of its state. Under auto, that depends on it."""

@@ -59,12 +59,16 @@ def reading(
             raise ConfigError(f"{error.strerror}.") from error
         except Exception as error:  # A damaged file fails in many ways.
             raise ConfigError("it is cut short, or is not a file that slimgrad saved.") from error
-        version = content.get("format") if isinstance(content, dict) else None
-        if isinstance(version, int) and version > newest:
-            raise ConfigError(f"it has format {version}, which is newer. Upgrade slimgrad.")
-        if not isinstance(version, int) or key not in content:
-            raise ConfigError("it is not a file that slimgrad saved for this call.")
-        yield content
+        yield checked(content, key, newest)
     except Exception as error:
         cause = error if isinstance(error, ConfigError) else f"it is damaged ({error!r})."
         raise ConfigError(f"cannot load {path}: {cause}{advice}") from error
+
+
+def checked(content: Any, key: str, newest: int) -> dict[str, Any]:
+    version = content.get("format") if isinstance(content, dict) else None
+    if isinstance(version, int) and version > newest:
+        raise ConfigError(f"it has format {version}, which is newer. Upgrade slimgrad.")
+    if not isinstance(version, int) or key not in content:
+        raise ConfigError("it is not a file that slimgrad saved for this call.")
+    return content

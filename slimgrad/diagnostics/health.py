@@ -56,7 +56,7 @@ class Health:
         self._sent, self._offered = self._sent + sent, self._offered + offered
         if step % _EVERY:
             return
-        before, self._residual = self._residual, _total(map(_norm, residuals))
+        before, self._residual = self._residual, total_norm(residuals)
         gradient = _total(self._gradient)
         self._ratio = self._residual / gradient if gradient else self._ratio
         if not 0 < before < self._residual:
@@ -80,6 +80,10 @@ class Health:
 def idle_stats() -> dict[str, float]:
     """Return the figures of a rank that has sent nothing."""
     return dict.fromkeys(COUNTERS, 0) | Health().stats()
+
+
+def total_norm(tensors: Iterable[torch.Tensor]) -> float:
+    return _total(map(_norm, tensors))
 
 
 def _norm(tensor: torch.Tensor) -> torch.Tensor:

@@ -17,6 +17,12 @@ def announce(method: Method[Any, Any], context: Context, state_bytes: int) -> No
         f"{spec} on {context.everyone.size} ranks: {total:,} entries{whose} in {len(buckets)} "
         f"bucket(s), {dense:,} excluded"
     )
+    if context.orphans:
+        log.warning(
+            f"warning: {sum(b.size for b in context.orphans):,} trained entries, such as "
+            f"'{context.orphans[0].pieces[0].parameter.name}', are not in the optimizer. Their "
+            "gradients travel dense until another one steps them. If none does, freeze them."
+        )
     if context.inside or context.engine.nodes:
         what = "update" if isinstance(method, UpdateMethod) else "gradient"
         log.info(

@@ -1,6 +1,7 @@
 """Driving a gradient method whose replicas drift apart, such as LIEC."""
 
 import logging
+from collections.abc import Collection
 from typing import Any
 
 from slimgrad.diagnostics.meter import Meter
@@ -44,26 +45,24 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
         self._reduced = self._age + 1
         self._due |= self.method.wants_average()
 
-    def before_update(self) -> None:
+    def before_update(self, buckets: Collection[Bucket]) -> None:
         """Take up a mean that another rank asked for, now that backward has used the weights."""
         if self._listener and self._listener.contributing:
             self._collect()
 
     def after_update(self) -> None:
-        if self._reduced is None:
-            return
-        self._differ = True
         if self._due:
             self._adopt(mean_weights(self._buckets, self._context.everyone, "average"))
-        self._step, self._reduced, self._due = self._reduced, None, False
-        self._watcher.see_step()
-        if self._differ and self._background and not self._listener:
-            self._listener = Listener(self._background, lambda: (self._step, self._buckets))
+        self._move_on(differ=not self._due)
+        self._due = False
+
+    def defer_update(self) -> None:
+        self._move_on(differ=True)
 
     def end_step(self) -> None:
         if self._reduced is not None:  # The optimizer did not step.
-            self.before_update()
-            self.after_update()
+            self.before_update(())
+            self.defer_update()
 
     @property
     def is_stale(self) -> bool:
@@ -92,6 +91,14 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
         self._differ = self._due = False
         self._step, self._reduced = 0, None
         self._stop_listening()
+
+    def _move_on(self, differ: bool) -> None:
+        self._differ = differ
+        if self._reduced is not None:
+            self._step, self._reduced = self._reduced, None
+            self._watcher.see_step()
+        if differ and self._background and not self._listener:
+            self._listener = Listener(self._background, lambda: (self._step, self._buckets))
 
     def _collect(self) -> None:
         listener, self._listener = self._listener, None

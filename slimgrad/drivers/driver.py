@@ -4,10 +4,11 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch
 
+from slimgrad.comm.ballot import Ballot, Ballots
 from slimgrad.comm.nodes import Hosts, Nodes
 from slimgrad.comm.transport import Transport
 from slimgrad.diagnostics.health import Health
@@ -17,6 +18,7 @@ from slimgrad.layout.gradients import Gradients
 from slimgrad.layout.scratch import Scratch
 from slimgrad.layout.state import Store
 from slimgrad.methods.method import Method
+from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.work.replica import Replica
 from slimgrad.work.work import Resources
 
@@ -30,7 +32,9 @@ class Engine:
     # Opens a second transport over the same ranks, for a thread. With none, one rank alone cannot
     # ask for the mean of the replicas.
     background: Callable[[], AbstractContextManager[Transport]] | None = None
+    ballots: Ballots = Ballot
     shutdowns: Sequence[tuple[object, str]] = ()  # The functions that end its communication.
+    before_update: Callable[[], None] = lambda: None  # Told first, so that it can still reduce.
     after_update: Callable[[], None] = lambda: None  # Told once the weights are exchanged.
     sharded: bool = False  # Whether one optimizer is spread over all ranks.
     narrow_residual: bool = False  # Whether to store the residual in bf16.
@@ -44,6 +48,17 @@ class Engine:
     # If it steps the optimizer in parts, and the adapter calls `before_update` and `after_update`.
     steps_in_parts: bool = False
     largest_gradient: float = math.inf  # Beyond which the engine might skip a step by itself.
+    # If it clips a copy of the gradients: the factor that it applied in the step just taken.
+    clipping: Callable[[], float] | None = None
+
+
+class Observer(Protocol):
+    """Is told when the method's state may change, and when it is at rest."""
+
+    def before_reduction(self) -> None: ...
+    def busy(self) -> None: ...
+    def idle(self) -> None: ...
+    def close(self) -> None: ...
 
 
 @dataclass
@@ -55,10 +70,14 @@ class Context:
     meter: Meter  # Over the ranks with which the method runs: all, or one in each node.
     health: Health
     store: Store
+    optimizers: Optimizers
     inside: Meter | None = None  # Over this rank's node, if there are nodes.
     replica: Replica | None = None  # If its ranks each hold the whole model.
     trained: list[Parameter] = field(default_factory=list)
     buckets: list[Bucket] = field(default_factory=list)  # Of shards, if there are nodes.
+    # Of parameters in no optimizer, if the method needs one. Their gradients travel dense.
+    orphans: list[Bucket] = field(default_factory=list)
+    observers: list[Observer] = field(default_factory=list)
     scratch: Scratch = field(default_factory=Scratch)
 
     @property
@@ -68,6 +87,10 @@ class Context:
     @property
     def device(self) -> torch.device:
         return self.trained[0].weights.device if self.trained else torch.device("cpu")
+
+    def ballot(self, name: str) -> Ballot:
+        """Open one among all ranks. All call it. Votes are not counted as traffic."""
+        return self.engine.ballots(self.everyone.transport, self.device, name)
 
     def copy_masters(self) -> None:
         """Give the model the weights that a driver has written to their master copies."""
@@ -79,7 +102,8 @@ class Context:
 class Driver(Generic[M]):
     """A step is `begin`, `start` for each bucket in order, `wait`, and `commit` if it was finite.
 
-    `abandon` ends it either way. `before_update` and `after_update` enclose the optimizer's update.
+    `abandon` ends it either way. `before_update` and `after_update` enclose an update by gradients
+    that are local.
     """
 
     def __init__(self, method: M, context: Context) -> None:
@@ -113,11 +137,15 @@ class Driver(Generic[M]):
         """Forget the reduction. Unless it was committed, restore the state that it found."""
         raise NotImplementedError
 
-    def before_update(self) -> None:
-        pass
+    def before_update(self, buckets: Collection[Bucket]) -> None:
+        """These are about to change, beside any that were named before."""
 
     def after_update(self) -> None:
-        pass
+        """All ranks call it."""
+
+    def defer_update(self) -> None:
+        """In place of `after_update`, with no other rank: leave the update for a later step."""
+        self.abort_update()
 
     def abort_update(self) -> None:
         """The optimizer has raised, before or during `after_update`."""

@@ -19,7 +19,8 @@ M = TypeVar("M", bound=GradientMethod[Any, Any])
 class GradientDriver(Driver[M]):
     def __init__(self, method: M, context: Context) -> None:
         super().__init__(method, context)
-        self._dense = Dense(method.spec, method.optimizer)
+        self._dense = Dense(method.spec, method.optimizers)
+        self.peak = 0.0  # The largest number that arrived compressed, in the last reduction.
         self._works: list[GradientWork] = []
         self._commits: list[Commit] = []
         self._pipeline: Pipeline[Commit] = Pipeline(context.health)
@@ -35,7 +36,9 @@ class GradientDriver(Driver[M]):
 
     def wait(self) -> bool:
         self._commits = self._pipeline.finish()
-        return all(work.is_finite() for work in self._works)
+        finite = all(work.is_finite() for work in self._works)
+        self.peak = max((work.peak for work in self._works if not work.bucket.dense), default=0.0)
+        return finite
 
     @torch.no_grad()
     def commit(self) -> None:

@@ -1,7 +1,7 @@
 """Driving an update method whose parameters hold the rank's own weights between steps."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -51,10 +51,12 @@ class LeadDriver(UpdateDriver[Leading[Any, Any]]):
         super().on_load()
         self.method.position, self._left = Position.SHARED, {}
 
-    def _prepare(self) -> None:
-        self._heed_edits()
-        super()._prepare()
-        self.method.position = Position.OWN
+    def before_update(self, buckets: Collection[Bucket]) -> None:
+        """All buckets are in one position, so all of them move, whoever steps."""
+        if not self.in_update:
+            self._heed_edits()
+            super().before_update(self._context.buckets)
+            self.method.position = Position.OWN
 
     def _exchange(self) -> None:
         if self._updates % _CHECKED == 0:
@@ -70,7 +72,7 @@ class LeadDriver(UpdateDriver[Leading[Any, Any]]):
         if self.method.position is Position.SHARED:  # Only those that were prepared have moved.
             self.method.position = Position.OWN
         else:
-            self._prepared = list(self._context.buckets)
+            self._prepared = set(self._context.buckets)
         super()._revert()
         self.method.position = Position.SHARED
 

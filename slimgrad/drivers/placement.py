@@ -53,9 +53,16 @@ class Placement:
 
     def buckets(
         self, method: Method[Any, Any], trained: Sequence[Parameter], dense: Collection[str]
-    ) -> list[Bucket]:
-        own = self._shards(method.bucketed(trained), method.spec.node_size)
-        return plan(own, method.spec.bucket_size, dense, method.sections)
+    ) -> tuple[list[Bucket], list[Bucket]]:
+        """Return the method's buckets, and those of parameters that it cannot serve."""
+        spec = method.spec
+        orphans = {p.name: p for p in trained if p.group is None and method.follows_optimizer}
+        own = method.bucketed([p for p in trained if p.name not in orphans])
+        shards, rest = (self._shards(each, spec.node_size) for each in (own, orphans.values()))
+        return (
+            plan(shards, spec.bucket_size, dense, method.sections, spec.dense_below or 0),
+            plan(rest, spec.bucket_size, orphans),
+        )
 
     def replica(
         self, spec: Spec, trained: Sequence[Parameter], inside: Meter | None

@@ -1,7 +1,7 @@
 """One step after another, under any method: what adapters hand their gradients to."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
+from typing import Any, Protocol
 
 import torch
 
@@ -9,15 +9,16 @@ from slimgrad.comm.agreement import agree
 from slimgrad.comm.streams import StreamOrder
 from slimgrad.diagnostics.meter import ring_bytes
 from slimgrad.drivers.averaging import AveragingDriver
+from slimgrad.drivers.divergence import Divergence
 from slimgrad.drivers.driver import Context, Driver
 from slimgrad.drivers.gradient import GradientDriver
 from slimgrad.drivers.lead import LeadDriver
+from slimgrad.drivers.stepping import Stepping
 from slimgrad.drivers.update import UpdateDriver
 from slimgrad.layout.gradients import Gradients
 from slimgrad.methods.dense import Dense
 from slimgrad.methods.leading import Leading
 from slimgrad.methods.method import Averaging, ErrorFeedback, GradientMethod, Method, UpdateMethod
-from slimgrad.optimizer.momentum import MomentumCap
 
 # The first that fits a method drives it.
 _DRIVERS: list[tuple[type, type[Driver[Any]]]] = [
@@ -28,27 +29,35 @@ _DRIVERS: list[tuple[type, type[Driver[Any]]]] = [
 ]
 
 
+class Owner(Protocol):
+    """What a step tells its synchronizer. All ranks make the same calls."""
+
+    def before_reduction(self) -> None: ...
+    def replan(self) -> None: ...
+    def adopt(self, optimizer: torch.optim.Optimizer, now: bool) -> None: ...
+    def on_divergence(self, times: int) -> None: ...
+
+
 class Step:
     """In each step an adapter calls `submit` for every parameter, in any order, then `finish`.
 
-    The policy that all methods share is here: the warm-up, agreement between the ranks, what
-    follows an inf or NaN, and the cap on momentum.
+    The policy that all methods share is here: the warm-up, agreement between the ranks, and what
+    follows an inf or NaN. Several reductions before one update count as one step.
     """
 
-    def __init__(
-        self, method: Method[Any, Any], context: Context, replan: Callable[[], None]
-    ) -> None:
-        self._context, self._counts, self._replan = context, context.meter.counts, replan
-        self._gradients, self._streams = Gradients(), StreamOrder()
-        self.cap = MomentumCap(method.optimizer, warns=context.everyone.rank == 0)
-        self.reduced = False  # Finite gradients are waiting for the optimizer.
-        self._warm_up = GradientDriver(Dense(method.spec, method.optimizer), context)
-        self._drive(method)
+    def __init__(self, method: Method[Any, Any], context: Context, owner: Owner) -> None:
+        self._context, self._counts, self._owner = context, context.meter.counts, owner
+        self._gradients, self._streams, self._begun = Gradients(), StreamOrder(), False
+        self._dense = GradientDriver(Dense(method.spec, context.optimizers), context)
+        self.driver = _driver_for(method, context)
+        self.stepping = Stepping(context, self.driver, owner.adopt)
+        self.divergence = Divergence(context)
         self.reset()
 
     def use(self, method: Method[Any, Any], attach: bool) -> None:
         self.driver.detach()
-        self._drive(method)
+        self.driver = _driver_for(method, self._context)
+        self.stepping.drive(self.driver)
         if attach:
             self.driver.attach()
 
@@ -57,11 +66,20 @@ class Step:
         self._context.store.forget_buckets()
         pieces = (p for bucket in self._context.buckets if not bucket.dense for p in bucket.pieces)
         self._compressed = {piece.parameter.name: piece.parameter for piece in pieces}
+        self._buckets = self._context.buckets + self._context.orphans
         self._agreed = False
+        self.stepping.reset()
+        self.divergence.reset()
 
     def close(self) -> None:
-        self.abort_update()
+        self.stepping.abort_update()
+        self.stepping.part()
         self.driver.detach()
+
+    @property
+    def reduced(self) -> bool:
+        """Whether finite gradients are waiting for an optimizer."""
+        return self.stepping.reduced
 
     @property
     def in_flight(self) -> bool:
@@ -76,11 +94,21 @@ class Step:
         """Say that this step's gradients carry a loss scale, before the first is handed over."""
         self._gradients.scale = loss_scale
 
+    def begin(self) -> None:
+        """Settle the last step, and what the script has changed since. `submit` calls it."""
+        if not self._begun:
+            self.stepping.before_reduction()
+            self._owner.before_reduction()
+            for observer in self._context.observers:
+                observer.before_reduction()
+            self._begun = True
+
     def absorb(self, name: str, gradient: torch.Tensor) -> bool:
         """Add a finite gradient to the residual for good, so that the caller can free it.
 
         Return False, having done nothing, if the gradient will not meet a residual in this step.
         """
+        self.begin()
         if not (isinstance(self._current.method, ErrorFeedback) and name in self._compressed):
             return False
         scale = self._gradients.scale
@@ -92,14 +120,16 @@ class Step:
     def submit(self, name: str, gradient: torch.Tensor, out: torch.Tensor | None = None) -> None:
         """Hand over a dense gradient. Its values are undefined until the step is finished.
 
-        For a parameter with owners, this rank's range of the result goes to the flat `out`. It
-        never waits for another rank.
+        For a parameter with owners, this rank's range of the result goes to the flat `out`. Only
+        the first of a step may wait for another rank.
         """
         if not self.in_flight:
+            self.begin()
             if self.reduced:
                 self.driver.method.check_second_reduction()
             if not self.driver.in_update and self.driver.method.update_sections():
-                self._replan()
+                self._owner.replan()
+            self._dense.begin(-1)
             self._current.begin(self._age)
         self._gradients.tensors[name] = gradient.detach() if gradient.requires_grad else gradient
         self._streams.follow(gradient.device)
@@ -131,15 +161,15 @@ class Step:
         context, gradients, tensors = self._context, self._gradients, self._gradients.tensors
         try:
             self._streams.catch_up()
-            if not self._agreed:
-                self._agree()
+            self.agree()
+            self._compare_weights()
             if missing := [p.name for p in context.trained if p.name not in tensors]:
                 raise RuntimeError(f"no gradient was submitted for {', '.join(missing)}")
             if context.replica:
                 with context.health.timing("wait"):
                     gradients = Gradients(context.replica.mean(tensors), gradients.scale)
             self._start_full_buckets(gradients)
-            finite = self._throughout_the_node(self._current.wait())
+            finite = self._throughout_the_node(all([driver.wait() for driver in self._drivers]))  # noqa: C419
         except BaseException:
             self.abandon()
             raise
@@ -150,72 +180,73 @@ class Step:
 
     def conclude(self, finite: bool) -> None:
         """The second half of `finish`: commit the step, or undo it."""
-        gradients, self.reduced = self._gradients, finite
+        gradients, driver, age = self._gradients, self._current, self._age
         if finite and self.in_flight:
-            self._current.commit()
-            if self._context.replica and self.rewrites_gradients:
+            for each in self._drivers:
+                each.commit()
+            if self._context.replica and (self.rewrites_gradients or self._context.orphans):
                 with self._context.health.timing("wait"):
                     self._context.replica.join(gradients.tensors)
+            if isinstance(driver, GradientDriver) and driver.method.roles:
+                self.stepping.outliers.see(driver.method, driver.peak, age, gradients)
         self.abandon()
-        if finite:
-            self._counts["steps"] += 1
-        else:
+        self._counts["steps"] += finite - self.stepping.is_unstepped
+        if not finite:
             self._context.health.skipped += 1
             gradients.fill_with_nan()
+        self.stepping.after_reduction(finite, compressed=age >= 0)
 
     def abandon(self) -> None:
         """Forget the gradients under way, and restore the state that they found."""
-        self._current.abandon()
+        self._dense.abandon()
+        self.driver.abandon()
         self._context.health.forget_gradient()
         if self._context.replica:
             self._context.replica.abandon()
-        self._gradients = Gradients()
+        self._gradients, self._begun = Gradients(), False
 
     def before_update(self) -> None:
-        """The optimizer is about to change the weights."""
-        self.driver.before_update()
-        if self._age > 0:
-            self.cap.lower()
+        """For an engine that steps its one optimizer in parts, where hooks would not do."""
+        self.stepping.before_update(self._context.optimizers.members[0])
 
     def after_update(self) -> None:
-        self.reduced = False
-        self.cap.put_back()
-        self.driver.after_update()
-        self._context.engine.after_update()
+        self.stepping.after_update(self._context.optimizers.members[0])
 
     def abort_update(self) -> None:
-        """The optimizer's step has raised."""
-        self.cap.put_back()
-        self.driver.abort_update()
-
-    def end(self) -> None:
-        """The reduced gradients are used up, or were dropped without an update."""
-        self.reduced = False
-        self.driver.end_step()
+        self.stepping.abort_update()
 
     def roll_back(self) -> None:
         """The step has failed, and the weights and the state are about to be replaced."""
         self.abandon()
-        self.reduced = False
+        self.stepping.part()
         self.driver.forget()
 
     @property
     def _age(self) -> int:
-        """Steps reduced since the warm-up."""
-        return self._counts["steps"] - self.driver.method.spec.warmup_steps
+        """Steps taken since the warm-up."""
+        taken = self._counts["steps"] - self.stepping.is_unstepped
+        return taken - self.driver.method.spec.warmup_steps
 
     @property
     def _current(self) -> Driver[Any]:
-        return self._warm_up if self._age < 0 else self.driver
+        return self._dense if self._age < 0 else self.driver
 
-    def _drive(self, method: Method[Any, Any]) -> None:
-        driver_type = next(driver for kind, driver in _DRIVERS if isinstance(method, kind))
-        self.driver: Driver[Method[Any, Any]] = driver_type(method, self._context)
-        self.cap.follow(method.spec)
+    @property
+    def _drivers(self) -> list[Driver[Any]]:
+        both = self._context.orphans and self._age >= 0
+        return [self.driver, self._dense] if both else [self._current]
 
     def _start_full_buckets(self, gradients: Gradients) -> None:
-        for index, bucket in gradients.full(self._context.buckets):
-            self._current.start(index, bucket, gradients)
+        for index, bucket in gradients.full(self._buckets):
+            driver = self._current if index < len(self._context.buckets) else self._dense
+            driver.start(index, bucket, gradients)
+
+    def _compare_weights(self) -> None:
+        # Other drivers expect the ranks' parameters to differ, or give all the same gradient.
+        shared = type(self._current) is UpdateDriver and not self.driver.in_update
+        exposed = shared and not self._context.engine.steps_in_parts
+        if exposed and self.divergence.check(stepped=not self.stepping.is_unstepped):
+            self._owner.on_divergence(self.divergence.times)
 
     def _throughout_the_node(self, finite: bool) -> bool:
         """A rank has heard only of its own shards."""
@@ -225,11 +256,19 @@ class Step:
         with self._context.health.timing("wait"):
             return bool(inside.all_gather("finite", own, [1] * inside.size)().all())
 
-    def _agree(self) -> None:
+    def agree(self) -> None:
+        """After a change, make sure that all ranks have made it."""
+        if self._agreed:
+            return
         context = self._context
         facts = [f"spec {self.driver.method.spec}", f"step {self._counts['steps']}"]
         facts += [f"parameter '{p.name}' {p.shape} {p.weights.dtype}" for p in context.trained]
+        facts += [f"{len(context.optimizers.members)} optimizer(s)"]
         compressed = [bucket for bucket in context.buckets if not bucket.dense]
         if agree(context.everyone, facts, context.store.is_misplaced(compressed), context.device):
             context.store.reshard(compressed, lambda x: context.meter.all_reduce("reshard", x)())
         self._agreed = True
+
+
+def _driver_for(method: Method[Any, Any], context: Context) -> Driver[Method[Any, Any]]:
+    return next(driver for kind, driver in _DRIVERS if isinstance(method, kind))(method, context)

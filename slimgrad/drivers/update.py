@@ -1,6 +1,6 @@
 """Driving a method that acts around the optimizer's step."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -24,14 +24,9 @@ class UpdateDriver(Driver[M]):
         self._checks: list[torch.Tensor] = []  # Bounds of the gradients, or NaN.
         self._gradients: dict[str, torch.Tensor] = {}
         self._checked: set[str] = set()
-        self._local = False  # The gradients differ by rank, so a step on them must be exchanged.
-        self._used = self._updating = False
-        self._prepared: list[Bucket] = []  # Those whose exchange has yet to start.
+        self._updating = False
+        self._prepared: set[Bucket] = set()  # Those whose exchange has yet to start.
         self._updates = 0  # Since the state was loaded. There may be several reductions to one.
-
-    def begin(self, age: int) -> None:
-        super().begin(age)
-        self._local = False
 
     def start(self, index: int, bucket: Bucket, gradients: Gradients) -> None:
         with self._context.health.timing("encode"):
@@ -54,16 +49,19 @@ class UpdateDriver(Driver[M]):
             return all(peak < largest for peak in told.view(own.dtype).tolist())
 
     def commit(self) -> None:
-        self._local, self._used = bool(self._checks), False
+        pass
 
     def abandon(self) -> None:
         self._checks, self._gradients, self._checked = [], {}, set()
 
     @torch.no_grad()
-    def before_update(self) -> None:
-        if self._local and not self._updating:
-            self._updating = True
-            self._prepare()
+    def before_update(self, buckets: Collection[Bucket]) -> None:
+        self._updating = True
+        with self._context.health.timing("encode"):
+            for bucket in buckets:
+                if bucket not in self._prepared:
+                    self.method.prepare(*self._work(bucket))
+                    self._prepared.add(bucket)
 
     @torch.no_grad()
     def after_update(self) -> None:
@@ -73,7 +71,7 @@ class UpdateDriver(Driver[M]):
             if replica := self._context.replica:
                 with self._context.health.timing("wait"):
                     replica.join({p.name: p.weights.data for p in self._context.trained})
-            self._updating, self._used, self._updates = False, True, self._updates + 1
+            self._updating, self._updates = False, self._updates + 1
             self._context.copy_masters()
 
     @torch.no_grad()
@@ -82,10 +80,6 @@ class UpdateDriver(Driver[M]):
             self._revert()
             self._updating = False
             self._context.copy_masters()
-
-    def end_step(self) -> None:
-        """Gradients that were dropped stay local, since the script may have kept them."""
-        self._local &= not self._used
 
     @property
     def entries_held(self) -> int:
@@ -96,29 +90,20 @@ class UpdateDriver(Driver[M]):
         return self._updating
 
     def on_load(self) -> None:
-        self._updating, self._prepared, self._updates = False, [], 0
-
-    def forget(self) -> None:
-        super().forget()
-        self._local = False
+        self._updating, self._prepared, self._updates = False, set(), 0
 
     def _check(self, names: Iterable[str]) -> None:
         for gradient in (self._gradients[name] for name in names):
             bounds = gradient.aminmax() if gradient.numel() else [gradient.sum()]
             self._checks += [bound.float() for bound in bounds]
 
-    def _prepare(self) -> None:
-        with self._context.health.timing("encode"):
-            for bucket in self._context.buckets:
-                self.method.prepare(*self._work(bucket))
-                self._prepared.append(bucket)
-
     def _exchange(self) -> None:
         context, works = self._context, []
         pipeline: Pipeline[None] = Pipeline(context.health)
         calibrated = self.method.calibrate(context.meter, context.trained)
-        for index in range(len(self._prepared)):
-            work, state = self._work(self._prepared.pop(0), f"update.{index}")
+        for index, bucket in enumerate([b for b in context.buckets if b in self._prepared]):
+            self._prepared.remove(bucket)
+            work, state = self._work(bucket, f"update.{index}")
             pipeline.start(self.method.exchange(work, state))
             works += [] if work.bucket.dense else [work]
         pipeline.finish()

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from slimgrad.comm.agreement import agree
 from slimgrad.comm.background import beside
+from slimgrad.comm.ballot import ballots_of
 from slimgrad.comm.nodes import Hosts, launched_host, split_job
 from slimgrad.comm.transport import TorchTransport
 from slimgrad.config.parsing import SpecLike
@@ -21,15 +22,18 @@ from slimgrad.integrations.fsdp_seam import is_sharded
 from slimgrad.integrations.handle import Handle
 from slimgrad.integrations.loss_scale import LossScale
 from slimgrad.layout.buckets import Parameter
-from slimgrad.methods.method import Local
 from slimgrad.methods.registry import parse_spec
+from slimgrad.optimizer.ensemble import Optimizers, OptimizersLike
+from slimgrad.patching import before_forward
 from slimgrad.synchronizer import Synchronizer
 
 
 def register_ddp_hook(
-    ddp_model: DistributedDataParallel, optimizer: torch.optim.Optimizer, spec: SpecLike
+    ddp_model: DistributedDataParallel, optimizer: OptimizersLike, spec: SpecLike
 ) -> "Hook":
     """Compress a DDP model's gradients. Call it on every rank, before the first backward pass.
+
+    `optimizer` may be a list. One that is made later is followed from its first step on.
 
     Raises:
         ConfigError: for a bad spec, or one that cannot work with this optimizer.
@@ -41,12 +45,8 @@ def register_ddp_hook(
             f"expected a DistributedDataParallel model, got {type(ddp_model).__name__}. "
             "Wrap the model first, and call this before torch.compile"
         )
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise ConfigError(
-            f"expected the torch optimizer, got {type(optimizer).__name__}. "
-            "Call register_ddp_hook(ddp_model, optimizer, spec)"
-        )
-    return Hook(ddp_model, optimizer, parse_spec(spec))
+    optimizers = Optimizers(optimizer, "Call register_ddp_hook(ddp_model, optimizer, spec)")
+    return Hook(ddp_model, optimizers, parse_spec(spec))
 
 
 class _Delivery(NamedTuple):
@@ -60,13 +60,10 @@ class _Delivery(NamedTuple):
 class Hook(Handle):
     """DDP's buckets only deliver gradients. State and messages follow slimgrad's own."""
 
-    def __init__(
-        self, ddp: DistributedDataParallel, optimizer: torch.optim.Optimizer, spec: Spec
-    ) -> None:
+    def __init__(self, ddp: DistributedDataParallel, optimizers: Optimizers, spec: Spec) -> None:
         super().__init__()
-        groups = {p: i for i, group in enumerate(optimizer.param_groups) for p in group["params"]}
         self._names: dict[torch.Tensor, str] = {p: n for n, p in ddp.module.named_parameters()}
-        parameters = [Parameter(name, p, groups.get(p)) for p, name in self._names.items()]
+        parameters = [Parameter(name, p) for p, name in self._names.items()]
         # As in DDP itself, parameters that are unfrozen later are not reduced.
         trained = {
             p: name
@@ -78,13 +75,14 @@ class Hook(Handle):
         background = partial(beside, ddp.process_group, device)
         engine = Engine(
             background,
+            ballots_of(dist.get_backend()),
             [(dist, "destroy_process_group")],
             hosts=Hosts.gather(transport, launched_host(), device),
             # Only all ranks of a job together can safely form new groups.
             split=split_job if transport.size == dist.get_world_size() else None,
         )
         self._synchronizer = Synchronizer(
-            spec, transport, optimizer, parameters, list(trained.values()), engine
+            spec, transport, optimizers, parameters, list(trained.values()), engine
         )
         if self._synchronizer.is_alone():
             return
@@ -102,8 +100,11 @@ class Hook(Handle):
         # DDP lists its hooks only for its own tools, and could not be copied with this one there.
         ddp._comm_hooks.pop()
         self._installed.callback(self._unregister)
-        self._scale = LossScale(optimizer)
+        self._scale = LossScale(self._synchronizer.optimizers)
         self._installed.callback(self._scale.remove)
+        self._installed.callback(
+            before_forward(ddp, self._synchronizer.step.stepping.before_forward)
+        )
         self._synchronizer.attach()
 
     def _unregister(self) -> None:
@@ -141,13 +142,11 @@ class Hook(Handle):
         return future
 
     def _begin(self) -> None:
-        method, step = self._attached().method, self._attached().step
-        if isinstance(method, Local) and self._ddp()._join_config.enable:
-            raise ConfigError(
-                f"{method.spec.method} also communicates after the optimizer's step, which "
-                "join() cannot stand in for. Give the ranks equal numbers of batches, or use topk."
-            )
+        step = self._attached().step
         step.abandon()
+        if self._ddp()._join_config.enable:
+            step.stepping.count_every_reduction()
+            self._attached().require_common_gradients("under join() ranks run out of batches")
         self._deliveries = []
         self._scale.see_gradient(first=True)
         step.scale_by(self._scale.value)

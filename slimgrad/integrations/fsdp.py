@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 import torch
+import torch.distributed as dist
 
 from slimgrad.comm.agreement import agree
 from slimgrad.comm.background import reaching
+from slimgrad.comm.ballot import ballots_of
 from slimgrad.comm.nodes import Nodes
 from slimgrad.config.parsing import SpecLike
 from slimgrad.config.settings import Spec
@@ -17,33 +19,28 @@ from slimgrad.integrations.handle import Handle
 from slimgrad.integrations.loss_scale import LossScale
 from slimgrad.methods.auto import AutoSpec
 from slimgrad.methods.registry import parse_spec
+from slimgrad.optimizer.ensemble import Optimizers, OptimizersLike
+from slimgrad.patching import before_forward
 from slimgrad.synchronizer import Synchronizer
 
 
-def register_fsdp_hook(
-    model: torch.nn.Module, optimizer: torch.optim.Optimizer, spec: SpecLike
-) -> "Hook":
+def register_fsdp_hook(model: torch.nn.Module, optimizer: OptimizersLike, spec: SpecLike) -> "Hook":
     """Compress what a model under `fully_shard` sends along its 2-D mesh's replicate dimension.
 
     Call it on every rank, once the model has its weights and before the first backward pass.
+    `optimizer` may be a list. One that is made later is followed from its first step on.
 
     Raises:
         ConfigError: for a bad spec, or one that cannot work with this model or optimizer.
     """
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise ConfigError(
-            f"expected the torch optimizer, got {type(optimizer).__name__}. "
-            "Call register_fsdp_hook(model, optimizer, spec)"
-        )
-    return Hook(fsdp_seam.Sharded(model), optimizer, parse_spec(spec))
+    optimizers = Optimizers(optimizer, "Call register_fsdp_hook(model, optimizer, spec)")
+    return Hook(fsdp_seam.Sharded(model), optimizers, parse_spec(spec))
 
 
 class Hook(Handle):
-    def __init__(
-        self, sharded: fsdp_seam.Sharded, optimizer: torch.optim.Optimizer, spec: Spec
-    ) -> None:
+    def __init__(self, sharded: fsdp_seam.Sharded, optimizers: Optimizers, spec: Spec) -> None:
         super().__init__()
-        self._shards = sharded.shards(optimizer)
+        self._shards = sharded.shards(optimizers.groups())
         self._trained = [shard for shard in self._shards if shard.held.requires_grad]
         device = self._shards[0].weights.device
         everyone, inside, between = (
@@ -59,17 +56,18 @@ class Hook(Handle):
             )
         self._nodes = Nodes(inside, between)
         names = [shard.name for shard in self._trained]
-        self._synchronizer = Synchronizer(
-            spec, everyone, optimizer, self._shards, names, Engine(nodes=self._nodes)
+        engine = Engine(
+            ballots=ballots_of(dist.get_backend()), before_update=self._reduce, nodes=self._nodes
         )
+        self._synchronizer = Synchronizer(spec, everyone, optimizers, self._shards, names, engine)
         if self._synchronizer.is_alone():
             return
         self._waiting = False  # Gradients have been reduced inside the node, and no further.
-        self._scale = LossScale(optimizer, self._reduce)
+        self._scale = LossScale(self._synchronizer.optimizers, self._reduce)
         self._installed.callback(self._scale.remove)
         self._installed.callback(sharded.take_over(self._on_gather, self._on_scatter, self._on_end))
-        before_step = torch.compiler.disable(lambda *_: self._reduce())
-        self._installed.callback(optimizer.register_step_pre_hook(before_step).remove)
+        stepping = self._synchronizer.step.stepping
+        self._installed.callback(before_forward(sharded.model, stepping.before_forward))
         self._synchronizer.attach()
 
     def _refreshed(self) -> Synchronizer:

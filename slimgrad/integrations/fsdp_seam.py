@@ -1,7 +1,7 @@
 """Every use of a private name of FSDP2. All changes are made in memory, to one model."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -34,7 +34,7 @@ class Sharded:
                 f"expected a model under fully_shard, got {type(model).__name__}. Call "
                 "fully_shard on the whole model too. For DDP, use register_ddp_hook"
             )
-        self._model = model
+        self.model = model
         self._states = list({m._get_fsdp_state(): 0 for m in model.modules() if is_sharded(m)})
         self._groups = [group for state in self._states for group in _groups_of(state)]
         if not self._groups:
@@ -50,12 +50,11 @@ class Sharded:
         everyone = dist.group.WORLD if whole else self._mesh._flatten().get_group()
         return everyone, self._mesh.get_group(1), self._mesh.get_group(0)
 
-    def shards(self, optimizer: torch.optim.Optimizer) -> list[Shard]:
-        groups = {p: i for i, group in enumerate(optimizer.param_groups) for p in group["params"]}
-        self._model.reshard()  # After a forward pass, the root shows its gathered parameters.
+    def shards(self, groups: Mapping[torch.Tensor, int]) -> list[Shard]:
+        self.model.reshard()  # After a forward pass, the root shows its gathered parameters.
         managed = {p.sharded_param for group in self._groups for p in group.fsdp_params}
         shards = []
-        for name, p in self._model.named_parameters():
+        for name, p in self.model.named_parameters():
             if p not in managed:  # As in FSDP itself, an ignored parameter is not reduced.
                 continue
             if p.is_meta:

@@ -24,7 +24,7 @@ class Handle:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state of all ranks to one file, on rank 0. Call it on every rank."""
-        self.average_parameters()
+        self._check_between_steps()
         self._refreshed().save(Path(path))
 
     def load(self, path: str | os.PathLike[str]) -> None:
@@ -43,6 +43,7 @@ class Handle:
     def average_parameters(self) -> None:
         """Set the weights to their mean over the ranks, if the method lets replicas differ."""
         if self._synchronizer:
+            self._check_between_steps()
             self._synchronizer.average_parameters()
 
     def remove(self) -> None:
@@ -55,6 +56,9 @@ class Handle:
             self._refreshed().remove()
         self._last_stats, self._synchronizer = self.stats(), None
         self._installed.close()
+
+    def _check_between_steps(self) -> None:
+        """Raise if the replicas cannot be averaged now."""
 
     def _refreshed(self) -> Synchronizer:
         """For calls that all ranks make, before which an adapter may catch up with its engine."""

@@ -13,18 +13,20 @@ from typing import Any
 import torch
 from torch.amp import GradScaler
 
+from slimgrad.optimizer.ensemble import Optimizers, inside
+
 _HOOKED = "scale", "unscale_", "step"
 
 
 class LossScale:
-    """The factor that one optimizer's gradients carry.
+    """The factor that some optimizers' gradients carry.
 
     Args:
         settle: finishes the reduction. It is called before a scaler reads the gradients.
     """
 
-    def __init__(self, optimizer: object, settle: Callable[[], None] = lambda: None) -> None:
-        self.optimizer, self.settle = optimizer, settle
+    def __init__(self, optimizers: Optimizers, settle: Callable[[], None] = lambda: None) -> None:
+        self.optimizers, self.settle = optimizers, settle
         self._seen: list[GradScaler | None] = []
         _scalers.followers.add(self)
         _find_scalers()
@@ -78,7 +80,7 @@ class _Hook:
         if self._name != "scale":
             optimizer = args[0] if args else kwargs.get("optimizer")
             for follower in list(_scalers.followers):
-                if follower.optimizer is optimizer:
+                if {optimizer, *inside(optimizer)} & set(follower.optimizers.members):
                     follower.settle()
             return self._stock(*args, **kwargs)
         _scalers.latest, scaled = self._scaler, self._stock(*args, **kwargs)

@@ -4,6 +4,7 @@ A bucket is one flat range of indices over its parameters. Kernels read and writ
 where autograd put them, so it has no buffer of its own.
 """
 
+import copy
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -35,6 +36,23 @@ class Parameter:
     def room(self) -> int:
         """The entries that it counts for when buckets are planned."""
         return self.weights.numel()
+
+    @property
+    def held(self) -> torch.Tensor:
+        """The tensor that an optimizer is given."""
+        return self.weights
+
+    @property
+    def gradient(self) -> torch.Tensor | None:
+        """What the script finds in `.grad`."""
+        gradient = (self.weights if self.model is None else self.model).grad
+        return gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient
+
+    def in_group(self, group: int | None) -> "Parameter":
+        if group == self.group:
+            return self
+        vars(other := copy.copy(self)).update(group=group)
+        return other
 
 
 @dataclass(frozen=True)
@@ -124,6 +142,7 @@ def plan(
     capacity: int,
     dense: Collection[str],
     sections: Mapping[int | None, int] | None = None,
+    dense_below: int = 0,
 ) -> list[Bucket]:
     """Fill buckets from the last parameter to the first, roughly as backward produces them.
 
@@ -154,4 +173,5 @@ def plan(
                 taken[bucket] = taken.pop(bucket, 0) + stop - start
     for bucket in taken:  # A shard may not fill its room. A bucket keeps a piece, for its device.
         bucket.pieces = [p for p in bucket.pieces if p.start < p.stop] or bucket.pieces[:1]
+        bucket.dense |= taken[bucket] < dense_below
     return list(taken)

@@ -31,7 +31,7 @@ class Shard(Parameter):
         room: int | None = None,
     ) -> None:
         vars(self).update(name=name, group=group, owned=None, model=None)
-        self.held, self.cut, self._shape = held, cut, list(shape)
+        self._held, self.cut, self._shape = held, cut, list(shape)
         self.range = [start, start + self.weights.numel()]
         self._room = self.weights.numel() if room is None else room
 
@@ -39,6 +39,14 @@ class Shard(Parameter):
     def weights(self) -> torch.Tensor:
         """A new view each time, since scripts and engines may replace a parameter's memory."""
         return self.cut(self.held).data
+
+    @property
+    def held(self) -> torch.Tensor:
+        return self._held
+
+    @property
+    def gradient(self) -> torch.Tensor | None:
+        return None if self.held.grad is None else self.cut(self.held.grad)
 
     @property
     def shape(self) -> list[int]:

@@ -101,6 +101,12 @@ class Store:
             for ranges in ranges_by_name.values():
                 yield from ranges.values()
 
+    def scale(self, fields: Collection[str], factor: float) -> None:
+        for field in fields:
+            served = (t for ranges in self.served.get(field, {}).values() for t in ranges.values())
+            for tensor in (*self.whole.get(field, {}).values(), *served):
+                tensor.mul_(factor)
+
     def size(self, entries: int) -> int:
         """Return the bytes that it comes to take for so many entries."""
         whole = sum(2 if field in self.narrow else 4 for field in self.whole)

@@ -3,19 +3,22 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-import torch
-
 from slimgrad.config.settings import NODE_SIZE, VALUES, Share, Spec, setting
 from slimgrad.layout.state import NoState
+from slimgrad.methods.dense import DenseSpec
 from slimgrad.methods.drift import DriftSpec
 from slimgrad.methods.method import Method
 from slimgrad.methods.topk import TopKSpec
+from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.optimizer.families import Family, families_of
 
 # Under ZeRO the weights travel too, at a bit an entry or more, so a lower density saves little.
 _SHARDED: dict[str, Any] = {"density": 0.1, "momentum": 0.5}
 SHARDED = "topk:" + ",".join(f"{key}={value}" for key, value in _SHARDED.items())
 _FOR_SGD: dict[str, Any] = {"momentum": 0.5}
-CHOICES = "drift", "topk"  # All that `auto` has ever chosen, since checkpoints name them.
+_FOR_ANY: dict[str, Any] = {"density": 0.1, "two_way": True}
+_FEW = 256  # Entries. Of fewer, top-k would send one or two, and delay the rest for too long.
+CHOICES = "drift", "topk", "none"  # All that `auto` has ever chosen, since checkpoints name them.
 _POOR_WITH_ADAM = "topk", "threshold", "liec", "signsgd", "cser"
 
 
@@ -33,7 +36,8 @@ class AutoSpec(Spec):
 
     def resuming(self, saved: Spec) -> Spec:
         """A run goes on as it began, but for the keys that are given now."""
-        return replace(saved, **self.given())
+        given = {key: value for key, value in self.given().items() if hasattr(saved, key)}
+        return replace(saved, **given)
 
 
 class Auto(Method[AutoSpec, NoState]):
@@ -43,24 +47,35 @@ class Auto(Method[AutoSpec, NoState]):
     over_nodes = True
 
 
-def choose(spec: Spec, optimizer: torch.optim.Optimizer, sharded: bool) -> Spec:
-    """Replace `auto` by a full spec. `sharded` says that no node has a whole optimizer."""
+def choose(spec: Spec, optimizers: Optimizers, sharded: bool, safe: bool = False) -> Spec:
+    """Replace `auto` by a full spec.
+
+    `sharded` says that no node has a whole optimizer, and `safe` that the script needs the same
+    gradient on every rank.
+    """
     if not isinstance(spec, AutoSpec):
         return spec
-    if isinstance(optimizer, torch.optim.SGD):
-        return TopKSpec(**_FOR_SGD | spec.given())
+    families, given = families_of(optimizers), spec.given()
+    if Family.SEARCHING in families:
+        return DenseSpec(**{k: v for k, v in given.items() if k not in ("density", "values")})
+    if spec.bucket_size >= 16 * _FEW:
+        given = {"dense_below": _FEW} | given
+    if families == {Family.SGD}:
+        return TopKSpec(**_FOR_SGD | given)
     if sharded:
-        return TopKSpec(**_SHARDED | spec.given())
+        return TopKSpec(**_SHARDED | given)
+    if safe or families - {Family.SGD, Family.ADAPTIVE}:
+        return TopKSpec(**_FOR_ANY | given)
     usual = DriftSpec(lead=0.0)
     # At a lower density an entry waits longer for its turn, so the residual must last longer.
     loss = (1 - usual.decay) * min((spec.density or 1) / usual.density, 1)
-    return replace(usual, decay=round(1 - loss, 6), **spec.given())
+    return replace(usual, decay=round(1 - loss, 6), **given)
 
 
-def advice(spec: Spec, optimizer: torch.optim.Optimizer, sharded: bool) -> str | None:
+def advice(spec: Spec, optimizers: Optimizers, sharded: bool) -> str | None:
     """Name a better spec, if this one measured badly with such an optimizer."""
-    best = choose(AutoSpec(), optimizer, sharded)
-    adam = any("betas" in group for group in optimizer.param_groups)
+    best = choose(AutoSpec(), optimizers, sharded)
+    adam = any("betas" in group for group in optimizers.param_groups)
     sparse = (getattr(spec, "density", None) or 0) < 0.1
     untuned = spec.method != best.method or spec.momentum is None
     if adam and sparse and untuned and spec.method in _POOR_WITH_ADAM:

@@ -13,6 +13,7 @@ from slimgrad.config.settings import Between, Choice, Spec, setting
 from slimgrad.errors import ConfigError, MessageError
 from slimgrad.kernels.operands import Vector, ceil_div
 from slimgrad.methods.opaque import Opaque
+from slimgrad.optimizer.ensemble import Optimizers
 
 _BLOCK = 1024  # Entries that share a scale: their mean magnitude.
 _FORMATS = {"fp4": (2, 1), "fp8": (5, 2)}  # Bits of exponent and of mantissa.
@@ -35,8 +36,8 @@ class CO3(Opaque[CO3Spec]):
 
     spec_type = CO3Spec
 
-    def __init__(self, spec: CO3Spec, optimizer: torch.optim.Optimizer) -> None:
-        super().__init__(spec, optimizer)
+    def __init__(self, spec: CO3Spec, optimizers: Optimizers) -> None:
+        super().__init__(spec, optimizers)
         try:
             self._stream = importlib.import_module("constriction").stream
         except ImportError:

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from slimgrad import kernels
 from slimgrad.codecs.sparse import TopKCodec
 from slimgrad.config.settings import Share, Spec, Whole, setting
@@ -13,6 +11,7 @@ from slimgrad.layout.state import (
     Transient,
 )
 from slimgrad.methods.leading import Leading
+from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.work.patterns import share
 from slimgrad.work.pipeline import Collectives
 from slimgrad.work.update import UpdateWork
@@ -43,8 +42,8 @@ class CSER(Leading[CSERSpec, CSERState]):
     spec_type = CSERSpec
     state_type = CSERState
 
-    def __init__(self, spec: CSERSpec, optimizer: torch.optim.Optimizer) -> None:
-        super().__init__(spec, optimizer)
+    def __init__(self, spec: CSERSpec, optimizers: Optimizers) -> None:
+        super().__init__(spec, optimizers)
         self._usual = TopKCodec(spec.density, spec.values)
         self._reset = TopKCodec(spec.reset_density, spec.values)
 

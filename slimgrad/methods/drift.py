@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from slimgrad import kernels
 from slimgrad.codecs.sharded import ShardedTopKCodec
@@ -17,6 +16,7 @@ from slimgrad.layout.buckets import Parameter
 from slimgrad.layout.state import OneWay, TwoWay
 from slimgrad.methods.leading import Leading
 from slimgrad.methods.method import Method, UpdateMethod
+from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.optimizer.gain import measure_gains
 from slimgrad.work.patterns import dense_mean, serve_at_once, share
 from slimgrad.work.pipeline import Collectives
@@ -55,8 +55,8 @@ class _Drift(UpdateMethod[DriftSpec, OneWay]):
 
     spec_type = DriftSpec
 
-    def __init__(self, spec: DriftSpec, optimizer: torch.optim.Optimizer) -> None:
-        super().__init__(spec, optimizer)
+    def __init__(self, spec: DriftSpec, optimizers: Optimizers) -> None:
+        super().__init__(spec, optimizers)
         self.state_type = TwoWay if spec.two_way else OneWay
         self._whole = TopKCodec(spec.density, spec.values)
         self._by_shard = ShardedTopKCodec(spec.density, spec.values)
@@ -85,19 +85,20 @@ class Drift(_Drift):
 
     @property
     def sections(self) -> dict[int | None, int]:
-        groups = range(len(self.optimizer.param_groups))
+        groups = range(len(self.optimizers.param_groups))
         return {group: int(self.scalars.get(f"section.{group}", 0)) for group in groups}
 
     def update_sections(self) -> bool:
         """Beside steps at a higher rate, a decaying residual would never be large enough to send.
 
-        So groups part for good once their rates have differed.
+        So groups part for good once their rates have differed. Those of several optimizers are
+        exchanged after several steps.
         """
-        before = self.sections
+        before, owners = self.sections, self.optimizers.owners()
         first: dict[tuple[float, ...], int] = {}
-        for index, group in enumerate(groups := self.optimizer.param_groups):
+        for index, group in enumerate(groups := self.optimizers.param_groups):
             rates = (float(group.get(key) or 0) for key in ("lr", "initial_lr") if len(groups) > 1)
-            if label := first.setdefault((before[index], *rates), index):
+            if label := first.setdefault((before[index], owners[index], *rates), index):
                 self.scalars[f"section.{index}"] = float(label)
         return self.sections != before
 
@@ -124,7 +125,7 @@ class Drift(_Drift):
     def calibrate(self, transport: Transport, trained: Sequence[Parameter]) -> Pending[None]:
         if self._step < self.scalars.get("gains_due", 0):
             return lambda: None
-        gains = measure_gains(self.optimizer, transport, trained)
+        gains = measure_gains(self.optimizers, transport, trained)
 
         def update() -> None:
             measured = {f"gain.{name}": gain for name, gain in gains().items()}
@@ -159,8 +160,8 @@ class LeadingDrift(_Drift, Leading[DriftSpec, OneWay]):
     a = e + u;   p_i = C(a);   e = decay*(a - p_i);   w = w - p
     """
 
-    def __init__(self, spec: DriftSpec, optimizer: torch.optim.Optimizer) -> None:
-        super().__init__(spec, optimizer)
+    def __init__(self, spec: DriftSpec, optimizers: Optimizers) -> None:
+        super().__init__(spec, optimizers)
         self.lead, self.decay = spec.lead, spec.decay
 
     def send(self, work: UpdateWork, state: OneWay) -> Collectives[None]:

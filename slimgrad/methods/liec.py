@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from slimgrad import kernels
 from slimgrad.config.settings import Whole, setting
 from slimgrad.kernels.operands import Vector
@@ -14,6 +12,7 @@ from slimgrad.methods.codec_choice import CodecSpec
 from slimgrad.methods.method import (
     Averaging,
 )
+from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.work.gradient import GradientWork
 from slimgrad.work.patterns import dense_mean, serve_with_feedback, shards
 from slimgrad.work.pipeline import Collectives
@@ -47,8 +46,8 @@ class LIEC(Averaging[LIECSpec, LIECState]):
     over_nodes = True
     state_type = LIECState
 
-    def __init__(self, spec: LIECSpec, optimizer: torch.optim.Optimizer) -> None:
-        super().__init__(spec, optimizer)
+    def __init__(self, spec: LIECSpec, optimizers: Optimizers) -> None:
+        super().__init__(spec, optimizers)
         self._codec = spec.make_codec()
         self._dense_round = False
 

@@ -4,16 +4,16 @@ A method is its equations and the type of its state. Warm-up, exclusion, the gua
 NaN, byte counts and checkpoints are written once, outside it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
-
-import torch
 
 from slimgrad.comm.transport import Pending, Transport
 from slimgrad.config.settings import Spec
 from slimgrad.errors import ConfigError
 from slimgrad.layout.buckets import Parameter
 from slimgrad.layout.state import Roles, roles_of
+from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.optimizer.families import Family, families_of
 from slimgrad.work.gradient import GradientWork
 from slimgrad.work.pipeline import Collectives
 from slimgrad.work.update import UpdateWork
@@ -26,11 +26,12 @@ State = TypeVar("State")
 class Method(Generic[S, State]):
     spec_type: ClassVar[type[Spec]]
     over_nodes: ClassVar[bool] = False  # Whether it can run on each rank's shard, between nodes.
+    follows_optimizer: ClassVar[bool] = False  # Whether it must know who steps each parameter.
     state_type: type[State]  # A dataclass of a bucket's Vectors. See `layout.state`.
 
-    def __init__(self, spec: S, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(self, spec: S, optimizers: Optimizers) -> None:
         self.spec = spec
-        self.optimizer = optimizer  # The one that steps. Its param_groups may be replaced.
+        self.optimizers = optimizers  # Their param_groups may be replaced.
         self.scalars: dict[str, float] = {}  # State that has no entry for each weight.
 
     @property
@@ -51,9 +52,6 @@ class Method(Generic[S, State]):
     def why_not_over_nodes(cls, spec: S, whole_model: bool) -> str | None:
         """The same for nodes. `whole_model` says that each rank still holds all of the weights."""
         return None if cls.over_nodes else f"{spec.method} cannot run between nodes"
-
-    def check_parameters(self, trained: Sequence[Parameter]) -> None:
-        """Raise ConfigError if it cannot serve them."""
 
     def bucketed(self, trained: Sequence[Parameter]) -> Sequence[Parameter]:
         """Return those that it works on."""
@@ -89,24 +87,32 @@ class GradientMethod(Method[S, State]):
     def after_commit(self) -> None:
         """Update `scalars`, once every bucket is committed."""
 
+    def shrink(self) -> Collection[str]:
+        """The script has done away with an outlier. Return the fields that grew with it."""
+        return self.roles
+
 
 class Local(Method[S, State]):
     """A method of either kind under which each rank's optimizer sees a gradient of its own."""
 
-    def __init__(self, spec: S, optimizer: torch.optim.Optimizer) -> None:
-        super().__init__(spec, optimizer)
-        if isinstance(optimizer, torch.optim.LBFGS):
+    follows_optimizer = True
+
+    def __init__(self, spec: S, optimizers: Optimizers) -> None:
+        super().__init__(spec, optimizers)
+        if Family.SEARCHING in (families := families_of(optimizers)):
             raise ConfigError(
                 f"under {spec.method} each rank has its own gradient, so LBFGS would evaluate its "
-                "closure a different number of times on each. Use another optimizer."
+                "closure a different number of times on each. Use auto."
+            )
+        if Family.SHARDED in families:
+            raise ConfigError(
+                f"under {spec.method} each rank has its own gradient, and ZeroRedundancyOptimizer "
+                "would use only one rank's for each parameter. Use auto or topk."
             )
 
     @classmethod
     def why_not_sharded(cls, spec: S) -> str | None:
         return f"{spec.method} needs a replica on each rank that may differ"
-
-    def check_parameters(self, trained: Sequence[Parameter]) -> None:
-        require_one_optimizer(self.spec, trained)
 
 
 class UpdateMethod(Local[S, State]):
@@ -149,12 +155,3 @@ class Averaging(Local[S, State], GradientMethod[S, State]):
 
 class ErrorFeedback(GradientMethod[S, State]):
     """It begins with ``residual += gradient``, so a gradient can be added early and freed."""
-
-
-def require_one_optimizer(spec: Spec, trained: Sequence[Parameter]) -> None:
-    for parameter in trained:
-        if parameter.group is None:
-            raise ConfigError(
-                f"{spec.method} follows one optimizer, and this one lacks '{parameter.name}'. "
-                "Give it every trained parameter, or use topk."
-            )

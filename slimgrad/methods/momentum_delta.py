@@ -1,6 +1,6 @@
 """Momentum-delta coding: only the part of the momentum that was not predicted travels."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,6 @@ from slimgrad.codecs.corrected import Corrected, CorrectedCodec
 from slimgrad.config.settings import Choice, Flag, setting
 from slimgrad.errors import ConfigError
 from slimgrad.kernels.operands import Operand, Sparse, Vector, mean
-from slimgrad.layout.buckets import Parameter
 from slimgrad.layout.state import (
     Averaged,
     Common,
@@ -21,8 +20,8 @@ from slimgrad.layout.state import (
 from slimgrad.methods.codec_choice import CodecSpec
 from slimgrad.methods.method import (
     GradientMethod,
-    require_one_optimizer,
 )
+from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.work.gradient import GradientWork
 from slimgrad.work.patterns import error_feedback, share
 from slimgrad.work.pipeline import Collectives
@@ -100,16 +99,16 @@ class MomentumDelta(GradientMethod[MomentumDeltaSpec, State]):
     """
 
     spec_type = MomentumDeltaSpec
-    over_nodes = True
+    over_nodes = follows_optimizer = True
 
-    def __init__(self, spec: MomentumDeltaSpec, optimizer: torch.optim.Optimizer) -> None:
-        super().__init__(spec, optimizer)
-        is_sgd = isinstance(optimizer, torch.optim.SGD)
-        if not (is_sgd and any(group["momentum"] for group in optimizer.param_groups)):
-            found = "SGD without momentum" if is_sgd else type(optimizer).__name__
+    def __init__(self, spec: MomentumDeltaSpec, optimizers: Optimizers) -> None:
+        super().__init__(spec, optimizers)
+        others = [each for each in optimizers.members if not isinstance(each, torch.optim.SGD)]
+        if others or not any(group["momentum"] for group in optimizers.param_groups):
+            found = type(others[0]).__name__ if others else "SGD without momentum"
             raise ConfigError(
                 f"momentum_delta codes the momentum of torch.optim.SGD(momentum=...), and the "
-                f"optimizer is {found}. Use {'topk' if is_sgd else 'auto'} instead."
+                f"optimizer is {found}. Use {'auto' if others else 'topk'} instead."
             )
         self._codec = spec.make_codec()
         states: dict[str, type[State]] = {
@@ -119,8 +118,8 @@ class MomentumDelta(GradientMethod[MomentumDeltaSpec, State]):
         }
         self.state_type = states[spec.predictor]
 
-    def check_parameters(self, trained: Sequence[Parameter]) -> None:
-        require_one_optimizer(self.spec, trained)
+    def shrink(self) -> Collection[str]:
+        return self.roles.keys() - {"sent_at"}
 
     def check_second_reduction(self) -> None:
         raise RuntimeError(
@@ -130,7 +129,7 @@ class MomentumDelta(GradientMethod[MomentumDeltaSpec, State]):
         )
 
     def begin_step(self, step: int) -> None:
-        groups = self.optimizer.param_groups
+        groups = self.optimizers.param_groups
         self._step = step
         self._betas = np.array([float(group["momentum"]) for group in groups])
         self._rates = {f"rate.{i}": float(group["lr"]) for i, group in enumerate(groups)}

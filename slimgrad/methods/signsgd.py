@@ -1,9 +1,7 @@
 """signSGD with majority vote."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-
-import torch
 
 from slimgrad import kernels
 from slimgrad.codecs.message import Packet
@@ -17,6 +15,7 @@ from slimgrad.layout.state import (
 from slimgrad.methods.method import (
     GradientMethod,
 )
+from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.work.gradient import GradientWork
 from slimgrad.work.patterns import recode, serve, shards, share
 from slimgrad.work.pipeline import Collectives
@@ -54,10 +53,14 @@ class SignSGD(GradientMethod[SignSGDSpec, Momentum | NoState]):
 
     spec_type = SignSGDSpec
 
-    def __init__(self, spec: SignSGDSpec, optimizer: torch.optim.Optimizer) -> None:
-        super().__init__(spec, optimizer)
+    def __init__(self, spec: SignSGDSpec, optimizers: Optimizers) -> None:
+        super().__init__(spec, optimizers)
         self.state_type = Momentum if spec.beta else NoState
         self._codec = _Votes(4096, spec.values)
+
+    def shrink(self) -> Collection[str]:
+        """Votes show nothing of a gradient's size."""
+        return ()
 
     def begin_step(self, step: int) -> None:
         self._flip = -1.0 if step % 2 else 1.0

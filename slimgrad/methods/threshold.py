@@ -1,6 +1,7 @@
 """The error-feedback hard threshold."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -87,6 +88,10 @@ class Threshold(ErrorFeedback[ThresholdSpec, OneWay]):
     def reduce(self, work: GradientWork, state: OneWay) -> Collectives[Commit]:
         return error_feedback(work, self._codec, state.residual)
 
+    def shrink(self) -> Collection[str]:
+        self.scalars.pop("threshold", None)  # It was calibrated to the outlier.
+        return super().shrink()
+
     def after_commit(self) -> None:
         codec = self._codec
         picked, codec.picked = codec.picked, []
@@ -100,5 +105,5 @@ class Threshold(ErrorFeedback[ThresholdSpec, OneWay]):
         else:
             threshold = codec.threshold * math.exp(_GAIN * (spent - 1 + debt / _PAYBACK))
         if threshold > 0:  # While most gradients are zero there is nothing to calibrate to.
-            self.scalars = {"threshold": max(threshold, _LEAST), "debt": debt}
+            self.scalars |= {"threshold": max(threshold, _LEAST), "debt": debt}
             self.scalars["density"] = self.spec.density

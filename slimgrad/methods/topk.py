@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from slimgrad import kernels
 from slimgrad.codecs.message import Codec
 from slimgrad.codecs.sparse import TopKCodec
@@ -16,6 +14,7 @@ from slimgrad.layout.state import (
 from slimgrad.methods.method import (
     ErrorFeedback,
 )
+from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.work.gradient import GradientWork
 from slimgrad.work.patterns import error_feedback, serve_with_feedback, shards
 from slimgrad.work.pipeline import Collectives
@@ -41,8 +40,8 @@ class TopK(ErrorFeedback[TopKSpec, OneWay]):
     spec_type = TopKSpec
     over_nodes = True
 
-    def __init__(self, spec: TopKSpec, optimizer: torch.optim.Optimizer) -> None:
-        super().__init__(spec, optimizer)
+    def __init__(self, spec: TopKSpec, optimizers: Optimizers) -> None:
+        super().__init__(spec, optimizers)
         self.state_type = TwoWay if spec.two_way else OneWay
         self._codec = TopKCodec(spec.density, spec.values)
 

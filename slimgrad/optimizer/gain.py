@@ -11,17 +11,18 @@ import torch
 from slimgrad.comm.transport import Pending, Transport
 from slimgrad.layout.buckets import Parameter
 from slimgrad.layout.shards import Shard
+from slimgrad.optimizer.ensemble import Optimizers
 
 _SECOND_MOMENTS = "exp_avg_sq", "square_avg"  # Adam's name, and RMSprop's.
 _LEAST = 1e-3  # A residual is divided by its gain.
 
 
 def measure_gains(
-    optimizer: torch.optim.Optimizer, transport: Transport, parameters: Sequence[Parameter]
+    optimizers: Optimizers, transport: Transport, parameters: Sequence[Parameter]
 ) -> Pending[dict[str, float]]:
     """Give the gains that are not 1, by name. All ranks call it."""
     zero = parameters[0].weights.new_zeros((), dtype=torch.float32)
-    moments = _second_moments(optimizer, parameters)
+    moments = _second_moments(optimizers, parameters)
     sums = (zero if moment is None else moment.sum(dtype=zero.dtype) for moment in moments)
     own = torch.stack([each.to(zero.device) for each in sums])
     total = transport.all_reduce("gain", own.clone())
@@ -38,12 +39,12 @@ def measure_gains(
 
 
 def _second_moments(
-    optimizer: torch.optim.Optimizer, parameters: Sequence[Parameter]
+    optimizers: Optimizers, parameters: Sequence[Parameter]
 ) -> Iterator[torch.Tensor | None]:
     """Give each parameter's running mean of squared gradients, if the optimizer keeps one."""
     moments = {
         held: state[key]
-        for held, state in optimizer.state.items()
+        for held, state in optimizers.state.items()
         for key in _SECOND_MOMENTS
         if isinstance(state, dict) and key in state
     }

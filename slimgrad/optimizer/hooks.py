@@ -1,81 +1,161 @@
-"""Calling back around an optimizer's update."""
+"""Calling back around the update of any optimizer that holds certain tensors."""
 
 import functools
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack
+from itertools import count
 from types import MethodType
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from slimgrad.optimizer.ensemble import holds_any
 from slimgrad.patching import replace
 
 
 class Follower(Protocol):
-    reduced: bool  # Whether gradients are waiting for the optimizer.
+    reduced: bool  # Whether gradients are waiting for an optimizer.
 
-    def before_update(self) -> None:
+    def before_update(self, optimizer: Optimizer) -> None:
         """The step has its gradients. It may be told more than once."""
 
-    def after_update(self) -> None: ...
-    def abort_update(self) -> None: ...
+    def after_update(self, optimizer: Optimizer) -> None: ...
+    def abort_update(self, optimizer: Optimizer) -> None: ...
+    def before_zero_grad(self, optimizer: Optimizer) -> None: ...
 
 
-class StepHooks:
+class Following:
+    """Scripts make optimizers without telling anyone. torch's hook for all of them finds those."""
+
+    _numbers = count()
+    # In the order of their making, which is the same on every rank.
+    _all: ClassVar["weakref.WeakValueDictionary[int, Following]"] = weakref.WeakValueDictionary()
+    _handle: Any = None
+
+    def __init__(self, follower: Follower, members: Iterable[Optimizer]) -> None:
+        self._follower, self._number = follower, next(self._numbers)
+        self.tensors: Collection[torch.Tensor] = ()
+        self.loaded = True  # Whether an optimizer's state may have come from a checkpoint.
+        self._hooks: dict[Optimizer, _StepHooks] = {}
+        self._foreign: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self.follow(members)
+        self._all[self._number] = self
+        if Following._handle is None:
+            on_step = torch.compiler.disable(Following._on_any_step)
+            Following._handle = register_optimizer_step_pre_hook(on_step)
+
+    def follow(self, members: Iterable[Optimizer]) -> None:
+        """Let go of all others, but for one that is in its step."""
+        members = list(members)
+        for optimizer, hooks in list(self._hooks.items()):
+            if optimizer not in members and not hooks.in_step:
+                self._hooks.pop(optimizer).remove()
+        for optimizer in members:
+            self._hook(optimizer)
+
+    def remove(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+        del self._all[self._number]
+        if not self._all:
+            Following._handle.remove()
+            Following._handle = None
+
+    def _hook(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._hooks:
+            self._hooks[optimizer] = _StepHooks(optimizer, self._follower, self._on_load)
+
+    def _on_load(self, _: Optimizer) -> None:
+        self.loaded = True
+
+    @staticmethod
+    def _on_any_step(optimizer: Optimizer, *_: object) -> None:
+        for each in list(Following._all.values()):
+            groups = len(optimizer.param_groups)
+            if optimizer in each._hooks or each._foreign.get(optimizer) == groups:
+                continue
+            if not holds_any(optimizer, each.tensors):
+                each._foreign[optimizer] = groups
+            elif not any(hooks.in_step for hooks in each._hooks.values()):
+                each._hook(optimizer)  # torch calls these hooks next, for this same step.
+
+
+class _StepHooks:
     """Hooks see every step, however it is called. But they see no exception, and they run again
     when a subclass calls ``super().step()``, so the instance's `step` is wrapped too.
     """
 
-    def __init__(self, optimizer: torch.optim.Optimizer, follower: Follower) -> None:
-        self._follower, self._removed = follower, False
-        self._before_update = torch.compiler.disable(follower.before_update)
-        self._depth: int | None = None  # Of steps within steps, while the wrapper runs.
+    def __init__(
+        self, optimizer: Optimizer, follower: Follower, on_load: Callable[[Optimizer], None]
+    ) -> None:
+        self._optimizer, self._follower, self._removed = optimizer, follower, False
         # Kernels write through raw addresses, which torch.compile cannot follow.
-        self._handles = [
+        self._before_update = torch.compiler.disable(follower.before_update)
+        before_zero_grad = torch.compiler.disable(follower.before_zero_grad)
+        self._depth, self._installed = 0, ExitStack()
+        handles = [
             optimizer.register_step_pre_hook(torch.compiler.disable(self._on_entry)),
             optimizer.register_step_post_hook(torch.compiler.disable(self._on_exit)),
+            optimizer.register_load_state_dict_post_hook(on_load),
         ]
+        for handle in handles:
+            self._installed.callback(handle.remove)
         # First, so that the script's own hooks find the new weights.
         hooks: Any = optimizer._optimizer_step_post_hooks
-        hooks.move_to_end(self._handles[1].id, last=False)
-        stock = optimizer.step
+        hooks.move_to_end(handles[1].id, last=False)
 
-        @functools.wraps(getattr(stock, "__func__", stock))
-        def step(_: object, *args: Any, **kwargs: Any) -> Any:
-            return self._guarded(stock, args, kwargs)
+        def zero_grad(stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+            if not self._removed:
+                before_zero_grad(optimizer)
+            return stock(*args, **kwargs)
 
-        # A schedule of the rate wraps it in turn, and needs a method for that.
-        self._unwrap = replace(optimizer, "step", MethodType(step, optimizer))
+        self._wrap("step", self._guarded)
+        self._wrap("zero_grad", zero_grad)
+
+    @property
+    def in_step(self) -> bool:
+        return self._depth > 0
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self._unwrap()
+        self._installed.close()
         self._removed = True  # A schedule may still call the wrapper.
 
+    def _wrap(self, name: str, around: Callable[..., Any]) -> None:
+        stock = getattr(self._optimizer, name)
+
+        @functools.wraps(getattr(stock, "__func__", stock))
+        def wrapper(_: object, *args: Any, **kwargs: Any) -> Any:
+            return around(stock, args, kwargs)
+
+        # A schedule of the rate wraps `step` in turn, and needs a method for that.
+        method = MethodType(wrapper, self._optimizer)
+        self._installed.callback(replace(self._optimizer, name, method))
+
     def _guarded(self, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        outer, self._depth = self._depth, self._depth or 0
+        outer = self._depth
         try:
             return stock(*args, **kwargs)
         except BaseException:
-            if not self._removed:
-                self._follower.abort_update()
-            raise
-        finally:
             self._depth = outer
+            if not self._removed:
+                self._follower.abort_update(self._optimizer)
+            raise
 
     def _on_entry(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._depth is not None:
-            self._depth += 1
+        self._depth += 1
         by_position = len(args) > 1 and callable(args[1])  # The first is the optimizer.
         closure = args[1] if by_position else kwargs.get("closure")
         if closure is None or self._follower.reduced:
-            self._before_update()
+            self._before_update(self._optimizer)
         if closure is None:
             return None
 
         def then_before(*given: Any, **named: Any) -> Any:
             loss = closure(*given, **named)
-            self._before_update()
+            self._before_update(self._optimizer)
             return loss
 
         if by_position:
@@ -83,7 +163,6 @@ class StepHooks:
         return args, kwargs | {"closure": then_before}
 
     def _on_exit(self, *_: object) -> None:
-        if self._depth:
-            self._depth -= 1
+        self._depth = max(self._depth - 1, 0)
         if not self._depth:
-            self._follower.after_update()
+            self._follower.after_update(self._optimizer)

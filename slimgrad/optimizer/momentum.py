@@ -10,13 +10,14 @@ from typing import Any
 import torch
 
 from slimgrad.config.settings import Spec
+from slimgrad.optimizer.ensemble import Optimizers
 
 log = logging.getLogger("slimgrad")
 
 
 class MomentumCap:
-    def __init__(self, optimizer: torch.optim.Optimizer, warns: bool) -> None:
-        self._optimizer, self._warns = optimizer, warns
+    def __init__(self, optimizers: Optimizers, warns: bool) -> None:
+        self._optimizers, self._warns = optimizers, warns
         self._cap: float | None = None
         self._told: float | None = None
         self._changed: list[tuple[dict[str, Any], str, Any, Any]] = []
@@ -24,11 +25,11 @@ class MomentumCap:
     def follow(self, spec: Spec) -> None:
         self._cap = spec.momentum if isinstance(spec.momentum, float) else None
 
-    def lower(self) -> None:
+    def lower(self, optimizer: torch.optim.Optimizer) -> None:
         self.put_back()
         self.tell()
-        for group in self._optimizer.param_groups:
-            for key, value in self._changes(group).items():
+        for group in optimizer.param_groups:
+            for key, value in self._changes(optimizer, group).items():
                 self._changed.append((group, key, group[key], value))
                 group[key] = value
 
@@ -45,14 +46,15 @@ class MomentumCap:
             log.warning(change)
 
     def _describe(self) -> str | None:
-        groups = self._optimizer.param_groups
+        members = self._optimizers.members
+        changes = [(g, self._changes(each, g)) for each in members for g in each.param_groups]
         lines = dict.fromkeys(
             f"{key} {value} in place of {group[key]}"
-            for group in groups
-            for key, value in self._changes(group).items()
+            for group, changed in changes
+            for key, value in changed.items()
             if key in ("betas", "momentum")
         )
-        scaled = any("lr" in self._changes(group) for group in groups)
+        scaled = any("lr" in changed for _, changed in changes)
         rate = ", at the same size of step" if scaled else ""
         if not lines:
             return None
@@ -61,13 +63,13 @@ class MomentumCap:
             "as momentum. momentum=keep in slimgrad's spec stops that"
         )
 
-    def _changes(self, group: dict[str, Any]) -> dict[str, Any]:
+    def _changes(self, optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict[str, Any]:
         if (cap := self._cap) is None:
             return {}
         if "betas" in group and (group["betas"][0] or 0) > cap:
             first, *rest = group["betas"]
             return {"betas": (first * 0 + cap, *rest)}  # It may be a tensor.
-        if isinstance(self._optimizer, torch.optim.SGD) and group["momentum"] > cap:
+        if isinstance(optimizer, torch.optim.SGD) and group["momentum"] > cap:
             return _for_sgd(group, cap)
         return {}
 

@@ -10,21 +10,67 @@ import torch
 from slimgrad.comm.agreement import agree, gather_bytes
 from slimgrad.comm.transport import Transport
 from slimgrad.errors import ConfigError
+from slimgrad.optimizer.ensemble import Optimizers, held_by
 
 
-def local_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Return its `state_dict`, with this rank's shard in place of each DTensor."""
-    saved = optimizer.state_dict()
-    return saved | {"state": {i: _each(held, _local) for i, held in saved["state"].items()}}
+def local_state(optimizers: Optimizers) -> dict[str, Any]:
+    """Return their `state_dict` as one optimizer's, with this rank's shard for each DTensor."""
+    joint: dict[str, Any] = {"state": {}, "param_groups": []}
+    for member in optimizers.members:
+        saved, first = member.state_dict(), sum(len(g["params"]) for g in joint["param_groups"])
+        state = {_shift(i, first): _each(held, _local) for i, held in saved["state"].items()}
+        groups = [g | {"params": [i + first for i in g["params"]]} for g in saved["param_groups"]]
+        joint = saved | {
+            "state": joint["state"] | state,
+            "param_groups": joint["param_groups"] + groups,
+        }
+    return joint
 
 
-def load_local(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
-    state = dict(saved["state"])
-    for index, p in enumerate(parameters):
-        if hasattr(p, "to_local") and index in state:
-            state[index] = _each(state[index], partial(_sharded_like, p))
-    optimizer.load_state_dict(saved | {"state": state})
+def load_local(optimizers: Optimizers, saved: dict[str, Any], settings: bool = True) -> None:
+    """`settings` says whether the groups' rates and the like are loaded too."""
+    groups = saved["param_groups"]
+    sizes = [[len(g["params"]) for g in each] for each in (groups, optimizers.param_groups)]
+    if sizes[0] != sizes[1]:
+        raise ConfigError(
+            f"the saved optimizers have groups of {sizes[0]} parameters, and this run's have "
+            f"{sizes[1]}. Give slimgrad the same optimizers as before, in the same order."
+        )
+    for member in optimizers.members:
+        own, groups = groups[: len(member.param_groups)], groups[len(member.param_groups) :]
+        places = dict(zip((i for g in own for i in g["params"]), held_by(member), strict=True))
+        state = {i: held for i, held in saved["state"].items() if i in places or type(i) is not int}
+        for index, p in places.items():
+            if hasattr(p, "to_local") and index in state:
+                state[index] = _each(state[index], partial(_sharded_like, p))
+        if not settings:
+            pairs = zip(member.param_groups, own, strict=True)
+            own = [now | {"params": old["params"]} for now, old in pairs]
+        member.load_state_dict(saved | {"state": state, "param_groups": own})
+
+
+def has_history(optimizers: Optimizers) -> bool:
+    """Say whether they have seen a gradient, in this process or before a checkpoint."""
+    held = (state for state in optimizers.state.values() if isinstance(state, dict))
+    tensors = (_local(value) for state in held for value in state.values())
+    return any(torch.is_tensor(t) and t.dim() and (t != 0).any() for t in tensors)
+
+
+@torch.no_grad()
+def drop_foreign_momentum(optimizers: Optimizers) -> None:
+    """Zero Adam's first moment where its second shows that they are of different ranks.
+
+    torch.distributed.checkpoint takes each tensor from any rank, and their ratio is the step.
+    """
+    for adam in optimizers.members:
+        if not isinstance(adam, torch.optim.Adam | torch.optim.AdamW):
+            continue
+        for group in adam.param_groups:
+            most = 2 / (1 - float(group["betas"][1])) ** 0.5  # Twice what one rank can reach.
+            for state in filter(None, map(adam.state.get, group["params"])):
+                first, second = _local(state["exp_avg"]), _local(state["exp_avg_sq"])
+                if first.is_floating_point():
+                    first.masked_fill_(first.abs() > most * (second.sqrt() + group["eps"]), 0)
 
 
 @torch.no_grad()
@@ -52,6 +98,11 @@ def average_over_ranks(
         total = transport.all_reduce("optimizer", flat)().view(tensor.shape)
         total /= transport.size if tensor.is_floating_point() else 1
         tensor.copy_(total.to_sparse(tensor.sparse_dim()) if tensor.is_sparse else total)
+
+
+def _shift(key: Any, by: int) -> Any:
+    """Some optimizers keep state under names of their own."""
+    return key + by if type(key) is int else key
 
 
 def _each(held: Any, change: Callable[[Any], Any]) -> Any:

@@ -9,6 +9,7 @@ from slimgrad.kernels.operands import ceil_div
 from slimgrad.layout.buckets import MOST_BUCKETS
 from slimgrad.methods import auto
 from slimgrad.methods.registry import method_type
+from slimgrad.optimizer.ensemble import Optimizers
 
 WIDTHS = {"fp32": 4, "bf16": 2, "fp16": 2}  # Bytes of a weight, and of a gradient.
 OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}
@@ -64,6 +65,8 @@ class Job:
     def measured_badly(self, spec: Spec) -> bool:
         return auto.advice(spec, self._stand_in(), self.sharded) is not None
 
-    def _stand_in(self) -> torch.optim.Optimizer:
+    def _stand_in(self) -> Optimizers:
         weights = [torch.zeros(1)]
-        return torch.optim.AdamW(weights) if self.adam else torch.optim.SGD(weights, 0.1)
+        return Optimizers(
+            torch.optim.AdamW(weights) if self.adam else torch.optim.SGD(weights, 0.1)
+        )

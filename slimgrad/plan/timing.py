@@ -98,7 +98,7 @@ class Rank:
         """Return the seconds until the last gradient is handed over, and the seconds after that."""
         self.gradient.copy_(gradient)
         step, driver = self.synchronizer.step, self.synchronizer.step.driver
-        sending, rest = seconds(self.send), seconds(step.finish) + seconds(driver.before_update)
+        sending, rest = seconds(self.send), seconds(step.finish) + seconds(step.before_update)
         if isinstance(driver.method, UpdateMethod):
             self._weights.sub_(self.gradient, alpha=0.1)
         return sending, rest + seconds(step.after_update)

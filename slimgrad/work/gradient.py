@@ -31,7 +31,7 @@ class GradientWork(Work):
         self._deferred: list[Commit] = []
         self._widened: list[tuple[Tensors, torch.Tensor]] = []
         self._extremes: list[torch.Tensor] = []
-        self._limit = math.inf
+        self._limit, self.peak = math.inf, 0.0
         # Like the state's, its values may be read until the method first yields, and in the commit.
         self.gradient = self.read()
 
@@ -80,6 +80,7 @@ class GradientWork(Work):
     def is_finite(self) -> bool:
         """This is where the host waits for a GPU, once all of a step's work is queued."""
         extremes = torch.stack(self._extremes).tolist() if self._extremes else []
+        self.peak = max(map(abs, extremes), default=0.0)
         return all(abs(extreme) < self._limit for extreme in extremes)
 
     def commit(self, action: Commit) -> None:

@@ -40,7 +40,7 @@ def share(work: Work, codec: Decoder, packet: Packet) -> Collectives[list[Operan
         sizes = [size] * transport.size
         messages = (yield transport.all_gather(name, packet.message, sizes)).split(sizes)
     received = _decode(work, codec, messages, [work.shape] * len(messages), packet)
-    work.watch_messages(received)
+    work.watch_messages(received or [packet.decoded])
     work.count_sent([packet.decoded], [work.shape])
     return received
 

@@ -288,7 +288,7 @@ def a_bf16_residual_is_the_fp32_one_rounded(stage, ranks):
         train(engine := build(Streamed(), f"topk:residual={kind},bucket_size=200", stage), [0])
         residuals.append(flat(state(engine)["state"]["residual"].values()))
     assert_same(residuals[1], residuals[0].bfloat16().float())
-    held = synchronizer(engine)._context.store.whole["residual"]
+    held = synchronizer(engine).context.store.whole["residual"]
     assert {tensor.dtype for tensor in held.values()} == {torch.bfloat16}
 
 

@@ -134,7 +134,7 @@ def test_a_group_with_a_far_lower_rate_trains_too_and_resumes_exactly(slowed_at)
         before = model.p0.detach().clone()
         train(wrapped, model, transport.rank, range(100, 200))
         assert (model.p0 != before).float().mean() > 0.5
-        assert len(wrapped.synchronizer._context.buckets) == 2
+        assert len(wrapped.synchronizer.context.buckets) == 2
 
         wrapped.optimizer.param_groups[0]["lr"] = 0.01
         other, resumed = build(transport)

@@ -1,0 +1,60 @@
+"""Which method runs. Under `auto` that follows the optimizers, the script and the saved state."""
+
+from dataclasses import replace
+from typing import Any
+
+from slimgrad.checkpoint.format import Checkpoint, Place
+from slimgrad.config.settings import Spec
+from slimgrad.drivers.placement import Placement
+from slimgrad.methods.auto import CHOICES, AutoSpec, choose
+from slimgrad.methods.method import Local, Method
+from slimgrad.methods.registry import method_type, parse_spec
+from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.optimizer.families import Family, families_of
+
+AnyMethod = Method[Any, Any]
+
+
+class Choice:
+    def __init__(
+        self, given: Spec, optimizers: Optimizers, placement: Placement, sharded: bool
+    ) -> None:
+        self.given, self._optimizers = given, optimizers
+        self._placement, self._sharded = placement, sharded
+        self.safe = False  # The script needs the same gradient on every rank, from now on.
+
+    @property
+    def is_auto(self) -> bool:
+        return isinstance(self.given, AutoSpec)
+
+    def first(self) -> AnyMethod:
+        return self._build(self._settled(self._choose()))
+
+    def anew(self, running: AnyMethod) -> AnyMethod:
+        """Return the method for what is known now. It raises if a named one cannot serve."""
+        spec = replace(self._choose(), node_size=running.spec.node_size)
+        fresh = self._build(spec if self.is_auto else running.spec)
+        alike = type(fresh) is type(running) and isinstance(fresh, Local)
+        return running if alike or fresh.spec == running.spec else fresh
+
+    def resuming(self, saved: Checkpoint, running: AnyMethod) -> AnyMethod:
+        if isinstance(self.given, AutoSpec) and saved.method in CHOICES:
+            spec = self._settled(self.given.resuming(parse_spec(saved.spec)), saved.place)
+            impossible = self._sharded and method_type(spec).why_not_sharded(spec)
+            if spec != running.spec and not impossible:
+                return self._build(spec)
+        return running
+
+    def _choose(self) -> Spec:
+        # Such an optimizer may step through another, which would then pass for the only one.
+        self.safe |= Family.UNKNOWN in families_of(self._optimizers)
+        return choose(self.given, self._optimizers, self._sharded, self.safe)
+
+    def _build(self, spec: Spec) -> AnyMethod:
+        self._placement.check(spec)
+        return method_type(spec)(spec, self._optimizers)
+
+    def _settled(self, spec: Spec, saved: Place | None = None) -> Spec:
+        if not self.is_auto:
+            return spec
+        return replace(spec, node_size=self._placement.node_size(spec, self.given.node_size, saved))

@@ -1,0 +1,138 @@
+"""Finding out who steps, when each rank has a gradient of its own to decide by.
+
+After a reduction, ranks vote until every optimizer is settled. One that steps names its optimizer.
+One that goes on without a step passes, and joins the others' exchange with nothing to add. If it
+is blocked elsewhere, a thread votes it absent, and the others keep their update for the next step.
+"""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator
+
+from slimgrad.comm.ballot import Ballot
+from slimgrad.comm.rounds import Rounds
+from slimgrad.patching import Undo
+
+log = logging.getLogger("slimgrad")
+
+PASS, ABSENT, DONE, STRANGER = -1, -2, -3, -4  # The last is an optimizer that is not followed yet.
+
+# Seconds before a rank is absent: at first, and once the script is known to part this way.
+_PATIENCE, _PATIENCE_AFTER = 10.0, 0.5
+
+
+class RollCall(Rounds):
+    LAST = DONE
+
+    def __init__(self, ballot: Ballot, warns: bool) -> None:
+        super().__init__(ballot)
+        self._warns = warns
+        self.anyone = False  # Whether some rank has stepped since the reduction.
+        self.waiting: set[int] = set()
+        self._together: set[int] = set()  # Optimizers that all ranks stepped at once.
+        self._deferred: set[int] = set()
+        self._passed = self._parted = self._absence = False
+        self._opened = self._gap = 0.0
+        self._patience = _PATIENCE
+        self._unshield: Undo | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self.waiting)
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether all ranks have stepped alike, and no step is outstanding."""
+        return not (self.waiting or self._parted)
+
+    def open(self, optimizers: Iterable[int]) -> None:
+        self.anyone = self._passed = self._parted = self._absence = False
+        self._deferred, self._opened = set(), time.monotonic()
+        self._unshield = self._unshield or self._ballot.shield()
+        self.expect(optimizers)
+        self.stand_in()
+
+    def expect(self, optimizers: Iterable[int]) -> None:
+        self.waiting, self._together = set(optimizers), set()
+
+    def arrive(self, optimizer: int) -> bool:
+        """This rank is about to step. Say whether that is to be exchanged or deferred at all."""
+        self.stand_down()
+        self._gap = time.monotonic() - self._opened
+        return optimizer not in self._deferred
+
+    def greet(self) -> bool:
+        """Say whether all ranks are about to step an optimizer that is new to them."""
+        self._take_over()
+        return self.is_open and set(self._vote(STRANGER)) == {STRANGER}
+
+    def report(self, optimizer: int) -> set[int]:
+        """This rank has stepped. Return the optimizers to exchange, or none to defer its update."""
+        self._take_over()
+        joint = self._together & {optimizer}  # A second step on the same gradients needs no vote.
+        if optimizer in self.waiting - {STRANGER}:
+            joint = _joint(self._vote(optimizer))
+        if optimizer not in self._together:
+            self._deferred.add(optimizer)
+        return joint
+
+    def skip(self, optimizer: int | None = None) -> Iterator[set[int]]:
+        """Go on without a step of one optimizer, or of any. Give each exchange to join."""
+        while not self._passed and (self.waiting if optimizer is None else {optimizer}):
+            self._take_over()
+            if not self.waiting or (optimizer is not None and optimizer not in self.waiting):
+                return
+            votes = self._vote(PASS)
+            self._passed = max(votes) < 0  # Once is enough: the others may be far away.
+            if joint := _joint(votes):
+                yield joint
+
+    def move_on(self) -> None:
+        """Call it when the script gets control back."""
+        if self.is_open:
+            self.stand_in()
+        elif not self._absence:
+            self._lower_shield()
+
+    def close(self) -> None:
+        """The next reduction begins. Steps that others have yet to report are deferred."""
+        self._take_over()
+        if self.is_open:
+            self._vote(DONE)
+        self._lower_shield()
+
+    def abandon(self) -> None:
+        self.stand_down()
+        self.waiting, self._ticket, self._failure = set(), None, None
+        self._lower_shield()
+
+    def _proxy_vote(self, idle: float) -> int | None:
+        return ABSENT if idle > max(self._patience, 4 * self._gap) else None
+
+    def _count(self, votes: list[int]) -> None:
+        stepped = {vote for vote in votes if vote >= 0}
+        self.anyone |= bool(stepped) or STRANGER in votes
+        self._absence |= ABSENT in votes or DONE in votes
+        if len(set(votes)) == 1:
+            self._together |= stepped
+        else:
+            self._parted = True
+        self.waiting = set() if DONE in votes else self.waiting - stepped
+        if stepped and ABSENT in votes:
+            if self._warns and self._patience != _PATIENCE_AFTER:
+                log.warning(
+                    "warning: a rank did not come to optimizer.step() when the others did, so "
+                    "their update goes with the next one. To spare them the wait, call "
+                    "optimizer.zero_grad() right after skipping a step."
+                )
+            self._patience = _PATIENCE_AFTER
+
+    def _lower_shield(self) -> None:
+        if self._unshield:
+            self._unshield()
+            self._unshield = None
+
+
+def _joint(votes: list[int]) -> set[int]:
+    """An exchange needs the script's own thread on every rank."""
+    return {vote for vote in votes if vote >= 0} if min(votes) >= PASS else set()

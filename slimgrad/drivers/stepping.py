@@ -1,0 +1,250 @@
+"""From the end of a reduction to the next: what the script's optimizers do with the gradients."""
+
+import logging
+import warnings
+import weakref
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch.optim import Optimizer
+
+from slimgrad.drivers.driver import Context, Driver
+from slimgrad.drivers.outliers import Outliers
+from slimgrad.drivers.roll_call import STRANGER, RollCall
+from slimgrad.layout.buckets import Bucket
+from slimgrad.methods.method import GradientMethod, Local
+from slimgrad.optimizer.ensemble import held_by
+from slimgrad.optimizer.momentum import MomentumCap
+
+log = logging.getLogger("slimgrad")
+
+_DISCARDED = (
+    "gradients were synchronized and then dropped without optimizer.step(). What was not sent of "
+    "them stays in the compression's state, and later steps will apply it. Decide to skip a batch "
+    "before backward(), and freeze a model with requires_grad_(False) while another one trains."
+)
+_SKIPS = 20  # Skipped steps that earn a warning, if they are two in three.
+
+
+class Stepping:
+    """A step on local gradients is exchanged, or else taken back into the residual.
+
+    Args:
+        adopt: takes in an optimizer that has stepped our parameters: now, or else later.
+    """
+
+    def __init__(
+        self, context: Context, driver: Driver[Any], adopt: Callable[[Optimizer, bool], None]
+    ) -> None:
+        self._context, self._optimizers, self._adopt = context, context.optimizers, adopt
+        self._warns = context.everyone.rank == 0
+        self.cap, self.outliers = MomentumCap(self._optimizers, self._warns), Outliers(context)
+        self.reduced = False  # Finite gradients are waiting for an optimizer.
+        self._counted = self._by_vote = False
+        self._local = False  # They differ by rank.
+        self._compressed = self._covered = False
+        self._updating: Optimizer | None = None
+        self._roll: RollCall | None = None
+        self._steps = self._skips = 0
+        self.drive(driver)
+
+    def drive(self, driver: Driver[Any]) -> None:
+        self._counted, self._by_vote, self._local = self.is_unstepped, False, False
+        self._driver = driver
+        self.cap.follow(driver.method.spec)
+        if self._roll:
+            self._roll.abandon()
+
+    def reset(self) -> None:
+        """The buckets have changed."""
+        self._buckets: dict[Optimizer, set[Bucket]] = {}
+
+    def part(self) -> None:
+        """Forget the step and the other ranks, with no word to them."""
+        self.drive(self._driver)
+        self.reduced = self._counted = False
+        self._roll = self._updating = None
+
+    def count_every_reduction(self) -> None:
+        """For ranks that go on reducing without an optimizer's step."""
+        self._counted = False
+
+    def on_load(self) -> None:
+        self._counted = False
+        self.outliers.forget()
+
+    @property
+    def is_unstepped(self) -> bool:
+        """Whether the last step that was counted is still going on. Ranks agree on it."""
+        return self._counted and not (self._by_vote and self._roll and self._roll.anyone)
+
+    def before_reduction(self) -> None:
+        if self._roll:
+            self._roll.close()
+        self._counted, self._by_vote, self._local = self.is_unstepped, False, False
+        self.outliers.before_reduction()
+
+    def after_reduction(self, finite: bool, compressed: bool) -> None:
+        self.reduced = self._counted = finite
+        self._compressed = compressed
+        self._local = finite and compressed and isinstance(self._driver.method, Local)
+        if self._local and not self._context.engine.steps_in_parts:
+            if not self._roll:
+                self._roll = RollCall(self._context.ballot("roll"), self._warns)
+                weakref.finalize(self, self._roll.leave)
+            self._by_vote = True
+            self._roll.open(self._expected(self._optimizers.members))
+            if self._updating:
+                self._roll.stand_down()
+        if not finite:
+            self._tell_idle()
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        """It is about to change the weights. It may say so more than once."""
+        if self._updating not in (None, optimizer):  # One optimizer steps another.
+            return
+        if self._updating is None:
+            self._context.engine.before_update()
+            for observer in self._context.observers:
+                observer.busy()
+            self._updating, self._covered = optimizer, False
+            if optimizer not in self._optimizers.members:
+                self._greet(optimizer)
+        if self._local and not self._covered and self._arrive(optimizer):
+            self._covered = True
+            self._driver.before_update(self._buckets_of(optimizer))
+        self.outliers.before_update()
+        if self._compressed:
+            self.cap.lower(optimizer)
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        if self._updating not in (None, optimizer):
+            return
+        self.cap.put_back()
+        if self._covered and not self._by_vote:
+            self._driver.after_update()
+        elif self._covered and self._roll:
+            self._exchange(self._roll.report(self._index(optimizer)))
+        self._steps += self.reduced
+        self._counted &= self._by_vote
+        self.reduced = self._covered = False
+        self._updating = None
+        self.outliers.after_update()
+        self._context.engine.after_update()
+        self._tell_idle()
+
+    def abort_update(self, optimizer: Optimizer | None = None) -> None:
+        """Its step has raised."""
+        if optimizer is None or self._updating in (None, optimizer):
+            self.cap.put_back()
+            self._driver.abort_update()
+            self._updating, self._covered = None, False
+            if self._roll:
+                self._roll.move_on()
+
+    def before_zero_grad(self, optimizer: Optimizer) -> None:
+        if self._updating is None:
+            self.catch_up(optimizer)
+            self.end()
+
+    def before_forward(self) -> None:
+        if self._updating is None:
+            self.catch_up()
+            gradients = (parameter.gradient for parameter in self._context.trained)
+            if self.reduced and not any(g is not None and g.any() for g in gradients):
+                self.end()
+
+    def catch_up(self, optimizer: Optimizer | None = None) -> None:
+        """The script goes on. If other ranks have stepped and this one has not, join them."""
+        if not (self._by_vote and self._roll and self._roll.is_open):
+            return
+        for joint in self._roll.skip(None if optimizer is None else self._index(optimizer)):
+            for observer in self._context.observers:
+                observer.busy()
+            self._exchange(joint)
+            self._see_skip()
+        self._roll.move_on()
+        if not self.reduced:
+            self._tell_idle()
+
+    def end(self) -> None:
+        """The reduced gradients are used up, or were dropped without an update."""
+        method, outlier = self._driver.method, self.outliers.end(dropped=self.reduced)
+        if self.reduced and self._compressed:
+            if isinstance(method, GradientMethod) and method.roles and not outlier:
+                warnings.warn(_DISCARDED, stacklevel=1)
+            if self._local:
+                self._see_skip()
+        self.reduced = False
+        self._counted &= self._by_vote
+        self._driver.end_step()
+        # Those that were dropped stay local, since the script may have kept them.
+        if not self._by_vote or (self._roll and self._roll.is_settled):
+            self._local = False
+        self._tell_idle()
+
+    def _greet(self, stranger: Optimizer) -> None:
+        roll = self._roll if self._by_vote else None
+        if not (roll and roll.is_open):
+            if not roll or roll.is_settled:
+                self._adopt(stranger, False)
+            return
+        members = list(self._optimizers.members)
+        if roll.greet():
+            done = [member for i, member in enumerate(members) if i not in roll.waiting]
+            self._adopt(stranger, True)
+            if self._by_vote:  # The method may have changed.
+                roll.expect(self._expected([m for m in self._optimizers.members if m not in done]))
+
+    def _arrive(self, optimizer: Optimizer) -> bool:
+        if not (self._by_vote and self._roll):
+            return True
+        index = self._index(optimizer)
+        return self._roll.arrive(index) and (index != STRANGER or not self._roll.is_settled)
+
+    def _exchange(self, joint: Collection[int]) -> None:
+        for index in sorted(joint):
+            self._driver.before_update(self._buckets_of(self._optimizers.members[index]))
+        if joint:
+            self._driver.after_update()
+        else:
+            self._driver.defer_update()
+        if self._roll:
+            self._roll.move_on()
+
+    def _see_skip(self) -> None:
+        self._skips += self.reduced
+        self.reduced = False
+        if self._warns and self._skips >= max(_SKIPS, 2 * self._steps):
+            self._warns = False
+            log.warning(
+                f"warning: rank 0 has skipped {self._skips} of {self._skips + self._steps} steps. "
+                f"Under {self._driver.method.spec.method} a rank sees its own gradient, whose norm "
+                "is larger than the mean's. If the script skips by the norm, raise its limit."
+            )
+
+    def _tell_idle(self) -> None:
+        if self._updating is None:
+            for observer in self._context.observers:
+                observer.idle()
+
+    def _expected(self, members: Collection[Optimizer]) -> list[int]:
+        """Parameters in no optimizer may have one that is not known yet."""
+        return [*map(self._index, members), *([STRANGER] if self._context.orphans else [])]
+
+    def _index(self, optimizer: Optimizer) -> int:
+        members = self._optimizers.members
+        return members.index(optimizer) if optimizer in members else STRANGER
+
+    def _buckets_of(self, optimizer: Optimizer) -> Collection[Bucket]:
+        if self._optimizers.members == [optimizer]:
+            return self._context.buckets
+        if optimizer not in self._buckets:
+            held, owners = set(held_by(optimizer)), self._optimizers.owners()
+            groups = {i for i, owner in enumerate(owners) if owner == self._index(optimizer)}
+            own = {p.name for p in self._context.trained if p.held in held or p.group in groups}
+            buckets = self._context.buckets
+            self._buckets[optimizer] = {
+                bucket for bucket in buckets if any(p.parameter.name in own for p in bucket.pieces)
+            }
+        return self._buckets[optimizer]
