@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -15,10 +15,7 @@ Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
 
 def check_torch() -> None:
-    if not (
-        hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks")
-        and hasattr(torch.overrides, "redispatch_function")
-    ):
+    if not hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
         raise ConfigError(f"DropIT needs a newer torch than {torch.__version__}. Install 2.13.")
 
 
@@ -35,6 +32,15 @@ def stepping_aside(mode: torch.overrides.TorchFunctionMode) -> AbstractContextMa
     """Any mode turns off the fused inference paths of torch's transformer layers."""
     on_top = torch.overrides._get_current_function_mode() is mode
     return torch.overrides._pop_mode_temporarily() if on_top else nullcontext()
+
+
+def look_inside(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Run one of torch's Python functions, so that a mode sees its calls in place of itself."""
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(function, types, args, kwargs)
+    # torch 2.11 lacks that. A copy of the function that finds no override does the same.
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, names, argdefs=function.__defaults__)(*args, **kwargs)
 
 
 def is_transformed() -> bool:

@@ -22,6 +22,7 @@ from slimgrad.dropit.saving import (
     calling_frame,
     is_entered,
     is_transformed,
+    look_inside,
     outer_hooks,
     stepping_aside,
 )
@@ -64,7 +65,7 @@ class _Pass(torch.overrides.TorchFunctionMode):
             frame = replace(frame, drops=frame.projection[0], quantizes=frame.projection[1])
         if func is functional.multi_head_attention_forward:
             with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
+                return look_inside(func, types, args, kwargs)
         call, others = (
             Call(func, args, dict(kwargs), frame, self.copies),
             frame.options.other_layers,

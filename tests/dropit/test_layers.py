@@ -77,7 +77,10 @@ def test_a_subclass_keeps_the_gradient_of_its_own_arithmetic():
     assert_same(ours, stock)
 
 
-def test_the_projections_of_multihead_attention_drop_too():
+@pytest.mark.parametrize("older_torch", [False, True])
+def test_the_projections_of_multihead_attention_drop_too(older_torch, monkeypatch):
+    if older_torch:
+        monkeypatch.delattr(torch.overrides, "redispatch_function", raising=False)
     attention, x = nn.MultiheadAttention(16, 2, batch_first=True), torch.randn(3, 5, 16)
 
     def run(x):
