@@ -20,7 +20,7 @@ def backward(model, x, run=None):
     model.zero_grad()
     x = x.detach().clone().requires_grad_(x.is_floating_point())
     y = (model if run is None else run)(x * 1)
-    y.backward(torch.randn(y.shape, generator=seeded(7)).to(y.dtype))
+    y.backward(torch.randn(y.shape, generator=seeded(7)).to(y))
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return {"output": y.detach(), "input": x.grad, **copy.deepcopy(gradients)}
 
@@ -31,7 +31,7 @@ def expected(model, x, drop, layers, run=None):
 
     def note(name, layer, args, output):
         calls.append(
-            call := [name, layer, thinned(args[0], drop), torch.is_autocast_enabled("cpu")]
+            call := [name, layer, thinned(args[0], drop), torch.is_autocast_enabled(x.device.type)]
         )
         output.register_hook(lambda gradient: call.append(gradient.clone()))
 
@@ -43,7 +43,7 @@ def expected(model, x, drop, layers, run=None):
         hook.remove()
     thin = {}
     for name, layer, kept, autocast, gradient in calls:
-        with torch.autocast("cpu", enabled=autocast):
+        with torch.autocast(x.device.type, enabled=autocast):
             y = layer(kept)
         key = f"{name}.weight".lstrip(".")
         thin[key] = thin.get(key, 0) + torch.autograd.grad(y, layer.weight, gradient)[0]

@@ -25,7 +25,7 @@ class Calls(nn.Module):
 def compare(function, other_layers, x):
     """Return stock's results, ours, and how many times less is saved."""
     model = function if isinstance(function, nn.Module) else Calls(function)
-    model.to(x.dtype)
+    model.to(x)
     results, saved = [], []
     for _ in range(2):
         saved.append(sum(count_saved(model, x.clone().requires_grad_() * 1).values()))

@@ -36,9 +36,9 @@ sizes = st.lists(st.integers(1, 200) | st.sampled_from([64, 4096, 9001]), min_si
 cases = st.tuples(sizes, st.sampled_from(sorted(PATTERNS)), st.integers(0, 99))
 
 
-def vectors(sizes, pattern, seed):
+def vectors(sizes, pattern, seed, device="cpu"):
     """Three Vectors whose parts lie between guard entries, and the memory that holds them."""
-    memory = torch.full((3, sum(sizes) + 65 * len(sizes)), 1e30)
+    memory = torch.full((3, sum(sizes) + 65 * len(sizes)), 1e30, device=device)
     made = []
     for i, row in enumerate(memory):
         pieces = row.split([size + 65 for size in sizes])

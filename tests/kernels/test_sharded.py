@@ -115,7 +115,7 @@ def forge(size, density, values, seed):
 
 
 def receive(backend, message, shards):
-    memory, (out, _, _) = vectors([2, shards.size - 2], "gaussian", 0)
+    memory, (out, _, _) = vectors([2, shards.size - 2], "gaussian", 0, message.device)
     try:
         backend.add_shards(out, message, shards, 1.0)
     except MessageError:
