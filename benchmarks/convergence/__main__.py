@@ -4,7 +4,7 @@ from pathlib import Path
 
 from benchmarks.convergence import __doc__ as description
 from benchmarks.convergence import report
-from benchmarks.convergence.studies import REFERENCES, STUDIES, USUAL
+from benchmarks.convergence.studies import GROUPS, REFERENCES, STUDIES, USUAL
 from benchmarks.convergence.sweep import Sweep
 from benchmarks.convergence.tasks import FASHION
 from slimgrad import ConfigError, parse_spec
@@ -14,14 +14,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.convergence", description=description
     )
-    parser.add_argument("--study", choices=STUDIES, action="append", help=f"default: {USUAL}")
+    parser.add_argument(
+        "--study", choices=[*STUDIES, *GROUPS], action="append", help=f"default: {USUAL}"
+    )
+    parser.add_argument("--seeds", type=int, help="default: each study's own")
     parser.add_argument("--spec", action="append", help="compare these with the references")
     parser.add_argument("--steps", type=int, help="default: each task's own")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results/convergence"))
     args = parser.parse_args()
 
-    studies = [STUDIES[name] for name in args.study or USUAL]
+    names = [name for given in args.study or USUAL for name in GROUPS.get(given, [given])]
+    studies = [STUDIES[name]._replace(seeds=args.seeds or STUDIES[name].seeds) for name in names]
     if args.spec:
         try:
             for spec in args.spec:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from benchmarks.convergence.peers import PEERS
 from benchmarks.convergence.training import ALONE, RANKS
+from slimgrad.methods.auto import SAFE
 
 
 class Study(NamedTuple):
@@ -16,9 +17,22 @@ class Study(NamedTuple):
     ranks: int = RANKS
     bracket: bool = False  # Whether to halve or double the rate until the best has two neighbours.
     node_size: int = 1  # The ranks that are alone together, in the lower reference.
+    tuned: bool = True  # If not, all but the references run at dense's best setting.
 
 
 REFERENCES = ["none", ALONE]
+
+# Each optimizer's usual momentum, and the rate from which the search starts.
+_SETTINGS = {
+    "SGD": (0.1, 0.9),
+    "Adam": (0.0025, 0.9),
+    "AdamW": (0.0025, 0.9),
+    "RMSprop": (0.00125, 0.0),
+    "Adafactor": (0.08, 0.0),
+    "Lion": (0.0025, 0.9),
+    "Muon beside AdamW": (0.01, 0.95),
+    "schedule-free AdamW": (0.005, 0.9),
+}
 
 STUDIES = {
     "cnn": Study(
@@ -80,6 +94,18 @@ STUDIES = {
         bracket=True,
         node_size=2,
     ),
+    # Users do not tune again for `auto`, so it gets dense's rate.
+    **{
+        name: Study(
+            f"llama, {name}",
+            "",
+            [setting],
+            [*REFERENCES, "auto", *([SAFE] if name == "AdamW" else [])],
+            bracket=True,
+            tuned=False,
+        )
+        for name, setting in _SETTINGS.items()
+    },
     # Each predictor has 30% fewer bytes than its `none`; Est-K also runs with as many entries.
     "predictors": Study(
         "cnn",
@@ -101,4 +127,5 @@ STUDIES = {
     ),
 }
 
+GROUPS = {"optimizers": list(_SETTINGS)}
 USUAL = "cnn", "gpt", "llama4", "llama8", "llama16", "predictors"

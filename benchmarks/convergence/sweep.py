@@ -7,13 +7,30 @@ from pathlib import Path
 from tqdm import tqdm
 
 from benchmarks.convergence.peers import PEERS
-from benchmarks.convergence.studies import Study
+from benchmarks.convergence.studies import REFERENCES, Study
 from benchmarks.convergence.tasks import TASKS
 from benchmarks.convergence.training import ALONE, Run, measure
 from benchmarks.journal import Journal, Result
 from slimgrad import parse_spec
+from slimgrad.methods.auto import choose
+from slimgrad.optimizer.ensemble import Optimizers
 
 _WIDENINGS = 4
+
+
+def _tuned(study: Study) -> list[str]:
+    return study.specs if study.tuned else REFERENCES
+
+
+def _in_full(study: Study, spec: str) -> str:
+    """Spell it out, so that a change of default is not mistaken for a finished run."""
+    if spec in (ALONE, *PEERS):
+        return spec
+    if spec != "auto":
+        return str(parse_spec(spec))
+    task = TASKS[study.task]
+    optimizers = Optimizers(task.optimizer(task.model(), *study.grid[0]))
+    return str(choose(parse_spec(spec), optimizers, sharded=False))
 
 
 class Sweep:
@@ -24,11 +41,11 @@ class Sweep:
     def run(self, studies: Iterable[Study]) -> list[dict[str, dict[Run, Result]]]:
         """For each study and spec, return the seeds' results at the best setting of the grid."""
         studies = list(studies)
-        total = sum(len(s.specs) * (len(s.grid) + s.seeds - 1) for s in studies)
+        total = sum(len(_tuned(s)) * (len(s.grid) - 1) + len(s.specs) * s.seeds for s in studies)
         outcomes = []
         with tqdm(total=total, unit="run", smoothing=0.05) as bar:
             for study in studies:
-                grids = {spec: self._grid(study, spec) for spec in study.specs}
+                grids = {spec: self._grid(study, spec) for spec in _tuned(study)}
                 self._journal.complete([run for runs in grids.values() for run in runs], bar)
                 for _ in range(_WIDENINGS if study.bracket else 0):
                     more = {spec: self._beyond(runs) for spec, runs in grids.items()}
@@ -36,6 +53,9 @@ class Sweep:
                     self._journal.complete([run for runs in more.values() for run in runs], bar)
                     grids = {spec: runs + more[spec] for spec, runs in grids.items()}
                 best = {spec: self._best(runs) for spec, runs in grids.items()}
+                for spec in (spec for spec in study.specs if spec not in grids):
+                    best[spec] = best["none"]._replace(spec=_in_full(study, spec))
+                    self._journal.complete([best[spec]], bar)
                 seeds = {
                     spec: [run._replace(seed=s) for s in range(study.seeds)]
                     for spec, run in best.items()
@@ -47,8 +67,7 @@ class Sweep:
         return outcomes
 
     def _grid(self, study: Study, spec: str) -> list[Run]:
-        # In full, so that a change of default is not mistaken for a finished run.
-        full = spec if spec in (ALONE, *PEERS) else str(parse_spec(spec))
+        full = _in_full(study, spec)
         steps = self._steps or TASKS[study.task].steps
         ranks = study.node_size if spec == ALONE else study.ranks
         return [Run(study.task, full, *setting, 0, steps, ranks) for setting in study.grid]

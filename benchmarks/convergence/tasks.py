@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from benchmarks.convergence.llama import ByteLlama
+from benchmarks.convergence.optimizers import OPTIMIZERS, adamw
 
 FASHION = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 
@@ -145,11 +146,15 @@ class Llama(GPT):
         return ByteLlama(width=64, layers=2, heads=4, context=self.context)
 
     def optimizer(self, model: nn.Module, rate: float, momentum: float) -> torch.optim.Optimizer:
-        groups = [
-            {"params": [p for p in model.parameters() if p.dim() > 1], "weight_decay": 0.1},
-            {"params": [p for p in model.parameters() if p.dim() == 1], "weight_decay": 0.0},
-        ]
-        return torch.optim.AdamW(groups, rate, betas=(momentum, 0.95), fused=True)
+        return adamw(model.parameters(), rate, momentum)
+
+
+class LlamaWith(Llama):
+    steps = 500
+
+    def __init__(self, optimizer: str) -> None:
+        self.title = f"Byte-level Llama on Python source, {optimizer}"
+        self.optimizer = OPTIMIZERS[optimizer]
 
 
 class FineTune(GPT):
@@ -190,6 +195,7 @@ TASKS = {
     "cnn": CNN(),
     "gpt": GPT(),
     "llama": Llama(),
+    **{f"llama, {name}": LlamaWith(name) for name in OPTIMIZERS},
     "larger": LargerGPT(),
     "finetune": FineTune(),
 }

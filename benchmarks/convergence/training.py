@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks.convergence.peers import PEERS
-from benchmarks.convergence.tasks import TASKS
+from benchmarks.convergence.tasks import TASKS, Llama
 from benchmarks.in_process import Compressed, run_ranks
 from slimgrad.comm.transport import Transport
 from slimgrad.diagnostics.meter import COUNTERS, ring_bytes
@@ -40,9 +40,10 @@ def prepare(run: Run) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     return model, optimizer
 
 
-def rate_factor(done: int, steps: int) -> float:
+def rate_factor(done: int, steps: int, decays: bool = True) -> float:
     """A linear warm-up over 5% of the steps, and a cosine decay."""
-    return min(1, (done + 1) / (0.05 * steps)) * (1 + math.cos(math.pi * done / steps)) / 2
+    cosine = math.cos(math.pi * done / steps) if decays else 1
+    return min(1, (done + 1) / (0.05 * steps)) * (1 + cosine) / 2
 
 
 def fit(
@@ -57,14 +58,18 @@ def fit(
     """With several `batches`, it takes those of the next ranks too."""
     generators = [torch.Generator().manual_seed(1000 * run.seed + rank + i) for i in range(batches)]
     peak = optimizer.param_groups[0]["lr"]
+    if schedule_free := "train_mode" in optimizer.param_groups[0]:
+        optimizer.train()
     for done in range(run.steps):
         for group in optimizer.param_groups:
-            group["lr"] = peak * rate_factor(done, run.steps)
+            group["lr"] = peak * rate_factor(done, run.steps, decays=not schedule_free)
         optimizer.zero_grad()
         backward(TASKS[run.task].loss(model, *generators))
         step()
         if next(model.parameters()).isnan().all():  # The guard did this on every rank at once.
             return
+    if schedule_free:
+        optimizer.eval()
 
 
 def train(run: Run) -> tuple[torch.nn.Module, dict[str, int]]:
@@ -75,7 +80,7 @@ def train(run: Run) -> tuple[torch.nn.Module, dict[str, int]]:
         return model, {"bytes_sent": 0, "dense_bytes": 0}
 
     # The mean of the ranks' gradients is that of their joined batches, which is quicker to take.
-    joined = run.ranks if run.task == "llama" and run.spec.startswith("none:") else 1
+    joined = run.ranks if isinstance(TASKS[run.task], Llama) and run.spec.startswith("none:") else 1
 
     def rank(transport: Transport) -> tuple[torch.nn.Module, dict[str, int]]:
         model, optimizer = prepare(run)

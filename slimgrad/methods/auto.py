@@ -12,11 +12,21 @@ from slimgrad.methods.topk import TopKSpec
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.optimizer.families import Family, families_of
 
+
+def _spelled(keys: dict[str, Any]) -> str:
+    return "topk:" + ",".join(f"{key}={value}".lower() for key, value in keys.items())
+
+
 # Under ZeRO the weights travel too, at a bit an entry or more, so a lower density saves little.
 _SHARDED: dict[str, Any] = {"density": 0.1, "momentum": 0.5}
-SHARDED = "topk:" + ",".join(f"{key}={value}" for key, value in _SHARDED.items())
-_FOR_SGD: dict[str, Any] = {"momentum": 0.5}
-_FOR_ANY: dict[str, Any] = {"density": 0.1, "two_way": True}
+_FOR_SGD: dict[str, Any] = {"density": 0.2, "values": "int8", "two_way": True, "momentum": 0.5}
+# It leaves the optimizer's momentum alone, so entries must not wait long.
+_FOR_ANY: dict[str, Any] = {"density": 0.5, "values": "int8", "two_way": True}
+SHARDED, SAFE = _spelled(_SHARDED), _spelled(_FOR_ANY)
+_DRIFTS = {
+    Family.ADAPTIVE: DriftSpec(lead=0.0),
+    Family.SCALING: DriftSpec(lead=0.0, density=0.1, decay=0.99),
+}
 _FEW = 256  # Entries. Of fewer, top-k would send one or two, and delay the rest for too long.
 CHOICES = "drift", "topk", "none"  # All that `auto` has ever chosen, since checkpoints name them.
 _POOR_WITH_ADAM = "topk", "threshold", "liec", "signsgd", "cser"
@@ -60,13 +70,14 @@ def choose(spec: Spec, optimizers: Optimizers, sharded: bool, safe: bool = False
         return DenseSpec(**{k: v for k, v in given.items() if k not in ("density", "values")})
     if spec.bucket_size >= 16 * _FEW:
         given = {"dense_below": _FEW} | given
+    known = families <= {Family.SGD, *_DRIFTS}
+    if sharded:
+        return TopKSpec(**(_SHARDED if known else _FOR_ANY | {"two_way": False}) | given)
     if families == {Family.SGD}:
         return TopKSpec(**_FOR_SGD | given)
-    if sharded:
-        return TopKSpec(**_SHARDED | given)
-    if safe or families - {Family.SGD, Family.ADAPTIVE}:
+    if safe or not known:
         return TopKSpec(**_FOR_ANY | given)
-    usual = DriftSpec(lead=0.0)
+    usual = _DRIFTS[Family.SCALING if Family.SCALING in families else Family.ADAPTIVE]
     # At a lower density an entry waits longer for its turn, so the residual must last longer.
     loss = (1 - usual.decay) * min((spec.density or 1) / usual.density, 1)
     return replace(usual, decay=round(1 - loss, 6), **given)

@@ -1,7 +1,8 @@
 """What is known about each kind of optimizer."""
 
+import inspect
+import re
 from enum import Enum
-from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -12,46 +13,49 @@ from slimgrad.optimizer.ensemble import Optimizers
 class Family(Enum):
     SGD = "its step is linear in the gradient"
     ADAPTIVE = "it adds a step to the weights as it finds them, and keeps no weights of its own"
-    UNKNOWN = "it may keep weights of its own, or talk to other ranks"
+    SCALING = "it is adaptive, and as a rule has no momentum for a residual to replace"
+    # Muon is one of these: the mean of its steps on local gradients is far from its true step.
+    UNKNOWN = "it may need the mean gradient, keep weights of its own, or talk to other ranks"
     SHARDED = "each rank steps only its share of the parameters"
     SEARCHING = "it searches along exact gradients, as often as it sees fit"
 
 
 # By name, since many libraries have their own, fused or in fewer bits.
-_ADAPTIVE = {
-    *("adadelta", "adafactor", "adagrad", "adam", "adamax", "adamw", "nadam", "radam", "rmsprop"),
-    *("lamb", "lion", "muon", "sparseadam"),
+_NAMES = {
+    Family.ADAPTIVE: "adafactor|adamax|(n|r|sparse)?adamw?|lamb|lion",
+    Family.SCALING: "adadelta|adagrad|rmsprop",
 }
-_PREFIXES, _SUFFIXES = ("deepspeed", "fused", "cpu", "paged"), ("4bit", "8bit", "32bit", "fp8")
+_VARIANTS = r"_?(deepspeed|fused|cpu|paged)*({})(\d+bit|fp8|legacy)?"
 
 
 def family_of(optimizer: Optimizer) -> Family:
-    # A subclass that leaves `step` alone is of its parent's family.
-    kind = next(kind for kind in type(optimizer).__mro__ if _own_step(kind))
-    name = kind.__name__.lower()
-    if name == "zeroredundancyoptimizer":
+    """A subclass is of its parent's family, unless it has a `step` of its own."""
+    kinds = type(optimizer).__mro__
+    if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in kinds):
         return Family.SHARDED
     if isinstance(optimizer, torch.optim.LBFGS):
         return Family.SEARCHING
-    if isinstance(optimizer, torch.optim.SGD) and name == "sgd":
-        return Family.SGD
-    for prefix in _PREFIXES:
-        name = name.removeprefix(prefix)
-    for suffix in _SUFFIXES:
-        name = name.removesuffix(suffix)
-    return Family.ADAPTIVE if name in _ADAPTIVE else Family.UNKNOWN
+    if getattr(optimizer, "master_weights", None) is True:  # An option of Apex's FusedAdam.
+        return Family.UNKNOWN
+    for kind in kinds:
+        if kind is torch.optim.SGD:
+            return Family.SGD
+        for family, names in _NAMES.items():
+            if re.fullmatch(_VARIANTS.format(names), kind.__name__.lower()):
+                return family
+        if _has_own_step(kind):
+            break
+    return Family.UNKNOWN
 
 
 def families_of(optimizers: Optimizers) -> set[Family]:
     return {*map(family_of, optimizers.members), *(Family.UNKNOWN for _ in optimizers.wrappers)}
 
 
-def _own_step(kind: type) -> bool:
-    """torch gives every class a `step` that calls the hooks, so look at what that wraps."""
-    step: Any = vars(kind).get("step")
-    while hasattr(step, "__wrapped__"):
-        step = step.__wrapped__
-    inherited = any(
-        f".{base.__name__}." in f".{step.__qualname__}" for base in kind.__mro__[1:] if step
-    )
-    return step is not None and not inherited
+def _has_own_step(kind: type) -> bool:
+    # Horovod's subclass, whose step only waits for the gradients, has its parent's name.
+    if "step" not in vars(kind) or kind.__name__ == kind.__mro__[1].__name__:
+        return False
+    # torch may have given the class its parent's step, wrapped to call the hooks.
+    own, *others = (inspect.unwrap(vars(k)["step"]) for k in kind.__mro__ if "step" in vars(k))
+    return own not in others

@@ -1,7 +1,8 @@
 """Undoing an optimizer's scaling of each gradient by its own rank's history.
 
 Under Adam, ranks with unlike data would vote instead of averaging. A tensor's gain is
-``sqrt(this rank's second moment / the mean of that over the ranks)``.
+``sqrt(this rank's second moment / the mean of that over the ranks)``. Where the optimizer keeps no
+second moment for each entry, the square of the latest gradient stands in.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,7 +12,8 @@ import torch
 from slimgrad.comm.transport import Pending, Transport
 from slimgrad.layout.buckets import Parameter
 from slimgrad.layout.shards import Shard
-from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.optimizer.ensemble import Optimizers, held_by
+from slimgrad.optimizer.families import Family, family_of
 
 _SECOND_MOMENTS = "exp_avg_sq", "square_avg"  # Adam's name, and RMSprop's.
 _LEAST = 1e-3  # A residual is divided by its gain.
@@ -22,7 +24,7 @@ def measure_gains(
 ) -> Pending[dict[str, float]]:
     """Give the gains that are not 1, by name. All ranks call it."""
     zero = parameters[0].weights.new_zeros((), dtype=torch.float32)
-    moments = _second_moments(optimizers, parameters)
+    moments = _squares(optimizers, parameters)
     sums = (zero if moment is None else moment.sum(dtype=zero.dtype) for moment in moments)
     own = torch.stack([each.to(zero.device) for each in sums])
     total = transport.all_reduce("gain", own.clone())
@@ -38,26 +40,43 @@ def measure_gains(
     return wait
 
 
-def _second_moments(
+def _squares(
     optimizers: Optimizers, parameters: Sequence[Parameter]
 ) -> Iterator[torch.Tensor | None]:
-    """Give each parameter's running mean of squared gradients, if the optimizer keeps one."""
+    """Give each parameter's squared gradient, as a running mean if the optimizer keeps one."""
     moments = {
         held: state[key]
         for held, state in optimizers.state.items()
         for key in _SECOND_MOMENTS
-        if isinstance(state, dict) and key in state
+        # torchao's quantized tensors cannot be summed.
+        if isinstance(state, dict) and key in state and not hasattr(state[key], "codes")
     }
-    masters = moments if any(p.model is not None for p in parameters) else ()
+    gradients = {
+        held: held.grad
+        for member in optimizers.members
+        if family_of(member) in (Family.ADAPTIVE, Family.SCALING)
+        for held in held_by(member)
+        if held not in moments and held.grad is not None and not held.grad.is_sparse
+    }
+    pairs = zip(_parts(moments, parameters), _parts(gradients, parameters), strict=True)
+    for moment, gradient in pairs:
+        yield moment if gradient is None else gradient.float().square()
+
+
+def _parts(
+    tensors: dict[torch.Tensor, torch.Tensor], parameters: Sequence[Parameter]
+) -> Iterator[torch.Tensor | None]:
+    """Give each parameter's part of `tensors`, which are keyed by what the optimizer holds."""
+    masters = tensors if any(p.model is not None for p in parameters) else ()
     by_storage = {held.untyped_storage().data_ptr(): held for held in masters}
     for parameter in parameters:
         weights = parameter.weights
         if isinstance(parameter, Shard):
-            yield parameter.cut(moments[parameter.held]) if parameter.held in moments else None
+            yield parameter.cut(tensors[parameter.held]) if parameter.held in tensors else None
         elif parameter.model is None:
-            yield moments.get(weights)
+            yield tensors.get(weights)
         elif (master := by_storage.get(weights.untyped_storage().data_ptr())) is None:
             yield None
         else:  # One flat master copy may hold many parameters.
             start = int(weights.storage_offset() - master.storage_offset())
-            yield moments[master].reshape(-1)[start : start + weights.numel()]
+            yield tensors[master].reshape(-1)[start : start + weights.numel()]

@@ -64,14 +64,19 @@ class MomentumCap:
         )
 
     def _changes(self, optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> dict[str, Any]:
-        if (cap := self._cap) is None:
+        # A schedule-free optimizer's momentum places its average, which eval() must find again.
+        if (cap := self._cap) is None or "train_mode" in group:
             return {}
         if "betas" in group and (group["betas"][0] or 0) > cap:
             first, *rest = group["betas"]
             return {"betas": (first * 0 + cap, *rest)}  # It may be a tensor.
-        if isinstance(optimizer, torch.optim.SGD) and group["momentum"] > cap:
+        if (group.get("momentum") or 0) <= cap:
+            return {}
+        if isinstance(optimizer, torch.optim.SGD):
             return _for_sgd(group, cap)
-        return {}
+        if isinstance(optimizer, torch.optim.RMSprop):
+            return _for_rmsprop(group, cap)
+        return {"momentum": cap} if "ns_steps" in group else {}  # Muon's step keeps its size.
 
 
 def _for_sgd(group: dict[str, Any], cap: float) -> dict[str, Any]:
@@ -87,3 +92,9 @@ def _for_sgd(group: dict[str, Any], cap: float) -> dict[str, Any]:
         "dampening": 1 - buffer * (1 - cap),
         "lr": group["lr"] * (before / now),
     }
+
+
+def _for_rmsprop(group: dict[str, Any], cap: float) -> dict[str, Any]:
+    """Keep the step under a steady gradient as it was."""
+    cap = max(cap, 1e-6)  # At 0 it would make no buffer, and fail once the cap is gone.
+    return {"momentum": cap, "lr": group["lr"] * ((1 - cap) / max(1 - group["momentum"], 1e-3))}

@@ -2,19 +2,25 @@
 
 import copy
 import logging
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import optim
 
 from benchmarks.in_process import run_ranks
 from slimgrad import parse_spec
 from slimgrad.methods import auto
+from slimgrad.optimizer.ensemble import Optimizers
 from tests.engines import start
-from tests.models import Network, adam, assert_same, flat, sgd, train
+from tests.models import adam, assert_same, flat, train
 
 
 def test_what_is_changed_or_measured_badly_is_logged_once(caplog):
     caplog.set_level(logging.INFO, "slimgrad")
     for spec in ("auto", "drift:momentum=keep", "topk", "none"):
         run_ranks(2, lambda t, spec=spec: start(spec, t, adam))
-    assert caplog.text.count(f"{parse_spec('drift:lead=0')} on 2 ranks") == 1
+    assert caplog.text.count(f"{parse_spec('drift:lead=0,dense_below=256')} on 2 ranks") == 1
     assert caplog.text.count("betas (0.0, 0.999) in place of (0.9, 0.999)") == 1
     assert caplog.text.count("measured badly") == 1
     assert "topk measured badly with Adam. Use auto, which here is drift:" in caplog.text
@@ -39,7 +45,7 @@ def test_auto_resumes_with_the_spec_that_it_saved(monkeypatch):
         assert_same(flat(model.parameters()), weights)
 
     results = run_ranks(2, first)
-    monkeypatch.setattr("slimgrad.synchronizer.choose", lambda *_: parse_spec("topk"))
+    monkeypatch.setattr("slimgrad.drivers.choice.choose", lambda *_: parse_spec("topk"))
     run_ranks(2, second)
 
 
@@ -52,11 +58,35 @@ def test_keys_given_to_auto_hold_over_the_saved_ones():
     run_ranks(1, rank)
 
 
+def chosen(*kinds, spec="auto", sharded=False, safe=False):
+    optimizers = Optimizers([kind([torch.zeros(2, 2)]) for kind in kinds])
+    return replace(auto.choose(parse_spec(spec), optimizers, sharded, safe), dense_below=None)
+
+
 def test_auto_passes_its_keys_on():
-    spec, optimizer = parse_spec("auto:density=0.1,exclude=bias"), adam(Network())
-    assert auto.choose(spec, optimizer, False) == parse_spec(
-        "drift:lead=0,density=0.1,exclude=bias"
-    )
-    assert auto.choose(parse_spec("auto:density=0.004"), optimizer, False).decay == 0.995
-    assert auto.choose(parse_spec("auto"), optimizer, True) == parse_spec(auto.SHARDED)
-    assert auto.choose(parse_spec("auto"), sgd(Network()), False) == parse_spec("topk:momentum=0.5")
+    keys = "density=0.1,exclude=bias"
+    assert chosen(optim.Adam, spec=f"auto:{keys}") == parse_spec(f"drift:lead=0,{keys}")
+    assert chosen(optim.Adam, spec="auto:density=0.004").decay == 0.995
+
+
+@pytest.mark.parametrize(
+    ("kinds", "spec"),
+    [
+        ([optim.SGD], "topk:density=0.2,values=int8,two_way=true,momentum=0.5"),
+        ([optim.AdamW], "drift:lead=0"),
+        ([optim.Adafactor, optim.SGD], "drift:lead=0"),
+        ([optim.RMSprop, optim.AdamW], "drift:lead=0,density=0.1,decay=0.99"),
+        ([optim.Muon, optim.AdamW], auto.SAFE),
+        ([optim.ASGD], auto.SAFE),
+        ([optim.LBFGS], "none"),
+    ],
+)
+def test_auto_follows_the_optimizers(kinds, spec):
+    assert chosen(*kinds) == parse_spec(spec)
+
+
+def test_auto_follows_the_engine_and_the_script():
+    for kind in optim.SGD, optim.AdamW:
+        assert chosen(kind, sharded=True) == parse_spec(auto.SHARDED)
+    assert chosen(optim.ASGD, sharded=True) == replace(parse_spec(auto.SAFE), two_way=False)
+    assert chosen(optim.AdamW, safe=True) == parse_spec(auto.SAFE)

@@ -1,11 +1,16 @@
 """The cap on momentum, over ranks in one process."""
 
 import logging
+from functools import partial
 
 import pytest
 import torch
+from schedulefree import AdamWScheduleFree
 
 from benchmarks.in_process import run_ranks
+from slimgrad import parse_spec
+from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.optimizer.momentum import MomentumCap
 from tests.engines import start
 from tests.models import Stream, adam, flat, sgd, train
 
@@ -65,3 +70,31 @@ def test_the_change_is_one_warning_also_if_a_schedule_brings_it_about(caplog):
     (record,) = caplog.records
     assert record.levelno == logging.WARNING
     assert "betas (0.0, 0.99) in place of (0.25, 0.99)" in record.getMessage()
+
+
+@pytest.mark.parametrize("cap", [0, 0.5])
+def test_rmsprops_step_keeps_its_size_under_the_cap_and_goes_on_without_it(cap):
+    def rank(transport):
+        make = partial(torch.optim.RMSprop, lr=0.01, alpha=0.0, momentum=0.9)
+        model = Stream([(1,)])
+        _, wrapped = start(f"none:momentum={cap}", transport, lambda m: make(m.parameters()), model)
+        for _ in range(20):
+            model.p0.data.zero_()
+            model.p0.grad = torch.ones(1)
+            wrapped.step()
+        assert model.p0.item() == pytest.approx(-0.1, rel=1e-4)
+        wrapped.remove()
+        wrapped.optimizer.step()
+
+    run_ranks(1, rank)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"), [(torch.optim.Muon, {"momentum": 0.5}), (AdamWScheduleFree, {})]
+)
+def test_the_cap_lowers_muons_momentum_and_leaves_a_schedule_free_average_alone(kind, changes):
+    optimizer = kind([torch.nn.Parameter(torch.ones(2, 2))])
+    before, cap = dict(optimizer.param_groups[0]), MomentumCap(Optimizers(optimizer), warns=False)
+    cap.follow(parse_spec("topk:momentum=0.5"))
+    cap.lower(optimizer)
+    assert optimizer.param_groups[0] == before | changes
