@@ -16,13 +16,13 @@ _SPLIT = "ranks that share a parameter would compress its gradient differently"
 
 # A setting, the values that leave it off, and why it cannot be on.
 _REFUSED: list[tuple[str, tuple[object, ...], str]] = [
-    ("zero_optimization.zero_quantized_gradients", (), _OWN_PATH),
-    ("zero_optimization.zero_quantized_weights", (), _OWN_PATH),
-    ("zero_optimization.zero_hpz_partition_size", (1,), _OWN_PATH),
-    ("zero_optimization.mics_shard_size", (-1,), _OWN_PATH),
-    ("zero_optimization.zenflow", (), _OWN_PATH),
-    ("zero_optimization.reflow", (), _OWN_PATH),
-    ("zero_optimization.offload_optimizer.super_offload", (), _OWN_PATH),
+    ("zero_optimization.zero_quantized_gradients", (False,), _OWN_PATH),
+    ("zero_optimization.zero_quantized_weights", (False,), _OWN_PATH),
+    ("zero_optimization.zero_hpz_partition_size", (0, 1), _OWN_PATH),
+    ("zero_optimization.mics_shard_size", (-1, 0), _OWN_PATH),
+    ("zero_optimization.zenflow", (False,), _OWN_PATH),
+    ("zero_optimization.reflow", (False,), _OWN_PATH),
+    ("zero_optimization.offload_optimizer.super_offload", (False,), _OWN_PATH),
     (
         "zero_optimization.offload_optimizer.ratio",
         (1,),
@@ -30,13 +30,13 @@ _REFUSED: list[tuple[str, tuple[object, ...], str]] = [
     ),
     ("zero_optimization.offload_optimizer.device", ("cpu", "none"), "NVMe offload is untested"),
     ("zero_optimization.offload_param.device", ("cpu", "none"), "NVMe offload is untested"),
-    ("compile.deepcompile", (), _OWN_PATH),
-    ("hybrid_engine.enabled", (), _OWN_PATH),
-    ("expert_parallel.enabled", (), _OWN_PATH),
-    ("sparse_gradients", (), "top-k is sparse already"),
-    ("amp.enabled", (), "Apex keeps its loss scale to itself"),
-    ("tensor_parallel.autotp_size", (1,), _SPLIT),
-    ("sequence_parallel_size", (1,), "its gradients are summed over other groups"),
+    ("compile.deepcompile", (False,), _OWN_PATH),
+    ("hybrid_engine.enabled", (False,), _OWN_PATH),
+    ("expert_parallel.enabled", (False,), _OWN_PATH),
+    ("sparse_gradients", (False,), "top-k is sparse already"),
+    ("amp.enabled", (False,), "Apex keeps its loss scale to itself"),
+    ("tensor_parallel.autotp_size", (0, 1), _SPLIT),
+    ("sequence_parallel_size", (0, 1), "its gradients are summed over other groups"),
 ]
 
 
@@ -47,9 +47,10 @@ def refuse(reason: str) -> ConfigError:
 def check_config(config: Mapping[str, Any], spec: Spec, options: Options) -> None:
     for path, off, why in _REFUSED:
         value = _look_up(config, path)
-        if value not in (None, False, *off) and value != {"enabled": False}:
+        if value not in (None, {"enabled": False}, *off):
             raise refuse(f"{path}={value} cannot be used with it: {why}. Remove one of the two.")
-    stage = int(_look_up(config, "zero_optimization.stage") or 0)
+    is_short = config.get("zero_optimization") is True  # An old spelling of stage 1.
+    stage = int(is_short or _look_up(config, "zero_optimization.stage") or 0)
     method = method_type(spec)
     if (spec.node_size or 1) > 1:
         try:
@@ -86,4 +87,5 @@ def check_tensor_parallelism(ranks: int) -> None:
 def _look_up(config: Any, path: str) -> Any:
     for key in path.split("."):
         config = config.get(key) if isinstance(config, Mapping) else None
-    return config
+    # DeepSpeed takes an "auto" that nobody has filled in for the default.
+    return None if config == "auto" and path.startswith("zero_optimization.") else config

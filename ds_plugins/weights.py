@@ -28,7 +28,8 @@ class Partitioned(NamedTuple):
     shared: Sequence[torch.Tensor]  # The model's flat weights, rank by rank.
     master: torch.Tensor  # This rank's slice, as the optimizer has it.
     ranks: Any
-    size: int  # Of the parameters. Padding follows them.
+    size: int  # Up to the last parameter's end. Padding follows it.
+    gaps: Sequence[tuple[int, int]]  # The padding between parameters, if they are aligned.
 
 
 class WeightSharing:
@@ -60,9 +61,7 @@ class WeightSharing:
                 group.shared[transport.rank].copy_(before)
                 if changed:
                     self._send(group, self._codec, transport)
-                    # Checkpoints leave the padding out, so it must not come to matter.
-                    for rank, part in enumerate(group.shared):
-                        part[max(group.size - rank * len(part), 0) :] = 0
+                    _clear_padding(group)
         self._before = []
         return True
 
@@ -80,3 +79,11 @@ class WeightSharing:
                 wide = Vector([weights.float()])
                 kernels.assign(wide, wide + codec.decode(message, wide))
                 weights.copy_(wide.parts[0])
+
+
+def _clear_padding(group: Partitioned) -> None:
+    """Checkpoints leave the padding out, so it must not come to matter."""
+    room = len(group.shared[0])
+    for start, stop in (*group.gaps, (group.size, room * len(group.shared))):
+        for rank in range(start // room, (stop - 1) // room + 1):
+            group.shared[rank][max(start - rank * room, 0) : stop - rank * room] = 0

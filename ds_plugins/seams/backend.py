@@ -109,8 +109,17 @@ class Backend:
         return []
 
     @functools.cached_property
-    def group_sizes(self) -> list[int]:
-        return [sum(p.numel() for p in group) for _, group in self.parameter_groups()]
+    def extents(self) -> tuple[list[int], list[list[tuple[int, int]]]]:
+        """Give where each flat group's parameters end, and the ranges of padding between them."""
+        sizes, gaps = [], []
+        for order, paddings in self.flat_orders():
+            at, own = 0, []
+            for size, padding in zip_longest([p.numel() for p in order], paddings, fillvalue=0):
+                at += size + padding
+                own += [(at - padding, at)] if padding else []
+            sizes.append(at)
+            gaps.append(own)
+        return sizes, gaps
 
     def masters(self) -> list[torch.Tensor]:
         """Return the flat tensors that the basic optimizer updates, if it is partitioned."""

@@ -91,7 +91,7 @@ class PartitionedBF16(Stage0):
     def partitions(self) -> list[Partitioned]:
         o = self.optimizer
         parts = o.bf16_partitioned_groups, o.fp32_groups_flat_partition, o.real_dp_process_group
-        return list(map(Partitioned, *parts, self.group_sizes))
+        return list(map(Partitioned, *parts, *self.extents))
 
     @functools.cached_property
     def _gradients(self) -> dict[torch.Tensor, torch.Tensor]:
@@ -168,7 +168,7 @@ class Stage1And2(Sharded):
     def partitions(self) -> list[Partitioned]:
         o = self.optimizer
         shared, masters = o.parallel_partitioned_bit16_groups, o.single_partition_of_fp32_groups
-        return list(map(Partitioned, shared, masters, o.real_dp_process_group, self.group_sizes))
+        return list(map(Partitioned, shared, masters, o.real_dp_process_group, *self.extents))
 
     def attach(self, reduction: Reduction, options: Options, meter: Meter) -> None:
         super().attach(reduction, options, meter)

@@ -208,6 +208,23 @@ class Stage3(InsideNode, flat.Stage3):
         super().attach(reduction, options, meter)
         self.count_gathers()
         self._edits = Edits(self.engine, self.groups)
+        if self.engine._config.zero_config.pipeline_loading_checkpoint:
+            self._load_in_turns()
+
+    def _load_in_turns(self) -> None:
+        """A host's ranks wait for one another, and ZeRO would call the next by its node's count."""
+        places: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(places, deepspeed.comm.get_local_rank())
+        stock, following = self.optimizer.load_state_dict, dist.get_rank() + 1
+
+        def load(state_dict_list: Any, *args: Any, load_serial: Any = None, **kwargs: Any) -> None:
+            stock(state_dict_list, *args, **kwargs)
+            if load_serial is not None and following < len(places) and places[following]:
+                if state_dict_list:  # The turns are there to save this memory.
+                    del state_dict_list[self.nodes.inside.rank]
+                dist.send(load_serial, following)
+
+        self.optimizer.load_state_dict = load
 
     def before_gathering(self, action: Callable[[], None]) -> AbstractContextManager[None]:
         stock = self.optimizer._post_step
