@@ -1,40 +1,21 @@
 """The runner: ``deepspeed --module ds_plugins script.py args...``."""
 
-import atexit
-import logging
-import os
-import sys
-from pathlib import Path
-
 from ds_plugins.config import DROPIT, ENTRY
-from ds_plugins.entry import Seen, install
-from slimgrad.integrations.script import run_script, show_log
-
-USAGE = "usage: deepspeed --module ds_plugins script.py [its arguments]"
+from ds_plugins.entry import Launch, install
+from slimgrad.runners.command import Flags, Runner, run, warn_at_exit
 
 
-def _warn_if_unused() -> None:
-    if not Seen.entry and os.environ.get("RANK", "0") == "0" and not hasattr(sys, "last_value"):
-        missing = f'the configuration has neither "{ENTRY}" nor "{DROPIT}"'
-        cause = missing if Seen.engine else "no engine was initialized"
-        logging.getLogger("slimgrad").warning(f"warning: {cause}, so nothing was compressed")
-
-
-def main() -> None:
-    arguments = sys.argv[1:]
-    # The launcher puts this before the script's name, and the script expects it first.
-    added = [arguments.pop(0)] if arguments and arguments[0].startswith("--local_rank=") else []
-    if arguments[:1] in (["-h"], ["--help"]):
-        print(USAGE)
-        return
-    if not arguments or not Path(arguments[0]).is_file():
-        problem = f"'{arguments[0]}' is not a file" if arguments else "the script is missing"
-        sys.exit(f"{USAGE}\nds_plugins: error: {problem}")
-    show_log()
+def _switch_on(flags: Flags) -> None:
+    Launch.compression, Launch.dropit = flags.compression, flags.dropit
     install()
-    atexit.register(_warn_if_unused)
-    run_script(arguments[0], added + arguments[1:])
+    warn_at_exit(_why_idle)
+
+
+def _why_idle() -> str | None:
+    missing = f'there is no flag, and the configuration has neither "{ENTRY}" nor "{DROPIT}"'
+    cause = missing if Launch.saw_engine else "no engine was initialized"
+    return None if Launch.saw_entry else f"{cause}, so nothing was compressed"
 
 
 if __name__ == "__main__":
-    main()
+    run(Runner("ds_plugins", "DeepSpeed", "deepspeed --module", _switch_on, needs_a_flag=False))

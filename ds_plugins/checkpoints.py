@@ -15,6 +15,7 @@ from ds_plugins.seams.partitions import Repartition, writing
 from ds_plugins.states import PATTERN, States
 from slimgrad.checkpoint.disks import Disks
 from slimgrad.comm.transport import TorchTransport
+from slimgrad.runners import saves
 
 log = logging.getLogger("slimgrad")
 
@@ -26,6 +27,7 @@ def carry_state(backend: Backend, reduction: Reduction) -> None:
     states = States(backend, reduction, disks)
 
     @functools.wraps(stock_save)  # Trainer reads the signature.
+    @saves.unnoticed()  # --state need not keep a second copy.
     def save_checkpoint(*args: Any, **kwargs: Any) -> Any:
         given = _arguments(stock_save, args, kwargs)
         rank, node_size = dist.get_rank(), reduction.node_size

@@ -57,7 +57,7 @@ def read_entry(config: Mapping[str, Any]) -> tuple[Spec, Options] | None:
     if config.get(ENTRY) is None:
         return None
     try:
-        spec, given = parse_with(config[ENTRY], fields(Options))
+        spec, given = parse_with(_without_autos(config[ENTRY], "method"), fields(Options))
     except ConfigError as error:
         raise ConfigError(f'"{ENTRY}": {error}') from None
     if given.get("weights") == "topk":
@@ -69,7 +69,18 @@ def read_entry(config: Mapping[str, Any]) -> tuple[Spec, Options] | None:
 
 def read_dropit(config: Mapping[str, Any]) -> dropit.Options | None:
     given = config.get(DROPIT)
-    return None if given is None or given is False else dropit.parse_options(given)
+    return (
+        None
+        if given is None or given is False
+        else dropit.parse_options(_without_autos(given, "drop"))
+    )
+
+
+def _without_autos(entry: Any, meant: str) -> Any:
+    """Trainer's users write "auto" for a value that they leave to the library."""
+    if not isinstance(entry, Mapping):
+        return entry
+    return {key: raw for key, raw in entry.items() if raw != "auto" or fold(str(key)) == meant}
 
 
 def _refuse_strays(section: Mapping[str, Any], parent: str | None = None) -> None:

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import inspect
+import logging
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -17,18 +18,23 @@ from ds_plugins.nodes import NodeChoice
 from ds_plugins.plugin import Plugin
 from ds_plugins.seams.building import partitioning_inside
 from ds_plugins.support import check_config
+from slimgrad.config.settings import Spec
 from slimgrad.dropit.options import Options
 from slimgrad.errors import ConfigError
 from slimgrad.patching import intercept
+
+log = logging.getLogger("slimgrad")
 
 _stock = deepspeed.initialize
 _ATTRIBUTE = "slimgrad_plugin"
 
 
-class Seen:
-    """What has happened in this process, for the runner's warning."""
+class Launch:
+    """The runner's flags, which override the entries, and what has happened in this process."""
 
-    engine = entry = False
+    compression: Spec | None = None
+    dropit: Options | None = None
+    saw_engine = saw_entry = False
 
 
 @functools.wraps(_stock, assigned=())
@@ -43,8 +49,14 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
     sources += [getattr(given.get("args"), f"deep{x}_config", None) for x in ("speed", "scale")]
     config = configs.load(next((source for source in sources if source is not None), {}))
     settings, dropit = configs.read_entry(config), configs.read_dropit(config)
-    Seen.engine = True
-    Seen.entry |= bool(settings or dropit)
+    if Launch.compression:
+        _tell_override("compression", Launch.compression, settings and settings[0])
+        settings = Launch.compression, settings[1] if settings else configs.Options()
+    if Launch.dropit:
+        _tell_override("dropit", Launch.dropit, dropit)
+        dropit = Launch.dropit
+    Launch.saw_engine = True
+    Launch.saw_entry |= bool(settings or dropit)
     if settings:
         check_config(config, *settings)
     if isinstance(given.get("config"), os.PathLike):
@@ -57,6 +69,11 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
     if nodes:
         setattr(results[0], _ATTRIBUTE, Plugin(results[0], nodes))
     return results
+
+
+def _tell_override(flag: str, given: object, entry: object) -> None:
+    if entry not in (None, given) and os.environ.get("RANK", "0") == "0":
+        log.warning(f"--{flag} {given} overrides the configuration's {entry}")
 
 
 def _apply_dropit(model: torch.nn.Module, options: Options) -> None:
@@ -82,7 +99,8 @@ def install() -> None:
 
 def _leave_our_auto(stock: Callable[..., None], plugin: Any, /, *args: Any, **kwargs: Any) -> None:
     """Accelerate takes every "auto" for its own, and raises for one that it cannot fill in."""
-    if (args[0] if args else kwargs["ds_key_long"]) != configs.ENTRY:
+    path = args[0] if args else kwargs["ds_key_long"]
+    if path.split(".")[0] not in (configs.ENTRY, configs.DROPIT):
         stock(plugin, *args, **kwargs)
 
 

@@ -37,7 +37,7 @@ def _object(*keys: Field[Any]) -> dict[str, Any]:
     properties = {}
     for key in keys:
         default = {} if key.default in (None, ()) else {"default": key.default}
-        properties[key.name] = key.metadata["kind"].schema | default
+        properties[key.name] = {"anyOf": [key.metadata["kind"].schema, {"const": "auto"}]} | default
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 

@@ -1,48 +1,33 @@
 """The runner: ``python -m hvd_compress --compression SPEC script.py args...``."""
 
-import argparse
-import atexit
-from pathlib import Path
+from functools import partial
 
-from hvd_compress import dropit, flag
+import horovod.torch as hvd
+
+from hvd_compress import elastic, flag, seam
 from hvd_compress.compression import Override
-from slimgrad.dropit.options import parse_options
-from slimgrad.integrations.script import run_script
+from slimgrad.dropit.options import Options
+from slimgrad.errors import ConfigError
+from slimgrad.runners.activations import drop_in_models_of
+from slimgrad.runners.command import Flags, Runner, run
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m hvd_compress",
-        description="Run an unchanged Horovod script with compressed gradients or activations.",
-        epilog="Example: horovodrun -np 4 python -m hvd_compress --compression topk train.py",
-    )
-    flag.add_argument(parser)
-    parser.add_argument(
-        "--dropit",
-        metavar="DROP",
-        type=flag.argument_type(parse_options),
-        help="keep less for backward: a share such as 0.9, or 0.9,other_layers=quantize",
-    )
-    # One list, because argparse would drop a "--" that follows a positional argument.
-    parser.add_argument(
-        "command", metavar="script.py ...", nargs=argparse.REMAINDER, help="and its own arguments"
-    )
-    try:
-        args = parser.parse_args()
-        command = args.command
-        if Override.spec is None and args.dropit is None:
-            parser.error("give --compression SPEC, --dropit DROP or both, before the script")
-        if not command or not Path(command[0]).is_file():
-            problem = f"'{command[0]}' is not a file" if command else "the script is missing"
-            parser.error(f"{problem}; give the path of a Python script after the spec")
-    except SystemExit:
-        atexit.unregister(flag.warn_if_unused)
-        raise
-    if args.dropit:
-        flag.expect_an_optimizer()
-        dropit.switch_on(args.dropit)
-    run_script(command[0], command[1:])
+def _switch_on(flags: Flags) -> None:
+    if flags.state:
+        if elastic.is_on():
+            raise ConfigError("--state needs a fixed set of ranks. Leave it out: commit() keeps it")
+        seam.name_every_collective()  # A thread votes between steps.
+    flag.expect_an_optimizer()
+    if flags.compression:
+        Override.set(flags.compression)
+    seam.watch(partial(_on_built, flags.dropit))
+
+
+def _on_built(dropit: Options | None, wrapper: seam.Wrapper) -> None:
+    Override.used = True
+    if dropit and not drop_in_models_of(wrapper.optimizer, dropit, hvd.rank() == 0):
+        raise ConfigError("--dropit needs a torch.nn.Module, and none holds these parameters")
 
 
 if __name__ == "__main__":
-    main()
+    run(Runner("hvd_compress", "Horovod", "horovodrun -np 4 python -m", _switch_on))

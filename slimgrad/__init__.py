@@ -12,8 +12,10 @@ from slimgrad.methods.registry import parse_spec
 if TYPE_CHECKING:
     from slimgrad.dropit.apply import apply_dropit
     from slimgrad.dropit.report import memory_report
+    from slimgrad.integrations.lightning import LightningCallback as LightningCallback
+    from slimgrad.integrations.trainer import TrainerCallback as TrainerCallback
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "ConfigError",
     "apply_dropit",
@@ -24,8 +26,14 @@ __all__ = [
     "register_method",
 ]
 
-# These import torch's compiler, which takes a second, so only those who use them pay.
-_LAZY = {"apply_dropit": "dropit.apply", "memory_report": "dropit.report"}
+# These take seconds to import, so only those who use them pay. The callbacks are public too, but
+# `import *` must not need their frameworks.
+_LAZY = {
+    "apply_dropit": "dropit.apply",
+    "memory_report": "dropit.report",
+    "LightningCallback": "integrations.lightning",
+    "TrainerCallback": "integrations.trainer",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -22,7 +22,7 @@ from slimgrad.config.names import matching
 from slimgrad.config.settings import Spec
 from slimgrad.diagnostics.health import Health
 from slimgrad.diagnostics.meter import Meter
-from slimgrad.drivers.announcement import announce, announce_alone
+from slimgrad.drivers.announcement import announce, announce_alone, announce_loss
 from slimgrad.drivers.choice import Choice
 from slimgrad.drivers.driver import Context, Engine
 from slimgrad.drivers.placement import Placement
@@ -234,10 +234,18 @@ class Synchronizer:
         self.consolidation.write(path, self.gather())
 
     def load(self, source: Source, settings: bool = True) -> None:
-        state, optimizer = self.consolidation.load(source)
+        self.take_up(*self.consolidation.load(source), settings)
+
+    def take_up(self, state: Checkpoint, optimizer: dict[str, Any] | None, settings: bool) -> None:
+        """`settings` says whether the optimizers' rates and the like are loaded too."""
         if optimizer is not None:
             self.consolidation.everywhere(lambda: load_local(self.optimizers, optimizer, settings))
         self.restore(state)
+
+    def tell_loss(self, advice: str) -> None:
+        """The run resumes without the method's state."""
+        if self.meter.rank == 0:
+            announce_loss(self.method, advice)
 
     def state_dict(self) -> dict[str, Any]:
         self.average_parameters()

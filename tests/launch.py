@@ -27,15 +27,18 @@ ALL = ""
 FULL = os.environ.get("SLIMGRAD_FULL") == "1"
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return str(probe.getsockname()[1])
+
+
 def launcher(engine, ranks):
     if engine == "horovod":
         hosts = ["-np", str(ranks), "-H", f"127.0.0.1:{ranks}"]
         return [BIN / "horovodrun", *hosts, "--gloo", "--network-interface", "lo", sys.executable]
     if engine == "deepspeed":
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = str(probe.getsockname()[1])
-        return [BIN / "deepspeed", "--num_accelerators", str(ranks), "--master_port", port]
+        return [BIN / "deepspeed", "--num_accelerators", str(ranks), "--master_port", free_port()]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return [BIN / "torchrun", *rendezvous, f"--nproc-per-node={ranks}"]
 

@@ -4,6 +4,7 @@ import torch
 from torch.nn.functional import pad
 
 from slimgrad import kernels
+from slimgrad.kernels import reference
 from slimgrad.kernels.operands import Signs, Vector, ceil_div
 
 _GROUP = 64  # Values that share a scale.
@@ -46,9 +47,10 @@ class ScaledBytes:
 
 
 class ScaledSigns:
-    """Each value's sign, then each group's mean magnitude in bf16. It cannot send a zero.
+    """Each value's sign, then each group's mean magnitude in bf16. A zero stays zero.
 
     The values that top-k picks lie close above its threshold, so their sizes say little.
+    `kernels.shards` gives the layout.
     """
 
     _SCALES = Floats(torch.bfloat16)
@@ -60,13 +62,20 @@ class ScaledSigns:
         if not len(values):
             return values.new_empty(0, dtype=torch.uint8)
         signs = kernels.signs(Vector([values]), _GROUP)
-        return torch.cat([signs.words.view(torch.uint8), self._SCALES.encode(signs.scales)])
+        # A NaN's own sign bit would pass for the flag of a group with zeros.
+        words, scales = signs.words, self._SCALES.encode(signs.scales).view(torch.int16) & 0x7FFF
+        if not (values.is_cpu and values.all()):  # Asking a GPU would make the host wait.
+            words, scales = reference.spare_zeros(values, words, scales)
+        return torch.cat([words.view(torch.uint8), scales.view(torch.uint8)])
 
     def decode(self, data: torch.Tensor, count: int) -> torch.Tensor:
         values, groups = data.new_empty(count, dtype=torch.float32), ceil_div(count, _GROUP)
         if count:
-            words, scales = data[: 8 * groups], self._SCALES.decode(data[8 * groups :], groups)
-            kernels.assign(Vector([values]), Signs(words.view(torch.int64), scales, _GROUP))
+            words, scales = data[: 8 * groups].view(torch.int64), data[8 * groups :]
+            signs = Signs(words, self._SCALES.decode(scales, groups), _GROUP)
+            kernels.assign(Vector([values]), signs)
+            if not data.is_cpu or scales.view(torch.int16).min() < 0:
+                return reference.restore_zeros(values, words, scales.view(torch.int16))
         return values
 
 

@@ -1,5 +1,8 @@
 """The asynchronous collectives that methods need, and their torch.distributed version."""
 
+import atexit
+import functools
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, Protocol, TypeVar
@@ -40,6 +43,7 @@ class Transport(Protocol):
 
 class TorchTransport:
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        _linger_at_exit()
         self._group = group
         self.rank = dist.get_rank() if group is None else group.rank()
         self.size = dist.get_world_size(group)
@@ -89,6 +93,14 @@ def timeout_of(group: Any) -> timedelta:
 def size_of(message: torch.Tensor) -> torch.Tensor:
     """Return a message's size, as a message of 8 bytes."""
     return message.new_tensor([len(message)], dtype=torch.int64).view(torch.uint8)
+
+
+@functools.cache
+def _linger_at_exit() -> None:
+    """Gloo's threads need the GIL to let go of the last messages. Once Python is shutting down,
+    asking for it aborts the process.
+    """
+    atexit.register(time.sleep, 0.05)
 
 
 def _after(work: dist.Work | None, result: T) -> Pending[T]:

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from slimgrad.drivers.driver import Context
-from slimgrad.methods.method import Method, UpdateMethod
+from slimgrad.methods.method import Local, Method, UpdateMethod
 
 log = logging.getLogger("slimgrad")
 
@@ -35,3 +35,13 @@ def announce(method: Method[Any, Any], context: Context, state_bytes: int) -> No
 def announce_alone(context: Context) -> None:
     what = "node, so nothing is" if context.inside else "rank, so nothing is sent or"
     log.info(f"there is one {what} compressed")
+
+
+def announce_loss(method: Method[Any, Any], advice: str) -> None:
+    lost = ["what the ranks had not sent yet"] if method.roles else []
+    lost += ["each rank's own optimizer state"] if isinstance(method, Local) else []
+    if lost:
+        log.warning(
+            f"warning: this run resumes without {method.spec.method}'s state, so it has lost "
+            f"{' and '.join(lost)}. It trains on, but not bit for bit. {advice}"
+        )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -52,13 +52,20 @@ class Engine:
     clipping: Callable[[], float] | None = None
 
 
-class Observer(Protocol):
+class Observer:
     """Is told when the method's state may change, and when it is at rest."""
 
-    def before_reduction(self) -> None: ...
-    def busy(self) -> None: ...
-    def idle(self) -> None: ...
-    def close(self) -> None: ...
+    def before_reduction(self) -> None:
+        pass
+
+    def busy(self) -> None:
+        pass
+
+    def idle(self) -> None:
+        pass
+
+    def close(self) -> None:
+        """The synchronizer is being removed, on all ranks."""
 
 
 @dataclass

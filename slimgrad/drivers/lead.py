@@ -22,6 +22,7 @@ class LeadDriver(UpdateDriver[Leading[Any, Any]]):
     def __init__(self, method: Leading[Any, Any], context: Context) -> None:
         super().__init__(method, context)
         self._left: dict[Bucket, torch.Tensor] = {}  # Checksums, as the last exchange left them.
+        self._warns = context.everyone.rank == 0
         self._watcher = ScriptWatcher(self, context, "cancels drift's lead")
 
     def attach(self) -> None:
@@ -63,8 +64,7 @@ class LeadDriver(UpdateDriver[Leading[Any, Any]]):
             self._reconcile()
         super()._exchange()
         self.method.position = Position.AHEAD
-        if self.method.lead != 1:
-            self._left = {b: checksums(self._work(b)[0].read()) for b in self._context.buckets}
+        self._left = {b: checksums(self._work(b)[0].read()) for b in self._context.buckets}
         self._watcher.see_step()
 
     def _revert(self) -> None:
@@ -92,15 +92,20 @@ class LeadDriver(UpdateDriver[Leading[Any, Any]]):
     def _heed_edits(self) -> None:
         if edited := self._edited():
             self.method.stop_leading(edited)
-            log.info(f"lead=1 for {len(edited)} parameter(s) that the script edits: {edited[0]}")
+            if self._warns:
+                self._warns = False
+                log.warning(
+                    f"warning: the script edits '{edited[0]}'. Under {self.method.spec.method} "
+                    "that holds for a rank's own weights, which eval() and state_dict() then show, "
+                    "but not for the shared ones. Use auto, under which it holds everywhere."
+                )
         self._left = {}
 
     def _edited(self) -> list[str]:
-        """Name the leading parameters that the script has written to since the last exchange."""
+        """Name the parameters that the script has written to since the last exchange."""
         names = []
         for bucket, left in self._left.items():
-            work, _ = self._work(bucket)
-            changed = (checksums(work.read()) != left).tolist()
-            pieces = zip(bucket.pieces, changed, self.method.leads(work), strict=True)
-            names += [p.parameter.name for p, differs, lead in pieces if differs and lead != 1]
+            changed = (checksums(self._work(bucket)[0].read()) != left).tolist()
+            pieces = zip(bucket.pieces, changed, strict=True)
+            names += [piece.parameter.name for piece, differs in pieces if differs]
         return names

@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from typing import Any
 
 from slimgrad.config.parsing import parse_keys, split_keys
-from slimgrad.config.settings import Choice, Fraction, Patterns, setting, spell
+from slimgrad.config.settings import Choice, Fraction, Patterns, fold, setting, spell
 from slimgrad.errors import ConfigError
 
 DROP = 0.7
 OTHER_LAYERS = ("keep", "lossless", "quantize")
+_BEST: dict[str, Any] = {"other_layers": "quantize"}  # What drop=auto changes.
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Options:
 
 
 def parse_options(given: object) -> Options:
-    """Read a dict, a share such as 0.9, or text such as ``0.9,other_layers=quantize``."""
+    """Read a dict, auto, a share such as 0.9, or text such as ``0.9,other_layers=quantize``."""
     if isinstance(given, Mapping):
         items = [(str(key), raw) for key, raw in given.items()]
     elif isinstance(given, str) and given.strip():
@@ -34,4 +36,6 @@ def parse_options(given: object) -> Options:
         items = [] if given is True else [("drop", given)]
     else:
         raise ConfigError(f'dropit: give a share such as 0.9, or {{"drop": 0.9}}; got {given!r}')
-    return Options(**parse_keys("dropit", items, fields(Options)))
+    rest = [(key, raw) for key, raw in items if (fold(key), fold(str(raw))) != ("drop", "auto")]
+    best = _BEST if len(rest) < len(items) else {}
+    return Options(**best | parse_keys("dropit", rest, fields(Options)))

@@ -146,7 +146,9 @@ class Hook(Handle):
         step.abandon()
         if self._ddp()._join_config.enable:
             step.stepping.count_every_reduction()
-            self._attached().require_common_gradients("under join() ranks run out of batches")
+            self._attached().require_common_gradients(
+                "with join(), ranks need not have equal numbers of batches"
+            )
         self._deliveries = []
         self._scale.see_gradient(first=True)
         step.scale_by(self._scale.value)

@@ -23,7 +23,7 @@ from slimgrad.kernels.operands import (
     check_vector,
     shape_of,
 )
-from slimgrad.kernels.shards import BF16, CHECK_TOTAL, CORRUPT, FP32, HEADER, INT8, Shards
+from slimgrad.kernels.shards import BF16, CHECK_TOTAL, CORRUPT, FP32, HEADER, INT8, SOME, Shards
 
 
 def top_k(source: Operand, k: int) -> Sparse:
@@ -54,11 +54,9 @@ def signs(source: Operand, block: int) -> Signs:
         blocks = ceil_div(len(part), block)
         rows = pad(part.abs(), (0, blocks * block - len(part))).view(blocks, block // WORD, WORD)
         # The order of the additions is part of the result: row by row, then by halves.
-        total = sum(rows.unbind(1), start=part.new_zeros(blocks, WORD))
-        while total.shape[1] > 1:
-            total = torch.add(*total.chunk(2, dim=1))
+        total = _by_halves(sum(rows.unbind(1), start=part.new_zeros(blocks, WORD)))
         starts = torch.arange(blocks, device=part.device) * block
-        scales.append(total[:, 0] / (len(part) - starts).clamp(max=block))
+        scales.append(total / (len(part) - starts).clamp(max=block))
     return Signs(torch.cat(words), torch.cat(scales), block)
 
 
@@ -188,6 +186,31 @@ def dequantize(packed: Quantized, size: int, dtype: torch.dtype) -> torch.Tensor
     return rows.flatten()[:size].to(dtype)
 
 
+def spare_zeros(
+    values: torch.Tensor, words: torch.Tensor, scales: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rewrite the words and int16 scales of those groups of signs that hold a zero."""
+    padding = 0, -len(values) % WORD
+    rows = pad(values, padding).view(-1, WORD)
+    zeros = pad(_magnitude_bits(values) == 0, padding).view(-1, WORD)
+    sides = [(_magnitude_bits(rows) > 0) & (rows.signbit() == minus) for minus in (False, True)]
+    up, down = (_by_halves(rows.abs().where(side, 0)) for side in sides)
+    flags = sides[1].where((minus := down > up)[:, None], sides[0])
+    (means,) = _pack_values(down.where(minus, up) / flags.sum(1).clamp(min=1), BF16)
+    some = zeros.any(1) & rows.isfinite().all(1)
+    return _pack_bits(flags.flatten()).where(some, words), (means & ~1 | minus | -SOME).where(
+        some, scales
+    )
+
+
+def restore_zeros(values: torch.Tensor, words: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """Correct the values that were decoded as if `spare_zeros` had rewritten no group."""
+    means = (scales & (SOME - 2) | -SOME * (scales & 1)).view(torch.bfloat16).float()
+    flagged = means[:, None].where(_unpack_bits(words).view(-1, WORD).bool(), 0) + 0.0
+    some = (scales < 0).repeat_interleave(WORD)[: len(values)]
+    return flagged.flatten()[: len(values)].where(some, values)
+
+
 def check_groups(size: int, *tensors: torch.Tensor) -> None:
     if any(len(tensor) != ceil_div(size, WORD) for tensor in tensors):
         raise ValueError(f"the packed tensor does not have {size} entries")
@@ -248,7 +271,7 @@ def _pack_values(values: torch.Tensor, form: int) -> list[torch.Tensor]:
         scales = scales.view(torch.int32).where(finite, NAN_BITS)
         return [scales.flatten(), steps.flatten()[: len(values)]]
     packed = signs(Vector([values]), WORD)
-    return [packed.words, *_pack_values(packed.scales, BF16)]
+    return list(spare_zeros(values, packed.words, *_pack_values(packed.scales, BF16)))
 
 
 def _unpack_values(data: torch.Tensor, form: int, count: int) -> torch.Tensor:
@@ -259,8 +282,15 @@ def _unpack_values(data: torch.Tensor, form: int, count: int) -> torch.Tensor:
         scales = data.view(torch.float32)[:groups].repeat_interleave(WORD)
         return data[4 * groups :][:count].view(torch.int8) * scales[:count]
     scales = _unpack_values(data[8 * groups :], BF16, groups)
-    packed = Signs(data.view(torch.int64)[:groups], scales, WORD)
-    return _evaluate(packed, Vector([scales.new_empty(count)]))
+    words = data.view(torch.int64)[:groups]
+    values = _evaluate(Signs(words, scales, WORD), Vector([scales.new_empty(count)]))
+    return restore_zeros(values, words, data[8 * groups :].view(torch.int16)[:groups])
+
+
+def _by_halves(rows: torch.Tensor) -> torch.Tensor:
+    while rows.shape[1] > 1:
+        rows = torch.add(*rows.chunk(2, dim=1))
+    return rows[:, 0]
 
 
 def _magnitude_bits(dense: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,10 @@ with zeros to 8 bytes. What is not finite travels as NaN. The values are one of:
 - fp32 or bf16: one number an entry;
 - int8: an fp32 scale for each group of 64 entries, then each entry as a multiple of its scale;
 - sign: a word of sign bits for each group, then each group's mean magnitude in bf16.
+
+A sign cannot say zero. So a finite group that holds a zero sends only its entries of one sign, that
+of the larger sum. Its word flags those, and its scale is their mean magnitude, with the bit SOME
+set, and with their sign as the lowest bit.
 """
 
 from collections.abc import Sequence
@@ -32,6 +36,7 @@ HEADER = 8
 CHECK_TOTAL = 0x536C696D  # The check makes a message's int32 words add up to this.
 VALUES = "fp32", "bf16", "int8", "sign"
 FP32, BF16, INT8, SIGN = range(4)
+SOME = 0x8000
 CORRUPT = "a shard's message does not match its checksum, its count or its range of indices"
 
 # The columns of `Shards.table`. FIRST counts the entries of earlier messages, and AT their bytes.

@@ -95,7 +95,7 @@ class Leading(UpdateMethod[S, State]):
 
     def stop_leading(self, names: Iterable[str]) -> None:
         """An edit to ``w - lead*e`` would count 1/lead times, and a clamp would then explode."""
-        self.scalars.update({f"lead.{name}": 1.0 for name in names})
+        self.scalars.update({f"lead.{name}": 1.0 for name in names if self.lead != 1})
 
     def leads(self, work: UpdateWork) -> np.ndarray:
         """A narrow parameter has no lead, since it would round small steps away."""

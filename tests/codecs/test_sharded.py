@@ -126,3 +126,19 @@ def test_what_does_not_fit_is_refused_before_anything_is_written():
     with pytest.raises(ValueError, match="senders"):
         codec.add_mean(e, torch.zeros(0, dtype=torch.uint8), 0)
     assert_same(memory, before)
+
+
+@given(st.integers(0, 999), st.floats(0, 0.2), st.booleans())
+def test_signs_leave_a_zero_alone_and_send_all_else_in_time(seed, share, sharded):
+    x = torch.randn(2000, generator=seeded(seed))
+    x *= torch.rand(2000, generator=seeded(seed, 1)) < share
+    residual, total, cuts = Vector([x.clone()]), Vector([torch.zeros(2000)]), (0, 700, 2000)
+    codec = (ShardedTopKCodec if sharded else TopKCodec)(0.1, "sign")
+    for _ in range(40):
+        message = codec.encode(residual, *[cuts] * sharded).message
+        sent = codec.decode(message, cuts if sharded else residual)
+        reference.assign(residual, residual - sent)
+        reference.assign(total, total + sent)
+        assert not total.joined()[x == 0].any()
+    # One sign alone would leave 0.7 of the norm.
+    assert residual.joined().norm() <= 0.2 * x.norm()

@@ -10,9 +10,17 @@ from itertools import accumulate, pairwise
 import torch
 
 
+def signs(x):
+    if x.all():
+        return x.sign() * x.abs().mean().bfloat16()
+    sent = x < 0 if x.sum() < 0 else x > 0
+    mean = (x[sent].abs().sum() / max(sent.sum(), 1)).bfloat16().view(torch.int16) & ~1
+    return x.sign() * sent * mean.view(torch.bfloat16)
+
+
 def rounded(values, kind):
     if kind == "sign":
-        return torch.cat([x.sign() * x.abs().mean().bfloat16() for x in values.split(64)])
+        return torch.cat([signs(x) for x in values.split(64)])
     if kind == "int8":
         scales = [group.abs().max() / 127 for group in values.split(64)]
         groups = zip(values.split(64), scales, strict=True)

@@ -1,4 +1,6 @@
-"""Memory stays flat and replicas stay identical: over 4,000 steps, or 20,000 in a full run."""
+"""Memory, threads and descriptors stay flat, and replicas identical: over 4,000 steps, or 20,000
+in a full run.
+"""
 
 import gc
 from functools import partial
@@ -11,6 +13,7 @@ from tests import launch
 from tests.models import Stream, flat, seeded, sgd
 
 SPECS = ["topk", "drift", "drift:lead=0", "threshold", "liec", "momentum_delta:predictor=estk"]
+SPECS += ["cser", "signsgd", "co3"]
 
 
 def plain(spec, engine, target):
@@ -33,7 +36,7 @@ def zero(spec, engine, target):
     built = build(
         model,
         spec,
-        0 if spec.startswith(("liec", "drift")) else 2,
+        0 if spec.startswith(("liec", "drift", "cser")) else 2,
         optimizer=partial(sgd, lr=0.002),
     )
     return lambda: (built.backward(built()), built.step()), lambda: weights(built.eval())
@@ -53,11 +56,15 @@ def stays_flat(spec, engine):
         first, *others = engine.gather(weights())
         assert all(torch.equal(first, other) for other in others)
         gc.collect()
-        marks.append((psutil.Process().memory_info().rss, len(gc.get_objects())))
+        own = psutil.Process()
+        marks.append(
+            (own.memory_info().rss, len(gc.get_objects()), own.num_threads(), own.num_fds())
+        )
     assert (first - 3).abs().mean() < 0.3
     # From the second mark, since counting the objects itself takes 2 MB after the first.
     assert marks[-1][0] - marks[1][0] < 2e6, marks
     assert marks[-1][1] - marks[0][1] < 500, marks
+    assert marks[-1][2:] == marks[0][2:], marks
 
 
 CASES = {spec: partial(stays_flat, spec) for spec in SPECS}
@@ -66,7 +73,7 @@ CASES = {spec: partial(stays_flat, spec) for spec in SPECS}
 PLAN = launch.plan(CASES, {("ddp", 2): "topk", ("horovod", 2): None, ("deepspeed", 2): None})
 
 
-@pytest.mark.timeout(1800)
+@pytest.mark.timeout(3300)
 @pytest.mark.parametrize(("engine", "ranks", "case"), PLAN)
 def test_on_real_ranks(engine, ranks, case):
-    launch.check(__name__, case, engine, ranks, timeout=1500)
+    launch.check(__name__, case, engine, ranks, timeout=3000)

@@ -75,5 +75,6 @@ def test_past_the_limits_the_refusal_names_the_fix():
             parse_spec(spec)
     huge = [Parameter("huge", torch.empty(2**40, device="meta"))]
     for ranks, message in (2, "Raise it to at least 16,777,216"), (5000, "more than the 4,096"):
+        transport, optimizer = SimpleNamespace(rank=0, size=ranks), torch.optim.SGD([huge[0].held])
         with pytest.raises(ConfigError, match=message):
-            Synchronizer(parse_spec("topk"), SimpleNamespace(rank=0, size=ranks), None, huge)
+            Synchronizer(parse_spec("topk"), transport, optimizer, huge)

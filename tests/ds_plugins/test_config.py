@@ -5,7 +5,7 @@ import pytest
 
 import ds_plugins
 from ds_plugins import schema
-from ds_plugins.config import ENTRY, Options, load, read_entry
+from ds_plugins.config import ENTRY, Options, load, read_dropit, read_entry
 from slimgrad import ConfigError, parse_spec
 from tests.launch import ROOT
 
@@ -21,6 +21,18 @@ def test_a_string_and_a_dict_are_the_same_entry():
     keys = {"method": "topk", "density": "0.05", "weights": "topk", "hold_gradients": False}
     expected = Options(hold_gradients=False, weights="topk", weight_density=0.02)
     assert text == read_entry({ENTRY: keys}) == (parse_spec("topk:density=0.05"), expected)
+
+
+def test_auto_leaves_a_value_to_slimgrad_at_any_depth():
+    config = {
+        ENTRY: {"method": "auto", "density": "auto", "weights": "auto"},
+        "dropit": {"drop": "auto", "values": "auto"},
+    }
+    jsonschema.validate(config, schema.generate())
+    assert read_entry(config) == read_entry({ENTRY: "auto"})
+    assert read_dropit(config) == read_dropit({"dropit": "auto"})
+    assert str(read_dropit(config)) == "drop=0.7,other_layers=quantize,values=exact"
+    assert read_dropit({"dropit": "auto,other_layers=keep"}).other_layers == "keep"
 
 
 def test_deepspeeds_own_keys_are_not_taken_for_misspellings():

@@ -48,7 +48,7 @@ def test_the_readme_command_reports_accuracy_and_bytes():
 
 @pytest.mark.parametrize(
     ("name", "status", "message"),
-    [("idle.py", 0, "no engine was initialized, so nothing"), ("missing.py", 1, "is not a file")],
+    [("idle.py", 0, "no engine was initialized, so nothing"), ("missing.py", 2, "is not a file")],
 )
 def test_the_runner_says_when_it_did_nothing(name, status, message, tmp_path):
     (tmp_path / "idle.py").write_text("")

@@ -169,8 +169,8 @@ def misuse_is_refused(engine):
         slimgrad.register_ddp_hook(model := Real(), sgd(model), "topk")
     with pytest.raises(ConfigError, match="expected the torch optimizer"):
         slimgrad.register_ddp_hook(DistributedDataParallel(Real()), "topk", None)
-    with pytest.raises(ConfigError, match=r"lacks 'conv\.weight'"):
-        wrap(Real(), "liec", lambda model: sgd(model.head))
+    with pytest.raises(ConfigError, match=r"none of the trained parameters, such as 'conv\."):
+        wrap(Real(), "liec", lambda model: sgd(Real()))
     with pytest.raises(ConfigError, match="LBFGS"):
         wrap(Real(), "drift", lambda model: torch.optim.LBFGS(model.parameters()))
     ddp, _, _ = wrap(Real(), "drift")

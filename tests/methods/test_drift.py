@@ -106,10 +106,10 @@ def test_a_tensor_without_gradients_on_one_rank_keeps_its_gain():
 def test_gains_follow_the_data_however_many_reductions_a_step_has(reductions):
     def rank(transport):
         optimizer = partial(adam, betas=(0.9, 0.0))
-        model, wrapped = start("auto", transport, optimizer, Stream([(90,)]))
+        model, wrapped = start("auto", transport, optimizer, Stream([(900,)]))
         for step in range(22):
             for _ in range(reductions):
-                model.p0.grad = torch.full((90,), 7.0 if transport.rank and step > 5 else 1.0)
+                model.p0.grad = torch.full((900,), 7.0 if transport.rank and step > 5 else 1.0)
                 wrapped.synchronize()
             wrapped.optimizer.step()
         assert wrapped.stats()["residual_ratio"] > 0

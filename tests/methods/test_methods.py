@@ -25,6 +25,7 @@ def test_under_signsgd_a_weight_without_gradients_stays_where_it_is(beta, zero):
             model.p0.grad = torch.full((70,), zero)
             wrapped.synchronize()
             votes += model.p0.grad.unique().tolist()
+            wrapped.optimizer.step()
         assert votes == [1, -1, 1, -1]
 
     run_ranks(2, rank)

@@ -273,6 +273,12 @@ def sign_bits(builder: Builder, lanes: Value) -> Value:
     return builder.bitcast(negative, _I64)
 
 
+@_operation(_lanes, types.uint64, _lanes)
+def only(builder: Builder, word: Value, lanes: Value) -> Value:
+    """Keep the lanes for which the word has a bit, and zero the rest."""
+    return builder.select(builder.bitcast(word, _FLAGS), lanes, ir.Constant(_FLOATS, None))
+
+
 @_operation(_lanes, types.uint64, types.float32)
 def signed(builder: Builder, word: Value, scale: Value) -> Value:
     """Give `-scale` where the word has a bit, and `scale` elsewhere."""

@@ -19,6 +19,7 @@ from slimgrad.kernels.shards import (
     LENGTH,
     LOW,
     LOW_WORDS,
+    SOME,
     START,
     STEP,
     WORDS,
@@ -139,9 +140,18 @@ def write_values(data: int, form: int, values: int, count: int) -> None:
     else:
         for group in range(groups):
             lanes = simd.load(values + 4 * LANES * group, LANES)
-            simd.write_word(data + 8 * group, simd.sign_bits(lanes))
-            mean = simd.total(simd.magnitude(lanes)) / float32(min(count - LANES * group, LANES))
-            simd.uint16s(data + 8 * groups)[group] = _bf16(float32(mean).view(int32))
+            word, sizes = simd.sign_bits(lanes), simd.magnitude(lanes)
+            length, moving = min(count - LANES * group, LANES), simd.reaching(lanes, 1)
+            if simd.count_bits(moving) == length or simd.reaching(lanes, _INFINITY):
+                code = _bf16(float32(simd.total(sizes) / float32(length)).view(int32))
+            else:
+                up = simd.total(simd.only(moving & ~word, sizes))
+                down = simd.total(simd.only(moving & word, sizes))
+                word = moving & (word if down > up else ~word)
+                mean = float32(max(up, down) / float32(max(simd.count_bits(word), 1)))
+                code = _bf16(mean.view(int32)) & ~1 | SOME | int64(down > up)
+            simd.write_word(data + 8 * group, word)
+            simd.uint16s(data + 8 * groups)[group] = code
 
 
 @inner
@@ -161,7 +171,14 @@ def read_values(data: int, form: int, values: int, count: int) -> None:
                 simd.floats(values)[i] = float32(simd.int8s(data + 4 * groups)[i]) * scale
     else:
         for group in range(groups):
-            scale = int32(simd.uint16s(data + 8 * groups)[group] << 16).view(float32)
-            lanes = simd.signed(simd.read_word(data + 8 * group), scale)
+            word, code = (
+                simd.read_word(data + 8 * group),
+                int64(simd.uint16s(data + 8 * groups)[group]),
+            )
+            if code & SOME:
+                mean = int32((code & (SOME - 2)) << 16 | (code & 1) << 31).view(float32)
+                lanes = simd.masked(word, mean)
+            else:
+                lanes = simd.signed(word, int32(code << 16).view(float32))
             lanes = simd.add(simd.splat(float32(0)), lanes)  # No negative zeros.
             simd.store(values + 4 * LANES * group, lanes, count - LANES * group)

@@ -22,7 +22,7 @@ START, LENGTH, PICKS, COUNT, FIRST = map(
 _LOW, _STEP, _LOW_WORDS, _WORDS, _AT = map(
     tl.constexpr, (layout.LOW, layout.STEP, layout.LOW_WORDS, layout.WORDS, layout.AT)
 )
-_FP32, _BF16, _INT8 = map(tl.constexpr, (layout.FP32, layout.BF16, layout.INT8))
+_FP32, _BF16, _INT8, _SOME = map(tl.constexpr, (layout.FP32, layout.BF16, layout.INT8, layout.SOME))
 _COLUMNS, _HEADER, _TOTAL = map(tl.constexpr, (layout.AT + 1, layout.HEADER, layout.CHECK_TOTAL))
 _NAN_BITS, _GROUPS, _TILE = map(tl.constexpr, (NAN_BITS, 16, 16 * WORD))
 _LEAST_SCALE = tl.constexpr(torch.finfo(torch.float32).tiny)
@@ -202,6 +202,14 @@ def _groups(message: tl.tensor, row: tl.tensor, tile: tl.tensor) -> tl.tensor:
     return data, tl.load(row + COUNT), group, group[:, None] * 64 + tl.arange(0, 64)[None, :]
 
 
+@triton.jit
+def _by_halves(rows: tl.tensor) -> tl.tensor:
+    """Sum each group in the reference's order."""
+    for level in tl.static_range(6):
+        rows = tl.sum(tl.reshape(rows, [_GROUPS, 2, 32 >> level]), axis=1)
+    return tl.reshape(rows, [_GROUPS])
+
+
 @kernel
 def _write_values(
     table: tl.tensor, tiles: tl.int32, message: tl.tensor, values: tl.tensor, FORMAT: tl.constexpr
@@ -227,15 +235,19 @@ def _write_values(
         steps = tl.minimum(tl.maximum(steps, -127), 127).to(tl.int8)
         tl.store((int32s + groups).to(tl.pointer_type(tl.int8)) + at, steps, inside)
     else:
-        tl.store(data + group, as_word(bits < 0), group < groups)
-        sums = tl.abs(x)
-        for level in tl.static_range(6):  # By halves, as the reference adds.
-            sums = tl.sum(tl.reshape(sums, [_GROUPS, 2, 32 >> level]), axis=1)
-        length = tl.maximum(tl.minimum(count - 64 * group, 64), 1).to(tl.float32)
+        keys = bits & 0x7FFFFFFF
+        moving, minus = keys > 0, bits < 0
+        length = tl.maximum(tl.minimum(count - 64 * group, 64), 1).to(tl.int32)
+        some = (tl.sum(moving.to(tl.int32), axis=1) < length) & (tl.max(keys, axis=1) < 0x7F800000)
+        up, down = _by_halves(tl.where(minus, 0.0, x)), _by_halves(tl.where(minus, tl.abs(x), 0.0))
+        flags = tl.where(some[:, None], moving & (minus == (down > up)[:, None]), minus)
+        tl.store(data + group, as_word(flags), group < groups)
+        total = tl.where(some, tl.where(down > up, down, up), _by_halves(tl.abs(x)))
+        length = tl.where(some, tl.maximum(tl.sum(flags.to(tl.int32), axis=1), 1), length)
+        scale = _bf16(tl.div_rn(total, length.to(tl.float32))).to(tl.int32)
+        scale = tl.where(some, (scale & -2) | _SOME | (down > up).to(tl.int32), scale)
         scales = (data + groups).to(tl.pointer_type(tl.int16))
-        tl.store(
-            scales + group, _bf16(tl.div_rn(tl.reshape(sums, [_GROUPS]), length)), group < groups
-        )
+        tl.store(scales + group, scale.to(tl.int16), group < groups)
 
 
 @kernel
@@ -254,7 +266,10 @@ def _read_values(
         x = steps.to(tl.float32) * tl.load(floats + group, group < groups)[:, None]
     else:
         scales = (data + groups).to(tl.pointer_type(tl.int16))
-        scale = _widened(tl.load(scales + group, group < groups))[:, None]
-        x = scale * (1 - 2 * as_flags(tl.load(data + group, group < groups))).to(tl.float32)
+        code = tl.load(scales + group, group < groups).to(tl.int32)[:, None]
+        flags = as_flags(tl.load(data + group, group < groups))
+        mean = _widened((code & (_SOME - 2)) | (code & 1) * _SOME)
+        x = _widened(code) * (1 - 2 * flags).to(tl.float32)
+        x = tl.where(code < 0, tl.where(flags == 1, mean, 0.0), x)
         x = tl.where(x == 0, 0.0, x)  # No negative zeros.
     tl.store(values + tl.load(row + FIRST) + at, x, inside)

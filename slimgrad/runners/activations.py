@@ -1,36 +1,26 @@
-"""The runner's --dropit flag."""
+"""The --dropit flag, where the engine shows only an optimizer."""
 
 import gc
 from collections.abc import Collection
-from functools import partial
 
-import horovod.torch as hvd
 import torch
 
-from hvd_compress import seam
-from hvd_compress.compression import Override
 from slimgrad.dropit.options import Options
-from slimgrad.errors import ConfigError
+from slimgrad.optimizer.ensemble import held_by
 
 
-def switch_on(options: Options) -> None:
-    """Apply DropIT to the models of every later DistributedOptimizer."""
-    seam.watch(partial(_on_built, options))
-
-
-def _on_built(options: Options, wrapper: seam.Wrapper) -> None:
+def drop_in_models_of(optimizer: torch.optim.Optimizer, options: Options, tell: bool) -> bool:
+    """Apply DropIT to the models that hold its parameters, and say whether there are any."""
     from slimgrad.dropit import apply
 
-    Override.used = True
-    groups = wrapper.optimizer.param_groups
-    models = _models_with({id(weights) for group in groups for weights in group["params"]})
-    if not models:
-        raise ConfigError("--dropit needs a torch.nn.Module, and none holds these parameters")
+    if not (models := _models_with(set(map(id, held_by(optimizer))))):
+        return False
     apply.check(options, {k: v for model in models for k, v in apply.survey(model).items()})
     for model in models:
         apply.Handle(model, options)
-        if hvd.rank() == 0:
+        if tell:
             apply.announce(model, options)
+    return True
 
 
 def _models_with(parameters: Collection[int]) -> list[torch.nn.Module]:

@@ -1,4 +1,4 @@
-"""What the runners share: running a user's script as Python would, and showing the log."""
+"""Running a user's script as Python would, and showing the log."""
 
 import builtins
 import logging

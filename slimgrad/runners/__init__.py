@@ -1,0 +1,1 @@
+"""What the three runners share, and the runner for DDP and FSDP2."""

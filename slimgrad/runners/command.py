@@ -1,0 +1,156 @@
+"""The command line of every runner: its flags, help and errors."""
+
+import argparse
+import atexit
+import logging
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from slimgrad.config.settings import Spec
+from slimgrad.dropit.options import Options, parse_options
+from slimgrad.errors import ConfigError
+from slimgrad.methods.registry import METHODS, parse_spec
+from slimgrad.runners import restarts
+from slimgrad.runners.script import run_script, show_log
+
+log = logging.getLogger("slimgrad")
+
+_KEPT = 3
+
+
+class Flags(NamedTuple):
+    compression: Spec | None
+    dropit: Options | None
+    state: Path | None
+    state_keep: int
+
+    def as_arguments(self) -> list[str]:
+        given = {name: value for name, value in self._asdict().items() if value is not None}
+        if self.state is None:
+            del given["state_keep"]
+        return [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+
+
+class Runner(NamedTuple):
+    package: str
+    engine: str
+    launcher: str  # What comes before the package's name in a command.
+    switch_on: Callable[[Flags], None]  # It may raise ConfigError.
+    needs_a_flag: bool = True
+
+
+def run(runner: Runner) -> None:
+    parser, arguments = _parser(runner), sys.argv[1:]
+    # Launchers put this before the script's name, and the script expects it first.
+    added = [arguments.pop(0)] if arguments and re.match("--local[-_]rank=", arguments[0]) else []
+    args = parser.parse_args(arguments)
+    command = args.command[args.command[:1] == ["--"] :]
+    if runner.needs_a_flag and not (args.compression or args.dropit or args.state):
+        parser.error("give --compression SPEC, --dropit DROP or both, before the script")
+    if not command or not Path(command[0]).is_file():
+        problem = f"'{command[0]}' is not a file" if command else "the script is missing"
+        parser.error(f"{problem}; give the path of a Python script after the flags")
+    if args.state_keep and not args.state:
+        parser.error("--state-keep has no effect without --state DIR")
+    try:
+        start(runner, Flags(args.compression, args.dropit, args.state, args.state_keep or _KEPT))
+    except ConfigError as error:
+        parser.error(str(error))
+    run_script(command[0], added + command[1:])
+
+
+def start(runner: Runner, flags: Flags) -> None:
+    show_log()
+    if flags.state:
+        restarts.check_folder(flags.state)
+    runner.switch_on(flags)
+    restarts.switch_on(flags.state, flags.state_keep)
+
+
+def add_compression(parser: argparse.ArgumentParser, **options: Any) -> argparse.Action:
+    return parser.add_argument(
+        "--compression",
+        metavar="SPEC",
+        type=_argument_type(parse_spec),
+        help=f"method[:key=value,...], such as topk:density=0.01; methods: {', '.join(METHODS)}",
+        **options,
+    )
+
+
+def warn_at_exit(cause: Callable[[], str | None]) -> None:
+    """Say why the flags did nothing, if there is a cause by then and the script did not fail."""
+
+    def warn() -> None:
+        # The engine may never have been started, so the rank comes from the launcher.
+        ranks = map(os.environ.get, ("RANK", "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK"))
+        first = next(filter(None, ranks), "0") == "0"
+        if first and not hasattr(sys, "last_value") and (text := cause()):
+            log.warning(f"warning: {text}")
+
+    atexit.register(warn)
+
+
+def _parser(runner: Runner) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"python -m {runner.package}",
+        description=f"Run an unchanged {runner.engine} script with compressed gradients or "
+        "activations.",
+        epilog=f"Example: {runner.launcher} {runner.package} --compression auto train.py",
+    )
+    add_compression(parser, action=_Once)
+    parser.add_argument(
+        "--dropit",
+        metavar="DROP",
+        type=_argument_type(parse_options),
+        help="keep less for backward: auto, a share such as 0.9, or 0.9,other_layers=quantize",
+    )
+    parser.add_argument(
+        "--state",
+        metavar="DIR",
+        type=_argument_type(_folder),
+        help="keep every rank's state here whenever the script saves, for an exact restart",
+    )
+    parser.add_argument(
+        "--state-keep",
+        metavar="N",
+        type=_argument_type(_count),
+        help=f"for how many of the script's latest checkpoints; default: {_KEPT}",
+    )
+    # One list, because argparse would drop a "--" that follows a positional argument.
+    parser.add_argument(
+        "command", metavar="script.py ...", nargs=argparse.REMAINDER, help="and its own arguments"
+    )
+    return parser
+
+
+class _Once(argparse.Action):
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        if (before := getattr(namespace, self.dest)) not in (None, values):
+            parser.error(f"{option_string} is given twice, as {before} and as {values}")
+        setattr(namespace, self.dest, values)
+
+
+def _folder(text: str) -> Path:
+    if not text or text.endswith(".py"):
+        raise ConfigError(f"give a folder for the state, not '{text}'")
+    return Path(text).expanduser().absolute()  # Scripts change their working folder.
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 2:
+        raise ConfigError("give a whole number of at least 2: the latest save may be cut short")
+    return int(text)
+
+
+def _argument_type(parse: Callable[[str], object]) -> Callable[[str], object]:
+    def parse_or_complain(text: str) -> object:
+        try:
+            return parse(text)
+        except ConfigError as error:  # argparse would hide the message of a ValueError.
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return parse_or_complain

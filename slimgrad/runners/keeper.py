@@ -1,0 +1,147 @@
+"""Keeping every rank's state when any one rank's script saves.
+
+No rank starts a reduction until all are ready to, so none has moved on by the time of a save.
+While the script is elsewhere, as in a barrier, a thread votes and writes for it.
+"""
+
+import atexit
+import logging
+import sys
+import threading
+import weakref
+from collections.abc import Iterable
+
+import torch
+
+from slimgrad.checkpoint.shelf import Shelf, entry_name
+from slimgrad.comm.rounds import Rounds, wait_until
+from slimgrad.drivers.driver import Observer
+from slimgrad.methods.leading import Leading
+from slimgrad.methods.method import Averaging
+from slimgrad.runners import saves
+from slimgrad.runners.resuming import fingerprint, resume
+from slimgrad.synchronizer import Synchronizer
+
+log = logging.getLogger("slimgrad")
+
+_GO, _ELSEWHERE, _SAVE, _LEFT = range(4)
+_BEAT, _PATIENCE = 0.5, 10.0  # Seconds between a thread's votes, and that a save waits for them.
+
+
+class Keeper(Rounds, Observer):
+    LAST = _LEFT
+
+    def __init__(self, synchronizer: Synchronizer, shelf: Shelf) -> None:
+        super().__init__(synchronizer.context.ballot("keeper"))
+        self._synchronizer, self._shelf = weakref.proxy(synchronizer), shelf
+        self._run: int | None = None  # Its number, from the first reduction on.
+        self._open, self._warns = True, True
+        self._at_rest = self._cleared = self._read = False
+        self._wanted = self._due = self._written = False
+        self._writing = threading.RLock()
+        self._forward = None
+        if isinstance(synchronizer.method, Leading | Averaging):
+            # Writing gives the rank the shared weights, which the next forward pass must find.
+            self._forward = torch.nn.modules.module.register_module_forward_pre_hook(
+                torch.compiler.disable(self._before_forward)
+            )
+        atexit.register(self._on_exit)
+        weakref.finalize(synchronizer, self._drop).atexit = False
+
+    @property
+    def is_open(self) -> bool:
+        return self._open
+
+    def before_reduction(self) -> None:
+        if self._run is None:
+            with saves.unnoticed():
+                self._run = resume(self._synchronizer, self._shelf)
+        else:
+            self._clear()
+        self._cleared = self._read = self._written = False
+
+    def busy(self) -> None:
+        self.stand_down()
+        self._at_rest = self._written = False
+
+    def idle(self) -> None:
+        if self._run is not None and not (self._cleared or self._synchronizer.step.in_flight):
+            self._at_rest = True
+            self.stand_in()
+
+    def close(self) -> None:
+        self._clear()
+        self._drop()
+
+    def see_read(self, tensors: Iterable[torch.Tensor]) -> None:
+        if self._run is not None and not self._read:
+            trained = self._synchronizer.context.trained
+            ours = {id(tensor) for p in trained for tensor in (p.held, p.model)}
+            self._read = any(id(tensor) in ours for tensor in tensors)
+
+    def see_write(self) -> None:
+        if not self._read:
+            return
+        if self._at_rest:
+            self._synchronizer.average_parameters()
+            self._shelf.mark(self._name, fingerprint(self._synchronizer))
+            if not self._written:
+                self._wanted = True
+                wait_until(lambda: not (self._wanted and self._open), _PATIENCE)
+                self._write()
+        elif self._warns:
+            self._warns = False
+            log.warning(
+                "warning: the script saves in the middle of a step, so --state cannot keep the "
+                "state for that checkpoint. Save after optimizer.step()."
+            )
+
+    @property
+    def _name(self) -> str:
+        return entry_name(self._run or 0, int(self._synchronizer.stats()["steps"]))
+
+    def _before_forward(self, module: torch.nn.Module, _: object) -> None:
+        if self._at_rest and module.training and torch.is_grad_enabled():
+            self._clear()
+
+    def _clear(self) -> None:
+        """Wait until no rank will save any more before the next reduction."""
+        if self._cleared:
+            return
+        self._take_over()
+        ready = False
+        while not ready:
+            if self._due:
+                self._write()
+            ready = not self._open or set(self._vote(_SAVE if self._wanted else _GO)) == {_GO}
+        self._cleared, self._at_rest = True, False
+
+    def _proxy_vote(self, idle: float) -> int | None:
+        return _SAVE if self._wanted else _ELSEWHERE if idle > _BEAT else None
+
+    def _count(self, votes: list[int]) -> None:
+        self._open &= _LEFT not in votes
+        if _SAVE in votes:
+            self._wanted, self._due = False, True
+            if not self._forward:  # Otherwise only the script's own thread may touch the weights.
+                self._write()
+
+    def _write(self, prune: bool = True) -> None:
+        with self._writing, saves.unnoticed():
+            if not self._written:
+                self._shelf.write(self._name, self._synchronizer.entry())
+            self._written, self._due = True, False
+            if prune:
+                self._shelf.prune()
+
+    def _on_exit(self) -> None:
+        """Another rank may save after this one has gone."""
+        if self._at_rest and (self._due or not hasattr(sys, "last_value")):
+            self._write(prune=self._due)
+
+    def _drop(self) -> None:
+        self._at_rest, self._run = False, None
+        self.leave()
+        atexit.unregister(self._on_exit)
+        if self._forward:
+            self._forward.remove()

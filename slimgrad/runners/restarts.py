@@ -1,0 +1,73 @@
+"""The --state flag, and the warning for a run that resumes without it."""
+
+import logging
+import os
+import tempfile
+import weakref
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from slimgrad.checkpoint.shelf import Shelf
+from slimgrad.comm.agreement import agree, gather_bytes
+from slimgrad.drivers.driver import Observer
+from slimgrad.errors import ConfigError
+from slimgrad.methods.method import Local
+from slimgrad.optimizer.state import has_history
+from slimgrad.runners import saves
+from slimgrad.runners.keeper import Keeper
+from slimgrad.synchronizer import Synchronizer
+
+log = logging.getLogger("slimgrad")
+
+_numbers = count()
+_keepers: "weakref.WeakValueDictionary[int, Keeper]" = weakref.WeakValueDictionary()
+
+
+def check_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ConfigError(f"--state needs a folder that it can write to: {error}") from None
+
+
+def switch_on(folder: Path | None, keep: int) -> None:
+    if folder:
+        saves.watch(lambda: list(_keepers.values()))
+    Synchronizer.on_attach.append(partial(_follow, folder, keep))
+
+
+def _follow(folder: Path | None, keep: int, synchronizer: Synchronizer) -> None:
+    context, transport = synchronizer.context, synchronizer.meter.transport
+    agree(transport, ["--state" if folder else "no --state"], False, context.device)
+    if not folder:
+        context.observers.append(_Notice(synchronizer))
+        return
+    stand_ins = any(0 in p.weights.stride() and p.weights.numel() > 1 for p in context.trained)
+    if stand_ins or (context.engine.steps_in_parts and isinstance(synchronizer.method, Local)):
+        if transport.rank == 0:
+            log.warning(
+                "warning: --state has no effect here. Only save_checkpoint can save this engine "
+                "whole, and its checkpoints carry the state."
+            )
+        return
+    # Groups of ranks that train other parts of a model may share the folder.
+    own = os.environ.get("RANK", "0").encode()
+    first = int(gather_bytes(transport, "first", own, context.device)[0])
+    number = next(_numbers)
+    root = folder / (f"model-{number}" + (f"-from-rank-{first}" if first else ""))
+    _keepers[number] = keeper = Keeper(
+        synchronizer, Shelf(root, transport.rank, transport.size, keep)
+    )
+    context.observers.append(keeper)
+
+
+class _Notice(Observer):
+    def __init__(self, synchronizer: Synchronizer) -> None:
+        self._synchronizer: Synchronizer | None = weakref.proxy(synchronizer)
+
+    def before_reduction(self) -> None:
+        synchronizer, self._synchronizer = self._synchronizer, None
+        if synchronizer and not synchronizer.restored and has_history(synchronizer.optimizers):
+            synchronizer.tell_loss("Run with --state DIR to keep it.")

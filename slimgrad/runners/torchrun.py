@@ -1,0 +1,56 @@
+"""The runner for DDP and FSDP2. It also follows a script into the ranks that it starts itself."""
+
+import multiprocessing.spawn
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.multiprocessing
+
+from slimgrad.patching import intercept
+from slimgrad.runners.command import Flags, Runner, start, warn_at_exit
+from slimgrad.runners.discovery import Discovery
+
+
+class _Process:
+    def __init__(self, flags: Flags) -> None:
+        self._flags, self._discovery, self._has_spawned = flags, Discovery(flags), False
+        for module in torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]:
+            intercept(module, "start_processes", self._on_spawn)
+        intercept(subprocess.Popen, "__init__", self._on_command)
+        warn_at_exit(lambda: None if self._has_spawned else self._discovery.why_idle())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return start, (RUNNER, self._flags)
+
+    def _on_spawn(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A new process unpickles this data before it imports the script."""
+        self._has_spawned = True
+        undo = intercept(
+            multiprocessing.spawn,
+            "get_preparation_data",
+            lambda prepare, name: prepare(name) | {"slimgrad": self},
+        )
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            undo()
+
+    def _on_command(
+        self, stock: Callable[..., None], process: Any, /, args: Any, *rest: Any, **options: Any
+    ) -> None:
+        """Lightning runs the script again for each further rank."""
+        script = getattr(sys.modules["__main__"], "__file__", None)
+        python = isinstance(args, list | tuple) and len(args) > 1 and args[0] == sys.executable
+        if python and script and Path(str(args[1])).resolve() == Path(script).resolve():
+            args = [args[0], "-m", "slimgrad", *self._flags.as_arguments(), *args[1:]]
+        stock(process, args, *rest, **options)
+
+
+def _switch_on(flags: Flags) -> None:
+    _Process(flags)  # Its exit handler keeps it alive.
+
+
+RUNNER = Runner("slimgrad", "DDP or FSDP2", "torchrun --nproc-per-node 4 -m", _switch_on)

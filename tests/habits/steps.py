@@ -1,0 +1,217 @@
+"""Cases about a script's steps: skipped, clipped, taken back, accumulated, and saved."""
+
+import copy
+import time
+import warnings
+from functools import partial
+from itertools import product
+from unittest import mock
+
+import pytest
+import torch
+
+from slimgrad import synchronizer
+from slimgrad.drivers import roll_call
+from tests import launch
+from tests.habits.scripts import scripts
+from tests.models import assert_same, flat, sgd
+from tests.nodes.jobs import logged
+
+CASES = {}
+cases = partial(launch.register, CASES)
+
+LOCAL = "auto", "drift", "cser", "liec:period=3"
+
+
+def serving(ranks, spec):
+    """FSDP takes only the methods that run over nodes."""
+    unable = spec.startswith(("cser", "liec")) or spec == "drift"
+    return scripts(ranks, "ddp", "horovod", "zero0", *["fsdp"] * (not unable))
+
+
+@cases(*product(LOCAL, ["optimizer", "model"]))
+def a_rank_that_skips_takes_the_others_update(spec, zeroing, ranks):
+    for make in serving(ranks, spec):
+        script = make(spec)
+        for step in range(9):
+            script.backward(step)
+            if ranks.rank == step % ranks.size and step < 7:
+                getattr(script, zeroing).zero_grad()
+            else:
+                script.step()
+        script.assert_in_step()
+        assert script.hook.stats()["steps"] == 9
+
+
+@cases()
+def a_rank_that_skips_adds_nothing(ranks):
+    for make in scripts(ranks):
+        spec = "drift:lead=0,density=1,values=fp32"
+        ours, stock = (make(each, partial(sgd, momentum=0)) for each in (spec, None))
+        for step in range(4):
+            skips = ranks.rank == step % ranks.size
+            ours.backward(step, weight=1e6 if skips else 1)
+            ours.optimizer.zero_grad() if skips else ours.step()
+            stock.backward(step, weight=0 if skips else 1)
+            stock.step()
+            torch.testing.assert_close(ours.weights(), stock.weights(), rtol=0, atol=1e-6)
+
+
+@cases(*((spec,) for spec in LOCAL))
+@mock.patch.multiple(roll_call, _PATIENCE=0.3, _PATIENCE_AFTER=0.2)
+def a_rank_may_skip_and_go_straight_to_a_collective(spec, ranks):
+    for make in serving(ranks, spec):
+        script = make(spec)
+        with logged() as lines:
+            for step in range(6):
+                script.backward(step)
+                if step != 2 or ranks.rank != 1:
+                    script.step()
+                script.collective()
+                script.optimizer.zero_grad()
+        script.assert_in_step()
+        assert sum("goes with the next one" in line for line in lines) == (ranks.rank == 0)
+
+
+@cases()
+@mock.patch.multiple(roll_call, _PATIENCE=0.2)
+def the_update_of_a_rank_that_comes_late_is_sent_later(ranks):
+    for make in scripts(ranks):
+        spec = "drift:lead=0,density=1,values=fp32,decay=1"
+        ours, stock = (make(each, partial(sgd, momentum=0)) for each in (spec, None))
+        start = ours.weights()
+        ours.train([0], lambda: time.sleep(1.5 * ranks.rank if ranks.rank == 1 else 0))
+        assert_same(ours.weights(), start)
+        ours.backward(1, weight=0)
+        ours.step()
+        stock.train([0])
+        torch.testing.assert_close(ours.weights(), stock.weights(), rtol=0, atol=1e-6)
+
+
+@cases()
+def skipping_most_steps_is_told_once(ranks):
+    for make in scripts(ranks):
+        script = make("auto")
+        with logged() as lines:
+            for step in range(40):
+                script.backward(step)
+                script.optimizer.zero_grad() if (step + 1) % 5 else script.step()
+        assert sum("raise its limit" in line for line in lines) == (ranks.rank == 0)
+        assert script.hook.stats()["steps"] == 8
+
+
+FEEDING_BACK = "auto", "topk:two_way=true", "threshold", "momentum_delta", "liec"
+
+
+def after_an_outlier(make, spec, remedy, **config):
+    """Return the score a little later, over that of a run that never met it."""
+    scores = []
+    for weight in 1, 1e5:
+        script = make(spec, partial(sgd, momentum=0.5), **config)
+        clip = script.clip if remedy == "clip" and not config else lambda: None
+        script.train(range(30), clip)
+        kept = copy.deepcopy([script.model.state_dict(), script.optimizer.state_dict()])
+        script.backward(30, weight)
+        clip()
+        script.optimizer.zero_grad() if remedy == "skip" else script.step()
+        if remedy == "go back":
+            script.model.load_state_dict(kept[0])
+            script.optimizer.load_state_dict(kept[1])
+        script.train(range(31, 50), clip)
+        scores.append(script.score())
+    return scores[1] / scores[0]
+
+
+@cases(*product(FEEDING_BACK, ["clip"]), ("auto", "skip"), ("auto", "go back"))
+def an_outlier_is_gone_when_the_script_is_rid_of_it(spec, remedy, ranks):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "gradients were synchronized")  # Of the usual one.
+        for make in serving(ranks, spec):
+            assert after_an_outlier(make, spec, remedy) < 1.5
+
+
+@cases((1,), (2,), (3,))
+def the_engine_clips_an_outlier_out_of_the_residual(stage, ranks):
+    from tests.ds_plugins.running import synchronizer
+    from tests.habits.scripts import Script
+
+    for _ in scripts(ranks, "zero0"):
+        script = Script(f"zero{stage}", ranks, "auto", sgd, gradient_clipping=1.0)
+        norms = []
+        for step in range(22):
+            script.backward(step, weight=1e5 if step == 20 else 1)
+            script.step()
+            residual = synchronizer(script.front).state_dict()["state"]["residual"]
+            norms.append(flat(residual.values()).norm())
+        assert max(norms[20:]) < 3 * norms[19]
+
+
+@cases()
+def clipping_in_every_step_leaves_the_residual_alone(ranks):
+    for make in scripts(ranks):
+        script = make("topk", sgd)
+        script.train(range(10))
+        script.backward(10)
+        before = script.hook.state_dict()["state"]
+        torch.nn.utils.clip_grad_norm_(script.model.parameters(), 1e-3)
+        script.step()
+        assert_same(script.hook.state_dict()["state"], before)
+
+
+@cases(("topk",), ("auto",), ("liec",))
+def backward_passes_without_no_sync_make_one_step(spec, ranks):
+    for make in scripts(ranks, "ddp", *["fsdp"] * (spec != "liec")):
+        ours, stock = make(f"{spec}:warmup_steps=3"), make(None)
+        for step in range(4):
+            for script in ours, stock:
+                for part in range(3):
+                    script.backward(3 * step + part)
+                script.step()
+            assert ours.hook.stats()["steps"] == step + 1
+            assert torch.allclose(ours.weights(), stock.weights(), atol=1e-5) == (step < 3)
+
+
+@cases()
+def a_handful_of_entries_travel_dense(ranks):
+    for _ in scripts(ranks, "ddp", "horovod"):
+        from tests.models import Stream, train
+
+        results = []
+        for spec in "auto:momentum=keep", None:
+            model = Stream([(3,), (1,)])
+            train(ranks.wrap(spec, model, sgd(model)), model, ranks.rank, range(3))
+            results.append(flat(model.parameters()))
+        torch.testing.assert_close(*results)
+
+
+@cases(("drift",), ("cser",), ("liec",), ("auto",))
+def a_mask_holds_and_one_ranks_running_average_changes_nothing(spec, ranks):
+    for make in scripts(ranks, "ddp", "horovod", "zero0"):
+        results = []
+        for averages in False, ranks.rank == 0:
+            script = make(spec)
+            weight, twin = script.model.body.weight, type(script.model)()
+            for step in range(12):
+                script.train([step])
+                with torch.no_grad():
+                    weight[::2] = 0
+                    if averages:
+                        twin.body.weight.lerp_(weight, 0.1)
+                        twin.eval().to("cpu").state_dict()
+            assert not script.model.eval().state_dict()["body.weight"][::2].any()
+            results.append(script.weights())
+        assert_same(*results)
+
+
+@cases()
+@mock.patch.object(synchronizer, "_ALONE", 0.3)
+def saving_on_rank_0_alone_is_an_error_that_says_so(ranks):
+    for make in scripts(ranks, "ddp", "fsdp", "horovod"):
+        script = make("auto")
+        script.train(range(2))
+        if ranks.rank == 0:
+            with pytest.raises(RuntimeError, match="Call it on every rank"):
+                script.hook.save(ranks.folder / "alone.pt")
+        ranks.gather(torch.zeros(1))
+        script.train(range(2, 4))
+        script.assert_in_step()

@@ -1,0 +1,50 @@
+"""Trainer, Accelerate and Lightning: under the runner, and with a callback."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from tests.launch import BIN, free_port, launcher
+from tests.runners.running import HERE, saving, succeed
+
+SCRIPT = HERE / "frameworks.py"
+RUNNER = ["-m", "slimgrad", "--compression", "auto"]
+
+
+def finish(command, folder):
+    """Return the log, and rank 0's runs. All runs on both ranks must end with the same weights."""
+    log = succeed(command, cwd=folder)
+    first, second = (json.loads((folder / f"rank{rank}.json").read_text()) for rank in (0, 1))
+    assert all(each == first["weights"][0] for each in first["weights"] + second["weights"])
+    assert "slimgrad: warning" not in log
+    return log, first
+
+
+@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+def test_a_callback_resumes_exactly_and_logs_its_figures(framework, tmp_path):
+    start = launcher("ddp", 2) if framework == "trainer" else [sys.executable]
+    _, result = finish([*start, SCRIPT, framework, "callback"], tmp_path)
+    for logs in result["logs"]:
+        assert logs["slimgrad/steps"] == 8
+        assert logs["slimgrad/dense_bytes"] > 30 * logs["slimgrad/bytes_sent"]
+
+
+@pytest.mark.parametrize("framework", ["trainer", "lightning"])
+def test_the_runner_finds_a_frameworks_model_and_its_checkpoints(framework, tmp_path):
+    # Lightning starts its second rank itself.
+    start = launcher("ddp", 2) if framework == "trainer" else [sys.executable]
+    log, _ = finish([*start, *RUNNER, "--state", "state", SCRIPT, framework], tmp_path)
+    assert "resumed with the state in" in log
+    assert len(re.findall(r"8 steps sent", log)) == 2
+
+
+def test_accelerate_launches_the_runner(tmp_path):
+    # Its launcher for several GPUs is torchrun, and also starts ranks on CPUs.
+    options = ["--multi_gpu", "--num_processes", "2", "--main_process_port", free_port()]
+    log, _ = finish(
+        [BIN / "accelerate", "launch", *options, *RUNNER, SCRIPT, "accelerate"], tmp_path
+    )
+    assert "8 steps sent" in log
+    assert saving(log) > 30

@@ -1,0 +1,64 @@
+"""--state, through each runner."""
+
+import shutil
+
+import pytest
+import torch
+
+from tests.launch import FULL
+from tests.models import assert_same
+from tests.runners.running import saving, train, weights
+
+USUAL = [("ddp", "auto", 3), ("fsdp", "auto:node_size=1", 2), ("horovod", "drift", 2)]
+USUAL += [("deepspeed", "auto", 2)]
+MORE = [("ddp", spec, 2) for spec in ("topk", "liec:period=5", "cser", "auto:node_size=1")]
+MORE += [("fsdp", "auto:node_size=2", 4), ("ddp", "auto:node_size=2", 4), ("horovod", "auto", 3)]
+MORE += [("horovod", "liec", 2), ("deepspeed", "drift", 2)]
+
+
+def entries(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.glob("**/run-*"))
+
+
+@pytest.mark.parametrize(("engine", "spec", "ranks"), USUAL + MORE * FULL)
+def test_a_restart_is_exact_and_old_state_is_pruned(engine, spec, ranks, tmp_path):
+    flags = ["--compression", spec, "--dropit", "0.5", "--state", state := tmp_path / "state"]
+    log = train(engine, flags, tmp_path, "--name", "whole", ranks=ranks)
+    assert saving(log) > 5
+    assert "2 layers drop inputs" in log
+    assert "warning" not in log
+    assert ("overrides the configuration's fp16" in log) == (engine == "deepspeed")
+    assert entries(state) == [f"model-0/run-1-step-{step}" for step in (12, 16, 20)]
+    log = train(engine, flags, tmp_path, "--resume", "12", ranks=ranks)
+    assert "resumed with the state in" in log
+    assert "warning" not in log
+    assert_same(weights(tmp_path), weights(tmp_path, "whole"))
+
+
+def test_a_killed_job_other_ranks_other_weights_and_no_flag(tmp_path):
+    compression = ["--compression", "auto"]
+    flags = [*compression, "--state", state := tmp_path / "state", "--state-keep", "2"]
+    train("ddp", compression, tmp_path, "--name", "whole")
+    train("ddp", flags, tmp_path, "--kill-after", "8", status=1)
+    assert entries(state) == ["model-0/run-1-step-4", "model-0/run-1-step-8"]
+    shutil.copytree(state, tmp_path / "kept")
+
+    train("ddp", flags, tmp_path, "--resume", "8")
+    assert_same(weights(tmp_path), weights(tmp_path, "whole"))
+
+    log = train("ddp", flags, tmp_path, "--seed", "1", "--name", "other")
+    assert log.count("belongs to other weights") == 1
+    aside = [f"model-0/aside/run-2-step-{step}" for step in (16, 20)]
+    assert entries(state) == [*aside, "model-0/run-3-step-16", "model-0/run-3-step-20"]
+
+    log = train("ddp", compression, tmp_path, "--resume", "8", "--seed", "1")
+    assert log.count("has lost what the ranks had not sent yet and each rank's own") == 1
+    assert not torch.equal(weights(tmp_path)["0.weight"], weights(tmp_path, "other")["0.weight"])
+
+
+def test_state_is_shared_out_among_other_ranks(tmp_path):
+    flags = ["--compression", "auto", "--state", tmp_path / "state"]
+    train("ddp", flags, tmp_path, "--sgd")
+    log = train("ddp", flags, tmp_path, "--sgd", "--resume", "16", ranks=3)
+    assert "resumed with the state in" in log
+    assert "20 steps sent" in log
