@@ -101,7 +101,11 @@ def watch(on_built: Callable[[Wrapper], None]) -> Undo:
     ) -> None:
         named = None if named is None else list(named)
         stock_init(self, groups, named, compression, *options)
-        on_built(Wrapper(self, named or [], compression))
+        try:
+            on_built(Wrapper(self, named or [], compression))
+        except BaseException:
+            self._grad_accs.clear()  # Its hooks go with them, so the model can be wrapped again.
+            raise
 
     classes = "_DistributedOptimizer", "_DistributedAdasumOptimizer"
     _require(stock, *classes)

@@ -31,6 +31,30 @@ def replace(owner: object, name: str, value: object) -> Undo:
     return undo
 
 
+def intercept_one(instance: object, name: str, around: Around) -> Undo:
+    """Route one object's method through `around`. In a copy or a pickle of it, it is stock."""
+    before, owner = vars(instance).get(name), weakref.ref(instance)
+    setattr(instance, name, hook := _Method(owner, name, before, around))
+
+    def undo() -> None:
+        if (alive := owner()) is not None and vars(alive).get(name) is hook:
+            delattr(alive, name) if before is None else setattr(alive, name, before)
+
+    return undo
+
+
+class _Method:
+    def __init__(self, owner: Callable[[], Any], name: str, before: Any, around: Around) -> None:
+        self._owner, self._name, self._before, self._around = owner, name, before, around
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        function, arguments = self.__reduce__()
+        return self._around(self._before or function(*arguments), *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (getattr(type(self._owner()), self._name), self._owner())
+
+
 def before_forward(module: Any, call: Callable[[], None]) -> Undo:
     """Call it first in each forward pass of a module, but not of its copies."""
     return module.register_forward_pre_hook(_ForwardHook(call), prepend=True).remove

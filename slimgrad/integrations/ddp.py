@@ -18,6 +18,7 @@ from slimgrad.config.parsing import SpecLike
 from slimgrad.config.settings import Spec
 from slimgrad.drivers.driver import Engine
 from slimgrad.errors import ConfigError
+from slimgrad.integrations.ddp_options import Registration, check_options, reduced_parameters
 from slimgrad.integrations.fsdp_seam import is_sharded
 from slimgrad.integrations.handle import Handle
 from slimgrad.integrations.loss_scale import LossScale
@@ -31,7 +32,7 @@ from slimgrad.synchronizer import Synchronizer
 def register_ddp_hook(
     ddp_model: DistributedDataParallel, optimizer: OptimizersLike, spec: SpecLike
 ) -> "Hook":
-    """Compress a DDP model's gradients. Call it on every rank, before the first backward pass.
+    """Compress a DDP model's gradients. Call it on every rank, before the first forward pass.
 
     `optimizer` may be a list. One that is made later is followed from its first step on.
 
@@ -65,11 +66,8 @@ class Hook(Handle):
         self._names: dict[torch.Tensor, str] = {p: n for n, p in ddp.module.named_parameters()}
         parameters = [Parameter(name, p) for p, name in self._names.items()]
         # As in DDP itself, parameters that are unfrozen later are not reduced.
-        trained = {
-            p: name
-            for p, name in self._names.items()
-            if p.requires_grad and name not in ddp.parameters_to_ignore
-        }
+        reduced = reduced_parameters(ddp)
+        trained = {p: name for p, name in self._names.items() if p in reduced}
         transport, device = TorchTransport(ddp.process_group), next(iter(trained)).device
         agree(transport, [f"spec {spec}"], False, device)
         background = partial(beside, ddp.process_group, device)
@@ -86,38 +84,18 @@ class Hook(Handle):
         )
         if self._synchronizer.is_alone():
             return
+        check_options(ddp)
         self._may_skip = ddp.find_unused_parameters or ddp.static_graph
         self._ddp: Callable[[], Any] = weakref.ref(ddp)
         self._views = ddp.gradient_as_bucket_view
         self._deliveries: list[_Delivery] = []
-        try:
-            ddp.register_comm_hook(None, self._on_bucket)
-        except RuntimeError as error:
-            raise ConfigError(
-                f"DDP takes one communication hook ({error}). If the first is slimgrad's, call its "
-                "remove(). Otherwise leave it out."
-            ) from None
-        # DDP lists its hooks only for its own tools, and could not be copied with this one there.
-        ddp._comm_hooks.pop()
-        self._installed.callback(self._unregister)
+        self._installed.callback(Registration(ddp, self._on_bucket).remove)
         self._scale = LossScale(self._synchronizer.optimizers)
         self._installed.callback(self._scale.remove)
         self._installed.callback(
             before_forward(ddp, self._synchronizer.step.stepping.before_forward)
         )
         self._synchronizer.attach()
-
-    def _unregister(self) -> None:
-        """DDP has no call for this, so it gets a new reducer, as when it is unpickled."""
-        if (ddp := self._ddp()) is None:
-            return
-        ddp._remove_autograd_hooks()
-        parameters, sparse = ddp._build_params_for_reducer()
-        names, static = ddp._build_debug_param_to_name_mapping(parameters), ddp.static_graph
-        ddp._ddp_init_helper(parameters, sparse, names, static)
-        ddp._has_rebuilt_buckets = ddp.static_graph = False
-        if static:
-            ddp._set_static_graph()
 
     def _on_bucket(self, _: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         if bucket.index() == 0:

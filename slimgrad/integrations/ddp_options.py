@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from slimgrad.comm.agreement import on_all_ranks
 from slimgrad.comm.transport import TorchTransport
 from slimgrad.errors import ConfigError
-from slimgrad.patching import intercept
+from slimgrad.patching import intercept_one
 
 OnBucket = Callable[[None, dist.GradBucket], torch.futures.Future[torch.Tensor]]
 
@@ -53,7 +53,7 @@ class Registration:
         ddp.register_comm_hook(None, self._deliver)
         # DDP lists its hooks only for its own tools, and could not be copied with this one there.
         ddp._comm_hooks.pop()
-        self._unwatch = intercept(DistributedDataParallel, "_update_process_group", self._regroup)
+        self._unwatch = intercept_one(ddp, "_update_process_group", self._regroup)
 
     def remove(self) -> None:
         self._unwatch()
@@ -86,13 +86,13 @@ class Registration:
             bucket.buffer().mul_(self._factor)
         return self._on_bucket(None, bucket)
 
-    def _regroup(self, stock: Callable[..., None], ddp: Any, new_process_group: Any) -> None:
-        if ddp is self._ddp() and _ranks(new_process_group) != _ranks(ddp.process_group):
+    def _regroup(self, stock: Callable[..., None], new_process_group: Any) -> None:
+        if _ranks(new_process_group) != _ranks(self._ddp().process_group):
             raise ConfigError(
                 "_update_process_group cannot change the ranks under slimgrad's hook. Call the "
                 "hook's remove() first, and register a new one afterwards."
             )
-        stock(ddp, new_process_group)
+        stock(new_process_group)
 
 
 def _obstacle(ddp: Any) -> str | None:

@@ -14,8 +14,7 @@ import torch
 from torch.amp import GradScaler
 
 from slimgrad.optimizer.ensemble import Optimizers, inside
-
-_HOOKED = "scale", "unscale_", "step"
+from slimgrad.patching import Undo, intercept_one
 
 
 class LossScale:
@@ -48,10 +47,9 @@ class LossScale:
     def remove(self) -> None:
         _scalers.followers.discard(self)
         if not _scalers.followers:
-            for scaler in _scalers.known:
-                for name in _HOOKED:
-                    if isinstance(hook := vars(scaler).get(name), _Hook):
-                        hook.remove()
+            for undos in _scalers.known.values():
+                for undo in undos:
+                    undo()
             _scalers.known.clear()
             _scalers.latest = _scalers.references = None
 
@@ -59,7 +57,7 @@ class LossScale:
 class _Scalers:
     def __init__(self) -> None:
         self.followers: weakref.WeakSet[LossScale] = weakref.WeakSet()
-        self.known: weakref.WeakSet[GradScaler] = weakref.WeakSet()
+        self.known: weakref.WeakKeyDictionary[GradScaler, list[Undo]] = weakref.WeakKeyDictionary()
         self.references: int | None = None  # To their classes, other than from known scalers.
         self.latest: GradScaler | None = None
         self.running: GradScaler | None = None  # That of the backward pass under way.
@@ -68,34 +66,23 @@ class _Scalers:
 _scalers = _Scalers()
 
 
-class _Hook:
-    """Stands in for a method of one scaler. In a copy or a pickle of the scaler, it is stock."""
+def _before_reading(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    optimizer = args[0] if args else kwargs.get("optimizer")
+    for follower in list(_scalers.followers):
+        if {optimizer, *inside(optimizer)} & set(follower.optimizers.members):
+            follower.settle()
+    return stock(*args, **kwargs)
 
-    def __init__(self, scaler: GradScaler, name: str) -> None:
-        self._scaler, self._name, self._before = scaler, name, vars(scaler).get(name)
-        self._stock = getattr(scaler, name)
-        setattr(scaler, name, self)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._name != "scale":
-            optimizer = args[0] if args else kwargs.get("optimizer")
-            for follower in list(_scalers.followers):
-                if {optimizer, *inside(optimizer)} & set(follower.optimizers.members):
-                    follower.settle()
-            return self._stock(*args, **kwargs)
-        _scalers.latest, scaled = self._scaler, self._stock(*args, **kwargs)
-        for loss in scaled if isinstance(scaled, list | tuple) else [scaled]:
-            if self._scaler.is_enabled() and getattr(loss, "requires_grad", False):
-                loss.register_hook(partial(_begin_backward, self._scaler))
-        return scaled
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial, (getattr(type(self._scaler), self._name), self._scaler)
-
-    def remove(self) -> None:
-        delattr(self._scaler, self._name)
-        if self._before is not None:
-            setattr(self._scaler, self._name, self._before)
+def _on_scale(
+    owner: Callable[[], Any], stock: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    _scalers.latest = scaler = owner()
+    scaled = stock(*args, **kwargs)
+    for loss in scaled if isinstance(scaled, list | tuple) else [scaled]:
+        if scaler.is_enabled() and getattr(loss, "requires_grad", False):
+            loss.register_hook(partial(_begin_backward, scaler))
+    return scaled
 
 
 def _find_scalers() -> list[GradScaler]:
@@ -111,9 +98,11 @@ def _find_scalers() -> list[GradScaler]:
         found, _ = _search()
         gc.freeze()
     for scaler in found:
-        _scalers.known.add(scaler)
-        for name in _HOOKED:
-            _Hook(scaler, name)
+        arounds: dict[str, Callable[..., Any]] = dict.fromkeys(
+            ("unscale_", "step"), _before_reading
+        )
+        arounds["scale"] = partial(_on_scale, weakref.ref(scaler))
+        _scalers.known[scaler] = [intercept_one(scaler, *each) for each in arounds.items()]
     _scalers.references = _references()
     return found
 

@@ -9,7 +9,8 @@ import logging
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -93,8 +94,17 @@ class Discovery:
             self._seen["dropit"] |= drop_in_models_of(optimizer, self._dropit, _is_first())
 
     def _on_ddp(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
-        stock(*args, **kwargs)
+        with self._own_hooks():  # Options that bring one are refused later, by name.
+            stock(*args, **kwargs)
         self._seen["model"] = True
+
+    @contextmanager
+    def _own_hooks(self) -> Iterator[None]:
+        self._registering = True
+        try:
+            yield
+        finally:
+            self._registering = False
 
     def _on_ddp_forward(self, stock: Stock, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._attach(model, ddp.register_ddp_hook)
@@ -149,11 +159,8 @@ class Discovery:
             if spec != self._spec and _is_first():
                 log.warning(f"--compression {self._spec} overrides the script's {spec}")
             self._release(set(model.parameters()))
-        self._registering = True
-        try:
+        with self._own_hooks():
             stock(hook, target, optimizers, self._spec or spec)
-        finally:
-            self._registering = False
         self._seen["hook"] = True
         self._served.add(model)
         self._stop_waiting(model)

@@ -52,7 +52,7 @@ def test_deepspeeds_own_keys_are_not_taken_for_misspellings():
         ({"dropit": {"dorp": 0.9}}, "did you mean 'drop'?"),
         ({"dropit": [0.9]}, "give a share such as 0.9"),
         ({ENTRY: True}, "a spec is a string"),
-        ({ENTRY: {"method": "topk", "density": "auto"}}, "density='auto' is not allowed"),
+        ({ENTRY: {"method": "topk", "density": "high"}}, "density='high' is not allowed"),
         ({ENTRY: "topk:wieghts=sign"}, "did you mean 'weights'?"),
         ({ENTRY: "topk:weight_density=0.1", **zero(1)}, "no effect without weights=topk"),
         ({ENTRY: "liec", **zero(1)}, "a replica on each rank that may differ. Use topk"),

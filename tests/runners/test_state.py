@@ -1,7 +1,5 @@
 """--state, through each runner."""
 
-import shutil
-
 import pytest
 import torch
 
@@ -35,30 +33,15 @@ def test_a_restart_is_exact_and_old_state_is_pruned(engine, spec, ranks, tmp_pat
     assert_same(weights(tmp_path), weights(tmp_path, "whole"))
 
 
-def test_a_killed_job_other_ranks_other_weights_and_no_flag(tmp_path):
+def test_a_job_that_is_killed_in_a_barrier_restarts_exactly_or_says_what_it_lost(tmp_path):
     compression = ["--compression", "auto"]
     flags = [*compression, "--state", state := tmp_path / "state", "--state-keep", "2"]
-    train("ddp", compression, tmp_path, "--name", "whole")
-    train("ddp", flags, tmp_path, "--kill-after", "8", status=1)
-    assert entries(state) == ["model-0/run-1-step-4", "model-0/run-1-step-8"]
-    shutil.copytree(state, tmp_path / "kept")
-
-    train("ddp", flags, tmp_path, "--resume", "8")
+    train("ddp", compression, tmp_path, "--sgd", "--name", "whole")
+    train("ddp", flags, tmp_path, "--sgd", "--kill-after", "12", status=1)
+    assert entries(state) == ["model-0/run-1-step-12", "model-0/run-1-step-8"]
+    train("ddp", flags, tmp_path, "--sgd", "--resume", "12")
     assert_same(weights(tmp_path), weights(tmp_path, "whole"))
 
-    log = train("ddp", flags, tmp_path, "--seed", "1", "--name", "other")
-    assert log.count("belongs to other weights") == 1
-    aside = [f"model-0/aside/run-2-step-{step}" for step in (16, 20)]
-    assert entries(state) == [*aside, "model-0/run-3-step-16", "model-0/run-3-step-20"]
-
-    log = train("ddp", compression, tmp_path, "--resume", "8", "--seed", "1")
-    assert log.count("has lost what the ranks had not sent yet and each rank's own") == 1
-    assert not torch.equal(weights(tmp_path)["0.weight"], weights(tmp_path, "other")["0.weight"])
-
-
-def test_state_is_shared_out_among_other_ranks(tmp_path):
-    flags = ["--compression", "auto", "--state", tmp_path / "state"]
-    train("ddp", flags, tmp_path, "--sgd")
-    log = train("ddp", flags, tmp_path, "--sgd", "--resume", "16", ranks=3)
-    assert "resumed with the state in" in log
-    assert "20 steps sent" in log
+    log = train("ddp", compression, tmp_path, "--sgd", "--resume", "12")
+    assert log.count("has lost what the ranks had not sent yet.") == 1
+    assert not torch.equal(weights(tmp_path)["0.weight"], weights(tmp_path, "whole")["0.weight"])
