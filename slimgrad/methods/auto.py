@@ -19,8 +19,8 @@ def _spelled(keys: dict[str, Any]) -> str:
 
 # Under ZeRO the weights travel too, at a bit an entry or more, so a lower density saves little.
 _SHARDED: dict[str, Any] = {"density": 0.1, "momentum": 0.5}
-_FOR_SGD: dict[str, Any] = {"density": 0.2, "values": "int8", "two_way": True, "momentum": 0.5}
-# It leaves the optimizer's momentum alone, so entries must not wait long.
+# These two leave the optimizer's momentum alone, so entries must not wait long.
+_FOR_SGD: dict[str, Any] = {"density": 0.2, "values": "int8", "two_way": True}
 _FOR_ANY: dict[str, Any] = {"density": 0.5, "values": "int8", "two_way": True}
 SHARDED, SAFE = _spelled(_SHARDED), _spelled(_FOR_ANY)
 _DRIFTS = {
@@ -70,13 +70,13 @@ def choose(spec: Spec, optimizers: Optimizers, sharded: bool, safe: bool = False
         return DenseSpec(**{k: v for k, v in given.items() if k not in ("density", "values")})
     if spec.bucket_size >= 16 * _FEW:
         given = {"dense_below": _FEW} | given
-    known = families <= {Family.SGD, *_DRIFTS}
-    if sharded:
-        return TopKSpec(**(_SHARDED if known else _FOR_ANY | {"two_way": False}) | given)
+    ways: dict[str, Any] = {"two_way": not sharded}  # A sharded mean does not travel back.
     if families == {Family.SGD}:
-        return TopKSpec(**_FOR_SGD | given)
-    if safe or not known:
-        return TopKSpec(**_FOR_ANY | given)
+        return TopKSpec(**_FOR_SGD | ways | given)
+    if families - {Family.SGD, *_DRIFTS} or (safe and not sharded):
+        return TopKSpec(**_FOR_ANY | ways | given)
+    if sharded:
+        return TopKSpec(**_SHARDED | given)
     usual = _DRIFTS[Family.SCALING if Family.SCALING in families else Family.ADAPTIVE]
     # At a lower density an entry waits longer for its turn, so the residual must last longer.
     loss = (1 - usual.decay) * min((spec.density or 1) / usual.density, 1)

@@ -72,7 +72,7 @@ def test_auto_passes_its_keys_on():
 @pytest.mark.parametrize(
     ("kinds", "spec"),
     [
-        ([optim.SGD], "topk:density=0.2,values=int8,two_way=true,momentum=0.5"),
+        ([optim.SGD], "topk:density=0.2,values=int8,two_way=true"),
         ([optim.AdamW], "drift:lead=0"),
         ([optim.Adafactor, optim.SGD], "drift:lead=0"),
         ([optim.RMSprop, optim.AdamW], "drift:lead=0,density=0.1,decay=0.99"),
@@ -86,7 +86,7 @@ def test_auto_follows_the_optimizers(kinds, spec):
 
 
 def test_auto_follows_the_engine_and_the_script():
-    for kind in optim.SGD, optim.AdamW:
-        assert chosen(kind, sharded=True) == parse_spec(auto.SHARDED)
-    assert chosen(optim.ASGD, sharded=True) == replace(parse_spec(auto.SAFE), two_way=False)
+    assert chosen(optim.AdamW, sharded=True) == parse_spec(auto.SHARDED)
+    for kind in optim.SGD, optim.ASGD:
+        assert chosen(kind, sharded=True) == replace(chosen(kind), two_way=False)
     assert chosen(optim.AdamW, safe=True) == parse_spec(auto.SAFE)
