@@ -9,8 +9,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
-
 from slimgrad import kernels
 from slimgrad.checkpoint import files, resizing
 from slimgrad.checkpoint.consolidation import Consolidation, Source
@@ -22,6 +20,7 @@ from slimgrad.config.names import matching
 from slimgrad.config.settings import Spec
 from slimgrad.diagnostics.health import Health
 from slimgrad.diagnostics.meter import Meter
+from slimgrad.drivers.adaptation import Adaptation
 from slimgrad.drivers.announcement import announce, announce_alone, announce_loss
 from slimgrad.drivers.choice import Choice
 from slimgrad.drivers.driver import Context, Engine
@@ -33,10 +32,8 @@ from slimgrad.layout.state import Served, Store, Whole
 from slimgrad.methods.auto import CHOICES, advice
 from slimgrad.methods.method import Local, Method
 from slimgrad.optimizer.ensemble import Optimizers, OptimizersLike
-from slimgrad.optimizer.hooks import Following
 from slimgrad.optimizer.state import (
     average_over_ranks,
-    drop_foreign_momentum,
     load_local,
     local_state,
 )
@@ -81,11 +78,9 @@ class Synchronizer:
         self.context = Context(
             self._engine, self.meter, between, health, store, self.optimizers, inside
         )
-        self.step = Step(method, self.context, self)
+        self.adaptation = Adaptation(self, self._choice)
+        self.step = Step(method, self.context, self.adaptation)
         self.restored = False  # Whether a state has been loaded, or given up for lost.
-        self._following: Following | None = None
-        self._strangers: list[torch.optim.Optimizer] = []  # To adopt at the next reduction.
-        self._parted = False
         self._meeting: Ballot | None = None
         self.regroup(parameters, trained)
 
@@ -102,9 +97,7 @@ class Synchronizer:
     def attach(self) -> None:
         """Follow the optimizers' steps, and log what is compressed. All ranks call it."""
         if not self._engine.steps_in_parts:
-            self._following = Following(self.step.stepping, self.optimizers.members)
-            self._following.tensors = {parameter.held for parameter in self._parameters.values()}
-            self._installed.callback(self._following.remove)
+            self._installed.callback(self.adaptation.follow())
         self._installed.callback(weakref.finalize(self, self.meter.log_savings))
         self.step.driver.attach()
         self._attached = True
@@ -126,7 +119,7 @@ class Synchronizer:
             self._make_optimizers_alike(self.step.reduced)
         self.step.close()
         self._installed.close()
-        self._attached, self._following, self._meeting = False, None, None
+        self._attached, self._meeting = False, None
         kernels.stop_threads()
 
     def regroup(
@@ -144,9 +137,7 @@ class Synchronizer:
         buckets, orphans = self._plan(self.method, list(by_name), active)
         self.step.driver.reveal()
         self._parameters, self.context.trained, self.context.buckets = by_name, active, buckets
-        self.context.orphans, self._groups = orphans, len(self.optimizers.param_groups)
-        if self._following:
-            self._following.tensors = {parameter.held for parameter in parameters}
+        self.context.orphans = orphans
         inside = self.context.inside
         self.context.replica = self._placement.replica(self.method.spec, active, inside)
         self.step.reset()
@@ -154,50 +145,12 @@ class Synchronizer:
     def replan(self) -> None:
         self.regroup(list(self._parameters.values()), [p.name for p in self.context.trained])
 
-    def before_reduction(self) -> None:
-        """Catch up with what the script has done to its optimizers."""
-        if self.step.driver.in_update:
-            return
-        if self._parted:
-            self.step.divergence.average()
-            self.require_common_gradients("the script changes the weights by its own gradients")
-        if self._strangers or self._groups != len(self.optimizers.param_groups):
-            self._choose_anew(gradients=False)
-        if self._following:
-            self._following.follow(self.optimizers.members)
-            if self._following.loaded and isinstance(self.method, Local):
-                drop_foreign_momentum(self.optimizers)
-            self._following.loaded = False
-
-    def adopt(self, optimizer: torch.optim.Optimizer, now: bool) -> None:
-        """Follow an optimizer that the script has stepped. All ranks call it."""
-        self._strangers += [] if optimizer in self._strangers else [optimizer]
-        if now:
-            self._choose_anew(gradients=True)
-            self.step.agree()
-
-    def on_divergence(self, times: int) -> None:
-        self._parted = times > 1
-        if times == 1 and self.meter.rank == 0:
-            log.warning(
-                "warning: the ranks' weights differed, and were averaged. Outside "
-                "optimizer.step(), change them alike on all ranks, and not by their gradients."
-            )
-
-    def require_common_gradients(self, reason: str) -> None:
-        """Leave a method whose gradients are local, or raise. All ranks call it, between steps."""
-        self._parted = False
-        if not isinstance(self.method, Local):
-            return
-        if not self._choice.is_auto:
-            raise ConfigError(
-                f"{reason}, but under {self.method.spec.method} each rank has its own gradient "
-                "and must step. Use auto or topk."
-            )
-        if self.meter.rank == 0:
-            log.warning(f"warning: {reason}, so auto needs a method that saves fewer bytes")
-        self._choice.safe = True
-        self._choose_anew(gradients=False)
+    def switch(self, method: Method[Any, Any], gradients: bool) -> None:
+        """Go on with another method, from no state. `gradients` are local, and yet to be used."""
+        self.average_parameters()
+        self._make_optimizers_alike(gradients)
+        self.step.use(method, attach=self._attached)
+        self.context.store = self._store(method, {}, {})
 
     def resize(self, transport: Transport) -> None:
         """Go on with another set of ranks, and share the state out among them. All call it."""
@@ -324,20 +277,6 @@ class Synchronizer:
         """Its traffic is not counted."""
         return Consolidation(self, self.meter.transport, self.context.device)
 
-    def _choose_anew(self, gradients: bool) -> None:
-        """`gradients` says that local ones are waiting for an optimizer."""
-        while self._strangers:
-            self.optimizers.add(self._strangers.pop(0))
-        if (method := self._choice.anew(self.method)) is not self.method:
-            self.average_parameters()
-            self._make_optimizers_alike(gradients)
-            self.step.use(method, attach=self._attached)
-            self.context.store = self._store(method, {}, {})
-            if self.meter.rank == 0:
-                log.info(f"auto goes on with {method.spec}")
-        self.method.update_sections()
-        self.replan()
-
     def _make_optimizers_alike(self, gradients: bool) -> None:
         if isinstance(self.method, Local):
             holders = self.context.meter if self._engine.nodes else self.meter
@@ -371,7 +310,8 @@ class Synchronizer:
                 f"parameters, such as '{trained[0].name}'. Give slimgrad the model's own optimizer."
             )
         excluded = matching(method.spec.exclude, self._engine.names or names)
-        return self._placement.buckets(method, trained, excluded.union(self._engine.dense))
+        dense = excluded.union(self._engine.dense)
+        return self._placement.buckets(method, trained, dense, self._choice.handful)
 
     def _store(self, method: Method[Any, Any], whole: Whole, served: Served) -> Store:
         narrow = ("residual",) if self._engine.narrow_residual else ()

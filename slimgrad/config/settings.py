@@ -213,7 +213,6 @@ class Spec:
     warmup_steps: int = setting(0, Whole(0))
     exclude: tuple[str, ...] = setting((), Patterns())
     bucket_size: int = setting(1 << 22, Whole(1, 1 << 28))
-    dense_below: int | None = setting(None, Whole(0))
     momentum: float | str | None = setting(None, Cap())
     node_size: int = setting(1, NODE_SIZE)
 

@@ -14,6 +14,8 @@ from slimgrad.optimizer.families import Family, families_of
 
 AnyMethod = Method[Any, Any]
 
+_HANDFUL = 64
+
 
 class Choice:
     def __init__(
@@ -26,6 +28,12 @@ class Choice:
     @property
     def is_auto(self) -> bool:
         return isinstance(self.given, AutoSpec)
+
+    @property
+    def handful(self) -> int:
+        """Of fewer entries, `auto` would send one, and save next to nothing by it."""
+        unasked = isinstance(self.given, AutoSpec) and not self.given.density
+        return min(_HANDFUL, self.given.bucket_size // _HANDFUL) if unasked else 0
 
     def first(self) -> AnyMethod:
         return self._build(self._settled(self._choose()))

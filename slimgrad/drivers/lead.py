@@ -33,8 +33,9 @@ class LeadDriver(UpdateDriver[Leading[Any, Any]]):
         return self.method.position is not Position.SHARED and not self.in_update
 
     def reveal(self) -> None:
-        if self.is_stale:
+        if not self.in_update:
             self._heed_edits()
+        if self.is_stale:
             self._revert()
             self._context.copy_masters()
 
@@ -64,6 +65,8 @@ class LeadDriver(UpdateDriver[Leading[Any, Any]]):
             self._reconcile()
         super()._exchange()
         self.method.position = Position.AHEAD
+        if self.method.scalars.pop("edited", None):  # The next is then to the shared weights.
+            self._revert()
         self._left = {b: checksums(self._work(b)[0].read()) for b in self._context.buckets}
         self._watcher.see_step()
 
@@ -92,12 +95,13 @@ class LeadDriver(UpdateDriver[Leading[Any, Any]]):
     def _heed_edits(self) -> None:
         if edited := self._edited():
             self.method.stop_leading(edited)
+            self.method.scalars["edited"] = 1.0
             if self._warns:
                 self._warns = False
                 log.warning(
                     f"warning: the script edits '{edited[0]}'. Under {self.method.spec.method} "
-                    "that holds for a rank's own weights, which eval() and state_dict() then show, "
-                    "but not for the shared ones. Use auto, under which it holds everywhere."
+                    "only edits after every step hold exactly, and ranks then run no longer ahead. "
+                    "Use auto, which needs no lead."
                 )
         self._left = {}
 

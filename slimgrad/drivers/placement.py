@@ -52,15 +52,22 @@ class Placement:
         return Place(self._everyone.rank, self._everyone.size, node_size, ranges)
 
     def buckets(
-        self, method: Method[Any, Any], trained: Sequence[Parameter], dense: Collection[str]
+        self,
+        method: Method[Any, Any],
+        trained: Sequence[Parameter],
+        dense: Collection[str],
+        few: int,
     ) -> tuple[list[Bucket], list[Bucket]]:
-        """Return the method's buckets, and those of parameters that it cannot serve."""
+        """Return the method's buckets, and those of parameters that it cannot serve.
+
+        Buckets with fewer entries than `few` travel dense.
+        """
         spec = method.spec
         orphans = {p.name: p for p in trained if p.group is None and method.follows_optimizer}
         own = method.bucketed([p for p in trained if p.name not in orphans])
         shards, rest = (self._shards(each, spec.node_size) for each in (own, orphans.values()))
         return (
-            plan(shards, spec.bucket_size, dense, method.sections, spec.dense_below or 0),
+            plan(shards, spec.bucket_size, dense, method.sections, few),
             plan(rest, spec.bucket_size, orphans),
         )
 

@@ -30,7 +30,7 @@ _DRIVERS: list[tuple[type, type[Driver[Any]]]] = [
 
 
 class Owner(Protocol):
-    """What a step tells its synchronizer. All ranks make the same calls."""
+    """What a step tells of the script. All ranks make the same calls."""
 
     def before_reduction(self) -> None: ...
     def replan(self) -> None: ...

@@ -63,6 +63,8 @@ class Stepping:
         """Forget the step and the other ranks, with no word to them."""
         self.drive(self._driver)
         self.reduced = self._counted = False
+        if self._roll:
+            self._leave.detach()
         self._roll = self._updating = None
 
     def count_every_reduction(self) -> None:
@@ -91,7 +93,7 @@ class Stepping:
         if self._local and not self._context.engine.steps_in_parts:
             if not self._roll:
                 self._roll = RollCall(self._context.ballot("roll"), self._warns)
-                weakref.finalize(self, self._roll.leave)
+                self._leave = weakref.finalize(self, self._roll.leave)
             self._by_vote = True
             self._roll.open(self._expected(self._optimizers.members))
             if self._updating:

@@ -124,7 +124,7 @@ class Hook(Handle):
         step.abandon()
         if self._ddp()._join_config.enable:
             step.stepping.count_every_reduction()
-            self._attached().require_common_gradients(
+            self._attached().adaptation.require_common_gradients(
                 "with join(), ranks need not have equal numbers of batches"
             )
         self._deliveries = []

@@ -27,7 +27,6 @@ _DRIFTS = {
     Family.ADAPTIVE: DriftSpec(lead=0.0),
     Family.SCALING: DriftSpec(lead=0.0, density=0.1, decay=0.99),
 }
-_FEW = 256  # Entries. Of fewer, top-k would send one or two, and delay the rest for too long.
 CHOICES = "drift", "topk", "none"  # All that `auto` has ever chosen, since checkpoints name them.
 _POOR_WITH_ADAM = "topk", "threshold", "liec", "signsgd", "cser"
 
@@ -68,8 +67,6 @@ def choose(spec: Spec, optimizers: Optimizers, sharded: bool, safe: bool = False
     families, given = families_of(optimizers), spec.given()
     if Family.SEARCHING in families:
         return DenseSpec(**{k: v for k, v in given.items() if k not in ("density", "values")})
-    if spec.bucket_size >= 16 * _FEW:
-        given = {"dense_below": _FEW} | given
     ways: dict[str, Any] = {"two_way": not sharded}  # A sharded mean does not travel back.
     if families == {Family.SGD}:
         return TopKSpec(**_FOR_SGD | ways | given)

@@ -1,5 +1,6 @@
 """All the optimizers that step one model, seen as one."""
 
+import weakref
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -20,7 +21,7 @@ class Optimizers:
     def __init__(self, given: "OptimizersLike | Optimizers", usage: str = "") -> None:
         self.members: list[Optimizer] = []
         self.wrappers: list[type] = []  # Of members. There is no telling what they do.
-        self._replaced: set[int] = set()
+        self._replaced: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         if isinstance(given, Optimizers):
             self.members, self.wrappers = list(given.members), list(given.wrappers)
             return
@@ -48,9 +49,9 @@ class Optimizers:
     def add(self, optimizer: Optimizer) -> None:
         """Let go of members that it replaces, whose state the script may want to free."""
         taken = set(held_by(optimizer))
-        if id(optimizer) not in self._replaced:  # Otherwise they take turns.
+        if optimizer not in self._replaced:  # Otherwise they take turns.
             replaced = [member for member in self.members if taken.issuperset(held_by(member))]
-            self._replaced.update(map(id, replaced))
+            self._replaced.update(replaced)
             self.members = [member for member in self.members if member not in replaced]
         self.members.append(optimizer)
 

@@ -35,9 +35,13 @@ class Following:
     _all: ClassVar["weakref.WeakValueDictionary[int, Following]"] = weakref.WeakValueDictionary()
     _handle: Any = None
 
-    def __init__(self, follower: Follower, members: Iterable[Optimizer]) -> None:
-        self._follower, self._number = follower, next(self._numbers)
-        self.tensors: Collection[torch.Tensor] = ()
+    def __init__(
+        self,
+        follower: Follower,
+        members: Iterable[Optimizer],
+        tensors: Callable[[], Collection[torch.Tensor]],
+    ) -> None:
+        self._follower, self._tensors, self._number = follower, tensors, next(self._numbers)
         self.loaded = True  # Whether an optimizer's state may have come from a checkpoint.
         self._hooks: dict[Optimizer, _StepHooks] = {}
         self._foreign: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
@@ -77,7 +81,7 @@ class Following:
             groups = len(optimizer.param_groups)
             if optimizer in each._hooks or each._foreign.get(optimizer) == groups:
                 continue
-            if not holds_any(optimizer, each.tensors):
+            if not holds_any(optimizer, each._tensors()):
                 each._foreign[optimizer] = groups
             elif not any(hooks.in_step for hooks in each._hooks.values()):
                 each._hook(optimizer)  # torch calls these hooks next, for this same step.
@@ -95,7 +99,8 @@ class _StepHooks:
         # Kernels write through raw addresses, which torch.compile cannot follow.
         self._before_update = torch.compiler.disable(follower.before_update)
         before_zero_grad = torch.compiler.disable(follower.before_zero_grad)
-        self._depth, self._installed = 0, ExitStack()
+        self._installed, self.in_step = ExitStack(), False
+        self._depth: int | None = None  # Of steps within steps, while the wrapper runs.
         handles = [
             optimizer.register_step_pre_hook(torch.compiler.disable(self._on_entry)),
             optimizer.register_step_post_hook(torch.compiler.disable(self._on_exit)),
@@ -115,10 +120,6 @@ class _StepHooks:
         self._wrap("step", self._guarded)
         self._wrap("zero_grad", zero_grad)
 
-    @property
-    def in_step(self) -> bool:
-        return self._depth > 0
-
     def remove(self) -> None:
         self._installed.close()
         self._removed = True  # A schedule may still call the wrapper.
@@ -135,17 +136,21 @@ class _StepHooks:
         self._installed.callback(replace(self._optimizer, name, method))
 
     def _guarded(self, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        outer = self._depth
+        outer, self._depth = self._depth, self._depth or 0
         try:
             return stock(*args, **kwargs)
         except BaseException:
-            self._depth = outer
+            self.in_step = False
             if not self._removed:
                 self._follower.abort_update(self._optimizer)
             raise
+        finally:
+            self._depth = outer
 
     def _on_entry(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._depth += 1
+        self.in_step = True
+        if self._depth is not None:
+            self._depth += 1
         by_position = len(args) > 1 and callable(args[1])  # The first is the optimizer.
         closure = args[1] if by_position else kwargs.get("closure")
         if closure is None or self._follower.reduced:
@@ -163,6 +168,8 @@ class _StepHooks:
         return args, kwargs | {"closure": then_before}
 
     def _on_exit(self, *_: object) -> None:
-        self._depth = max(self._depth - 1, 0)
+        if self._depth:
+            self._depth -= 1
         if not self._depth:
+            self.in_step = False
             self._follower.after_update(self._optimizer)

@@ -7,7 +7,7 @@ from slimgrad.plan.job import Job
 from slimgrad.plan.prediction import Setting, step_time
 
 MARGIN = 0.05  # Of a step. A smaller gain is within the noise of the timings.
-# It measured a little behind auto, but its bytes do not grow with the ranks.
+# It sends far less than auto, and kept up with dense on a CNN, though not on a transformer.
 _TWO_WAY_SGD = "topk:two_way=true,momentum=0.5"
 
 

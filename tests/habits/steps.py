@@ -199,6 +199,7 @@ def a_mask_holds_and_one_ranks_running_average_changes_nothing(spec, ranks):
                         twin.body.weight.lerp_(weight, 0.1)
                         twin.eval().to("cpu").state_dict()
             assert not script.model.eval().state_dict()["body.weight"][::2].any()
+            script.assert_in_step()
             results.append(script.weights())
         assert_same(*results)
 

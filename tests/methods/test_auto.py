@@ -20,7 +20,7 @@ def test_what_is_changed_or_measured_badly_is_logged_once(caplog):
     caplog.set_level(logging.INFO, "slimgrad")
     for spec in ("auto", "drift:momentum=keep", "topk", "none"):
         run_ranks(2, lambda t, spec=spec: start(spec, t, adam))
-    assert caplog.text.count(f"{parse_spec('drift:lead=0,dense_below=256')} on 2 ranks") == 1
+    assert caplog.text.count(f"{parse_spec('drift:lead=0')} on 2 ranks") == 1
     assert caplog.text.count("betas (0.0, 0.999) in place of (0.9, 0.999)") == 1
     assert caplog.text.count("measured badly") == 1
     assert "topk measured badly with Adam. Use auto, which here is drift:" in caplog.text
@@ -60,7 +60,7 @@ def test_keys_given_to_auto_hold_over_the_saved_ones():
 
 def chosen(*kinds, spec="auto", sharded=False, safe=False):
     optimizers = Optimizers([kind([torch.zeros(2, 2)]) for kind in kinds])
-    return replace(auto.choose(parse_spec(spec), optimizers, sharded, safe), dense_below=None)
+    return auto.choose(parse_spec(spec), optimizers, sharded, safe)
 
 
 def test_auto_passes_its_keys_on():

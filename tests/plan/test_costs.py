@@ -63,7 +63,7 @@ def test_auto_is_priced_as_it_runs(optimizer, node_size):
         (Job(SIZE, 4, optimizer="adam"), "drift:lead=0"),
         (Job(SIZE, 4, 8, stage=3), "drift:lead=0"),
         (Job(SIZE, 4, stage=1), "topk:density=0.1,momentum=0.5"),
-        (Job(SIZE, 4, 8, stage=2, optimizer="sgd"), "topk:momentum=0.5"),
+        (Job(SIZE, 4, 8, stage=2, optimizer="sgd"), "topk:density=0.2,values=int8,two_way=true"),
     ],
 )
 def test_auto_follows_the_optimizer_and_the_sharding(job, chosen):
