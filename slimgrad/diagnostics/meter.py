@@ -46,9 +46,11 @@ class Meter:
         steps, sent, dense = (self.counts[key] for key in ("steps", "bytes_sent", "dense_bytes"))
         where = " to other nodes" if self.crossing < 1 else ""
         if self.rank == 0 and sent:
+            unit, name = (1e6, "MB") if sent >= 1e4 else (1e3, "kB")
+            saving = f"{dense / sent:,.1f}x fewer bytes" if dense >= sent else "no saving"
             log.info(
-                f"{steps:,} steps sent {sent / 1e6:,.2f} MB from rank 0{where} in place of "
-                f"{dense / 1e6:,.2f} MB: {dense / sent:,.1f}x fewer bytes"
+                f"{steps:,} step{'s' * (steps != 1)} sent {sent / unit:,.2f} {name} from rank 0"
+                f"{where} in place of {dense / unit:,.2f} {name}: {saving}"
             )
 
     def all_reduce(self, name: str, tensor: torch.Tensor) -> Pending[torch.Tensor]:

@@ -124,6 +124,19 @@ def test_add_argument_applies_the_flag_and_the_scripts_object_reports_it(tmp_pat
     assert "overrides the script's compression=fp16" in log
 
 
+def test_ranks_that_the_script_starts_get_the_flags(tmp_path):
+    text = f"""
+        import horovod
+        def main():
+            exec({TRAINING + "train(hvd.Compression.none)"!r}, {{}})
+        horovod.run(main, np=2, hosts="127.0.0.1:2", use_gloo=True, network_interfaces=["lo"])
+        """
+    status, log = run([sys.executable, *RUNNER, "topk", script(tmp_path, text, head="")])
+    assert status == 0, log
+    assert "5 steps sent" in log
+    assert "warning" not in log
+
+
 def test_one_rank_trains_and_says_that_nothing_is_sent(tmp_path):
     path = script(tmp_path, "train(hvd.Compression.none); assert model.weight.grad.all()")
     status, log = run([sys.executable, *RUNNER, "liec", path])

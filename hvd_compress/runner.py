@@ -1,0 +1,48 @@
+"""What the runner's flags do under Horovod."""
+
+from functools import partial
+from typing import Any
+
+import horovod.runner
+import horovod.torch as hvd
+
+from hvd_compress import elastic, flag, seam
+from hvd_compress.compression import Override
+from slimgrad.dropit.options import Options
+from slimgrad.errors import ConfigError
+from slimgrad.patching import intercept
+from slimgrad.runners.activations import drop_in_models_of
+from slimgrad.runners.command import Flags, Runner, start
+
+
+def _switch_on(flags: Flags) -> None:
+    if flags.state:
+        if elastic.is_on():
+            raise ConfigError("--state needs a fixed set of ranks. Leave it out: commit() keeps it")
+        seam.name_every_collective()  # A thread votes between steps.
+    flag.expect_an_optimizer()
+    if flags.compression:
+        Override.set(flags.compression)
+    seam.watch(partial(_on_built, flags.dropit))
+    for module in horovod, horovod.runner:
+        intercept(module, "run", partial(_on_run, flags))
+
+
+def _on_built(dropit: Options | None, wrapper: seam.Wrapper) -> None:
+    Override.used = True
+    if dropit and not drop_in_models_of(wrapper.optimizer, dropit, hvd.rank() == 0):
+        raise ConfigError("--dropit needs a torch.nn.Module, and none holds these parameters")
+
+
+def _on_run(flags: Flags, stock: Any, /, func: Any, *args: Any, **kwargs: Any) -> Any:
+    """The script starts its ranks itself, and they are given only this function."""
+    Override.used = True
+    return stock(partial(_in_worker, flags, func), *args, **kwargs)
+
+
+def _in_worker(flags: Flags, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    start(RUNNER, flags)
+    return func(*args, **kwargs)
+
+
+RUNNER = Runner("hvd_compress", "Horovod", "horovodrun -np 4 python -m", _switch_on)
