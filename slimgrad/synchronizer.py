@@ -41,6 +41,7 @@ from slimgrad.optimizer.state import (
 log = logging.getLogger("slimgrad")
 
 MOST_RANKS = 4096
+_HANDFUL = "dense_below"  # Among the method's scalars.
 _ALONE = 60  # Seconds for which rank 0 waits for the others to call save().
 
 
@@ -138,6 +139,10 @@ class Synchronizer:
         self.step.driver.reveal()
         self._parameters, self.context.trained, self.context.buckets = by_name, active, buckets
         self.context.orphans = orphans
+        if not self.restored and any(bucket.size < self._choice.handful for bucket in buckets):
+            self.method.scalars[_HANDFUL] = float(
+                self._choice.handful
+            )  # A run goes on as it began.
         inside = self.context.inside
         self.context.replica = self._placement.replica(self.method.spec, active, inside)
         self.step.reset()
@@ -311,7 +316,8 @@ class Synchronizer:
             )
         excluded = matching(method.spec.exclude, self._engine.names or names)
         dense = excluded.union(self._engine.dense)
-        return self._placement.buckets(method, trained, dense, self._choice.handful)
+        few = method.scalars.get(_HANDFUL, 0) if self.restored else self._choice.handful
+        return self._placement.buckets(method, trained, dense, int(few))
 
     def _store(self, method: Method[Any, Any], whole: Whole, served: Served) -> Store:
         narrow = ("residual",) if self._engine.narrow_residual else ()

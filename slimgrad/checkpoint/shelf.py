@@ -53,9 +53,10 @@ class Shelf:
         whole = found and all(int(match[2]) == len(found) for match in found)
         return [entry / match[0] for match in sorted(found, key=lambda m: int(m[1])) if whole]
 
-    def mark(self, name: str, fingerprint: str) -> None:
+    def mark(self, name: str, fingerprint: str) -> Path:
         (self.root / name).mkdir(parents=True, exist_ok=True)
-        (self.root / name / f"weights-{fingerprint}").touch()
+        (path := self.root / name / f"weights-{fingerprint}").touch()
+        return path
 
     def write(self, name: str, content: dict[str, Any]) -> None:
         files.write(self.root / name / self._own, {"format": FORMAT, **content})

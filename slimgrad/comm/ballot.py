@@ -15,7 +15,7 @@ from torch.distributed import PrefixStore
 from torch.distributed.distributed_c10d import _get_default_store
 
 from slimgrad.comm.agreement import gather_bytes
-from slimgrad.comm.transport import Pending, Transport
+from slimgrad.comm.transport import Pending, TorchTransport, Transport
 from slimgrad.patching import Undo
 
 
@@ -37,6 +37,10 @@ class Ballot:
         own = torch.tensor([vote], dtype=torch.int32, device=self._device).view(torch.uint8)
         told = self._transport.all_gather(self._name, own, [4] * self._transport.size)
         return Ticket(lambda: True, lambda: told().view(torch.int32).tolist())
+
+    def position(self) -> int:
+        """Count the collectives that this rank has started, if their order matters."""
+        return 0
 
     def shield(self) -> Undo:
         """Protect the script's collectives from votes that a thread casts, until the undo."""
@@ -60,6 +64,10 @@ class StoreBallot(Ballot):
     def _waiting_line(self) -> Any:
         """A connection that waits serves nobody else."""
         return getattr(self._store, "clone", lambda: self._store)()
+
+    def position(self) -> int:
+        assert isinstance(self._transport, TorchTransport)
+        return self._transport.started
 
     def cast(self, vote: int) -> Ticket:
         store, now = self._store, next(self._rounds)

@@ -48,6 +48,15 @@ class TorchTransport:
         self.rank = dist.get_rank() if group is None else group.rank()
         self.size = dist.get_world_size(group)
 
+    @property
+    def started(self) -> int:
+        """The collectives so far on its group, by anyone, or 0 if the backend does not count."""
+        group: Any = self._group or dist.group.WORLD
+        try:
+            return group._get_sequence_number_for_group()
+        except RuntimeError:
+            return 0
+
     def all_reduce(self, name: str, tensor: torch.Tensor) -> Pending[torch.Tensor]:
         return _after(dist.all_reduce(tensor, group=self._group, async_op=True), tensor)
 

@@ -54,6 +54,14 @@ class Adaptation:
         if self._parted:
             step.divergence.average()
             self.require_common_gradients("the script changes the weights by its own gradients")
+        if step.stepping.drops_often and self._choice.is_auto and not self._choice.dense:
+            self._choice.dense = True
+            if self._tells:
+                log.warning(
+                    "warning: the script often drops this model's gradients, which a residual "
+                    "would keep, so auto sends them dense"
+                )
+            self._choose_anew(gradients=False)
         if self._strangers or self._groups != len(self._optimizers.param_groups):
             self._choose_anew(gradients=False)
         if self._following:

@@ -24,6 +24,7 @@ class Choice:
         self.given, self._optimizers = given, optimizers
         self._placement, self._sharded = placement, sharded
         self.safe = False  # The script needs the same gradient on every rank, from now on.
+        self.dense = False  # It needs one that leaves nothing behind.
 
     @property
     def is_auto(self) -> bool:
@@ -54,6 +55,8 @@ class Choice:
         return running
 
     def _choose(self) -> Spec:
+        if self.dense and isinstance(self.given, AutoSpec):
+            return self.given.as_dense()
         # Such an optimizer may step through another, which would then pass for the only one.
         self.safe |= Family.UNKNOWN in families_of(self._optimizers)
         return choose(self.given, self._optimizers, self._sharded, self.safe)

@@ -58,6 +58,9 @@ class Observer:
     def before_reduction(self) -> None:
         pass
 
+    def after_reduction(self) -> None:
+        pass
+
     def busy(self) -> None:
         pass
 

@@ -17,6 +17,10 @@ log = logging.getLogger("slimgrad")
 
 PASS, ABSENT, DONE, STRANGER = -1, -2, -3, -4  # The last is an optimizer that is not followed yet.
 
+_BITS = (
+    16  # Above these, a vote says how many collectives its rank has started since the reduction.
+)
+
 # Seconds before a rank is absent: at first, and once the script is known to part this way.
 _PATIENCE, _PATIENCE_AFTER = 10.0, 0.5
 
@@ -33,7 +37,8 @@ class RollCall(Rounds):
         self._deferred: set[int] = set()
         self._passed = self._parted = self._absence = False
         self._opened = self._gap = 0.0
-        self._patience = _PATIENCE
+        self._patience, self._has_parted = _PATIENCE, False
+        self._position = 0
         self._unshield: Undo | None = None
 
     @property
@@ -48,6 +53,7 @@ class RollCall(Rounds):
     def open(self, optimizers: Iterable[int]) -> None:
         self.anyone = self._passed = self._parted = self._absence = False
         self._deferred, self._opened = set(), time.monotonic()
+        self._position = self._ballot.position()
         self._unshield = self._unshield or self._ballot.shield()
         self.expect(optimizers)
         self.stand_in()
@@ -78,9 +84,9 @@ class RollCall(Rounds):
 
     def skip(self, optimizer: int | None = None) -> Iterator[set[int]]:
         """Go on without a step of one optimizer, or of any. Give each exchange to join."""
-        while not self._passed and (self.waiting if optimizer is None else {optimizer}):
+        while not self._passed:
             self._take_over()
-            if not self.waiting or (optimizer is not None and optimizer not in self.waiting):
+            if not (self.waiting - {STRANGER} if optimizer is None else self.waiting & {optimizer}):
                 return
             votes = self._vote(PASS)
             self._passed = max(votes) < 0  # Once is enough: the others may be far away.
@@ -109,7 +115,12 @@ class RollCall(Rounds):
     def _proxy_vote(self, idle: float) -> int | None:
         return ABSENT if idle > max(self._patience, 4 * self._gap) else None
 
+    def _vote(self, vote: int) -> list[int]:
+        started = (self._ballot.position() - self._position) % 1024
+        return _read(super()._vote(vote + (started << _BITS)))
+
     def _count(self, votes: list[int]) -> None:
+        votes = _read(votes)
         stepped = {vote for vote in votes if vote >= 0}
         self.anyone |= bool(stepped) or STRANGER in votes
         self._absence |= ABSENT in votes or DONE in votes
@@ -118,6 +129,13 @@ class RollCall(Rounds):
         else:
             self._parted = True
         self.waiting = set() if DONE in votes else self.waiting - stepped
+        if stepped and PASS in votes and self._warns and not self._has_parted:
+            self._has_parted = True
+            log.warning(
+                "warning: some ranks have skipped a step that others took, since each sees its "
+                "own gradient. If the script also skips a collective, as by `continue`, the job "
+                "will hang: have the ranks agree on skipping, or use topk."
+            )
         if stepped and ABSENT in votes:
             if self._warns and self._patience != _PATIENCE_AFTER:
                 log.warning(
@@ -131,6 +149,14 @@ class RollCall(Rounds):
         if self._unshield:
             self._unshield()
             self._unshield = None
+
+
+def _read(cast: list[int]) -> list[int]:
+    """A rank that has started a collective ahead of the others' exchange is as good as absent."""
+    pairs = [divmod(each - STRANGER, 1 << _BITS) for each in cast]
+    votes = [vote + STRANGER for _, vote in pairs]
+    ahead = len(set(votes)) > 1 and len({started for started, _ in pairs}) > 1
+    return votes + [ABSENT] * ahead
 
 
 def _joint(votes: list[int]) -> set[int]:

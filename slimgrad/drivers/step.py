@@ -262,8 +262,8 @@ class Step:
             return
         context = self._context
         facts = [f"spec {self.driver.method.spec}", f"step {self._counts['steps']}"]
-        facts += [f"parameter '{p.name}' {p.shape} {p.weights.dtype}" for p in context.trained]
         facts += [f"{len(context.optimizers.members)} optimizer(s)"]
+        facts += [f"parameter '{p.name}' {p.shape} {p.weights.dtype}" for p in context.trained]
         compressed = [bucket for bucket in context.buckets if not bucket.dense]
         if agree(context.everyone, facts, context.store.is_misplaced(compressed), context.device):
             context.store.reshard(compressed, lambda x: context.meter.all_reduce("reshard", x)())

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from slimgrad.drivers.driver import Context, Driver
@@ -45,7 +46,7 @@ class Stepping:
         self._compressed = self._covered = False
         self._updating: Optimizer | None = None
         self._roll: RollCall | None = None
-        self._steps = self._skips = 0
+        self._steps = self._skips = self._drops = 0
         self.drive(driver)
 
     def drive(self, driver: Driver[Any]) -> None:
@@ -80,6 +81,11 @@ class Stepping:
         """Whether the last step that was counted is still going on. Ranks agree on it."""
         return self._counted and not (self._by_vote and self._roll and self._roll.anyone)
 
+    @property
+    def drops_often(self) -> bool:
+        """Whether common gradients are dropped as a habit, and so stay in the residual."""
+        return self._drops >= max(3, self._steps / 4)
+
     def before_reduction(self) -> None:
         if self._roll:
             self._roll.close()
@@ -98,8 +104,8 @@ class Stepping:
             self._roll.open(self._expected(self._optimizers.members))
             if self._updating:
                 self._roll.stand_down()
-        if not finite:
-            self._tell_idle()
+        for observer in self._context.observers if self._updating is None else ():
+            observer.after_reduction() if finite else observer.idle()
 
     def before_update(self, optimizer: Optimizer) -> None:
         """It is about to change the weights. It may say so more than once."""
@@ -116,7 +122,7 @@ class Stepping:
             self._covered = True
             self._driver.before_update(self._buckets_of(optimizer))
         self.outliers.before_update()
-        if self._compressed:
+        if self._compressed and optimizer in self._optimizers.members:
             self.cap.lower(optimizer)
 
     def after_update(self, optimizer: Optimizer) -> None:
@@ -150,7 +156,8 @@ class Stepping:
             self.end()
 
     def before_forward(self) -> None:
-        if self._updating is None:
+        # One rank may evaluate alone, and would wait for the others.
+        if self._updating is None and torch.is_grad_enabled():
             self.catch_up()
             gradients = (parameter.gradient for parameter in self._context.trained)
             if self.reduced and not any(g is not None and g.any() for g in gradients):
@@ -175,6 +182,7 @@ class Stepping:
         if self.reduced and self._compressed:
             if isinstance(method, GradientMethod) and method.roles and not outlier:
                 warnings.warn(_DISCARDED, stacklevel=1)
+                self._drops += not self._local
             if self._local:
                 self._see_skip()
         self.reduced = False

@@ -43,6 +43,11 @@ class AutoSpec(Spec):
         values = {key: getattr(self, key.name) for key in fields(self)}
         return {key.name: value for key, value in values.items() if value != key.default}
 
+    def as_dense(self) -> Spec:
+        return DenseSpec(
+            **{k: v for k, v in self.given().items() if k not in ("density", "values")}
+        )
+
     def resuming(self, saved: Spec) -> Spec:
         """A run goes on as it began, but for the keys that are given now."""
         given = {key: value for key, value in self.given().items() if hasattr(saved, key)}
@@ -66,7 +71,7 @@ def choose(spec: Spec, optimizers: Optimizers, sharded: bool, safe: bool = False
         return spec
     families, given = families_of(optimizers), spec.given()
     if Family.SEARCHING in families:
-        return DenseSpec(**{k: v for k, v in given.items() if k not in ("density", "values")})
+        return spec.as_dense()
     ways: dict[str, Any] = {"two_way": not sharded}  # A sharded mean does not travel back.
     if families == {Family.SGD}:
         return TopKSpec(**_FOR_SGD | ways | given)

@@ -29,7 +29,10 @@ def local_state(optimizers: Optimizers) -> dict[str, Any]:
 
 def load_local(optimizers: Optimizers, saved: dict[str, Any], settings: bool = True) -> None:
     """`settings` says whether the groups' rates and the like are loaded too."""
-    groups = saved["param_groups"]
+    groups = list(saved["param_groups"])
+    for added in () if settings else optimizers.param_groups[len(groups) :]:  # Since the restart.
+        first = sum(len(group["params"]) for group in groups)
+        groups.append({"params": list(range(first, first + len(added["params"])))})
     sizes = [[len(g["params"]) for g in each] for each in (groups, optimizers.param_groups)]
     if sizes[0] != sizes[1]:
         raise ConfigError(

@@ -43,8 +43,10 @@ def watch(listeners: Callable[[], Iterable[Listener]]) -> None:
             for listener in () if _is_unnoticed() else listeners():
                 listener.see_write()
 
-        tell()  # First, so that no checkpoint is ever without its state.
-        result = stock(*args, **kwargs)
+        try:
+            tell()  # First, so that no checkpoint is ever without its state.
+        finally:  # The script's own file matters more.
+            result = stock(*args, **kwargs)
         tell()  # A pickled model is read only now.
         return result
 

@@ -116,6 +116,21 @@ def a_replaced_optimizer_is_let_go_and_auto_chooses_again(ranks):
 
 
 @cases()
+def training_the_bare_model_afterwards_is_stock(ranks):
+    for make in scripts(ranks, "ddp"):
+        script = make("auto")
+        script.train(range(3))
+        models = script.model, copy.deepcopy(script.model)
+        for model in models:
+            optimizer = adam(model)
+            for step in range(3):
+                model.zero_grad()
+                model(0, step).backward()
+                optimizer.step()
+        assert_same(*(model.state_dict() for model in models))
+
+
+@cases()
 def optimizers_that_take_turns_on_the_same_parameters_stay_in_step(ranks):
     for make in scripts(ranks, "ddp"):
         ours, stock = make(LOSSLESS, sgd), make(None, sgd)

@@ -74,6 +74,35 @@ def a_rank_may_skip_and_go_straight_to_a_collective(spec, ranks):
 
 
 @cases()
+def a_rank_that_skips_may_start_a_collective_without_waiting_for_it(ranks):
+    """On NCCL none blocks the host."""
+    for make in scripts(ranks, "ddp", "fsdp", "zero0"):
+        script = make("auto")
+        for step in range(4):
+            script.backward(step)
+            if step != 1 or ranks.rank != 1:
+                script.step()
+            work = torch.distributed.all_reduce(total := torch.ones(5), async_op=True)
+            script.optimizer.zero_grad()
+            work.wait()
+            assert total.tolist() == [ranks.size] * 5
+        script.assert_in_step()
+
+
+@cases()
+def auto_keeps_nothing_of_gradients_that_are_dropped_as_a_habit(ranks):
+    """As a GAN's discriminator drops those of the generator's loss."""
+    for make in scripts(ranks, "ddp", "horovod"):
+        script = make("auto", sgd)
+        with pytest.warns(UserWarning, match="then dropped"):  # noqa: PT031
+            for step in range(5):
+                script.train([step])
+                script.backward(step, weight=-1)
+                script.optimizer.zero_grad()
+        assert script.method() == "none"
+
+
+@cases()
 @mock.patch.multiple(roll_call, _PATIENCE=0.2)
 def the_update_of_a_rank_that_comes_late_is_sent_later(ranks):
     for make in scripts(ranks):

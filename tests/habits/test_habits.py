@@ -11,7 +11,7 @@ CASES = optimizers.CASES | steps.CASES
 
 # Each case passes over the kinds that it does not apply to. These patterns name those that run.
 _NO_DDP = "engine_clips"
-_HOROVOD = "by_hand|moments|skip|late|outlier_is|clipping_in|handful|mask|rank_0"
+_HOROVOD = "by_hand|moments|skip(?!s_may)|habit|late|outlier_is|clipping_in|handful|mask|rank_0"
 _DEEPSPEED = "not_given|by_hand|skip|late|outlier|clipping_in|mask"
 
 

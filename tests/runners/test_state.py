@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.launch import FULL
+from tests.launch import FULL, launcher
 from tests.models import assert_same
-from tests.runners.running import saving, train, weights
+from tests.runners.running import HERE, saving, succeed, train, weights
 
 USUAL = [("ddp", "auto", 3), ("fsdp", "auto:node_size=1", 2), ("horovod", "drift", 2)]
 USUAL += [("deepspeed", "auto", 2)]
@@ -31,6 +31,15 @@ def test_a_restart_is_exact_and_old_state_is_pruned(engine, spec, ranks, tmp_pat
     assert "resumed with the state in" in log
     assert "warning" not in log
     assert_same(weights(tmp_path), weights(tmp_path, "whole"))
+
+
+@pytest.mark.parametrize("spec", ["auto", *["drift"] * FULL])
+def test_a_restart_is_exact_whatever_the_loop_does(spec, tmp_path):
+    runner = ["-m", "slimgrad", "--compression", spec, "--state", "state"]
+    log = succeed([*launcher("ddp", 2), *runner, HERE / "loops.py"], cwd=tmp_path)
+    assert log.count("resumed with the state") == 5
+    assert log.count("saves from another thread") == 2
+    assert "in the middle of a step" not in log
 
 
 def test_a_job_that_is_killed_in_a_barrier_restarts_exactly_or_says_what_it_lost(tmp_path):
