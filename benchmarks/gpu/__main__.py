@@ -1,6 +1,7 @@
 """Times the kernels and a GPT's steps on this machine's GPU, and trains on ranks that share it."""
 
 import argparse
+import logging
 import sys
 
 import torch
@@ -19,6 +20,7 @@ def main() -> None:
     parser.add_argument("--backend", choices=["nccl", "gloo"], help="default: nccl, with a GPU")
     parser.add_argument("--cases", default="", help="a pattern for those that the ranks run")
     args = parser.parse_args()
+    logging.getLogger("slimgrad").setLevel(logging.ERROR)
     gpu = torch.cuda.is_available()
     if not (gpu or args.small):
         sys.exit("torch sees no GPU. With --small, this runs on the CPU.")

@@ -11,6 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import slimgrad
 from benchmarks.gpu import gpt
+from slimgrad.comm.ballot import StoreBallot
+from slimgrad.comm.transport import TorchTransport
 from slimgrad.plan.timing import Echo, seconds
 
 # The spec, and how activations are saved.
@@ -38,6 +40,10 @@ def alone(device: torch.device) -> Iterator[None]:
         dist.destroy_process_group()
 
 
+def _ballot(echo: Echo, device: torch.device, name: str) -> StoreBallot:
+    return StoreBallot(TorchTransport(), device, name)
+
+
 @contextmanager
 def stepping(
     device: torch.device, size: gpt.Size, spec: str, saving: str
@@ -45,7 +51,9 @@ def stepping(
     """Give a function that takes so many steps."""
     model = DistributedDataParallel(gpt.build(size, device, saving), gradient_as_bucket_view=True)
     optimizer, texts = gpt.adamw(model, size), [gpt.batch(size, device, 0, i) for i in range(20)]
-    with mock.patch("slimgrad.integrations.ddp.TorchTransport", return_value=Echo(4)):
+    with mock.patch.multiple(
+        "slimgrad.integrations.ddp", TorchTransport=lambda _: Echo(4), ballots_of=lambda _: _ballot
+    ):
         hook = slimgrad.register_ddp_hook(model, optimizer, spec) if spec else None
     yield lambda count: [gpt.train_step(model, optimizer, text) for text in texts[:count]]
     if hook:
