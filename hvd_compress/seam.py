@@ -112,18 +112,20 @@ def watch(on_built: Callable[[Wrapper], None]) -> Undo:
     return _all([intercept(getattr(stock, name), "__init__", init) for name in classes])
 
 
-def name_every_collective() -> Undo:
+def name_every_collective(see: Callable[[str, int], None] = lambda *_: None) -> Undo:
     """Let a thread run collectives beside a script that does not name its own.
 
     Horovod names those by a count of all collectives, which the thread would advance at
-    different moments on each rank.
+    different moments on each rank. `see` is told each one's name and process set.
     """
 
     def named(signature: inspect.Signature, start: Any, /, *args: Any, **kwargs: Any) -> int:
         given = signature.bind(*args, **kwargs).arguments
+        ranks = given["process_set"].process_set_id
         if not given["name"]:
-            _unnamed[ranks := given["process_set"].process_set_id] += 1
-            given["name"] = f"slimgrad.noname.{_unnamed[ranks]}"
+            _unnamed[ranks] += 1
+            given["name"] = f"slimgrad_noname.{_unnamed[ranks]}"
+        see(given["name"], ranks)
         return start(**given)
 
     return _all([intercept(mpi_ops, name, partial(named, s)) for name, s in _signatures().items()])

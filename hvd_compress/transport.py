@@ -74,15 +74,23 @@ class HorovodBallot(Ballot):
     """Horovod matches collectives by name, so they need no line of their own."""
 
     apart = True
+    _transport: HorovodTransport
+    _seen = 0  # The script's collectives, under the shield.
 
     def cast(self, vote: int) -> Ticket:
-        assert isinstance(self._transport, HorovodTransport)
         address = self._transport._address(f"{self._name}.{next(self._rounds) % 4}")
         handle = hvd.allgather_async(torch.tensor([vote], device="cpu"), **address)
         return Ticket(lambda: hvd.poll(handle), lambda: hvd.synchronize(handle).tolist())
 
+    def position(self) -> int:
+        return self._seen
+
     def shield(self) -> Undo:
-        return seam.name_every_collective()
+        return seam.name_every_collective(self._see)
+
+    def _see(self, name: str, ranks: int) -> None:
+        if ranks == self._transport.process_set.process_set_id:
+            self._seen += not name.startswith("slimgrad.")
 
 
 class BackgroundTransport(HorovodTransport):

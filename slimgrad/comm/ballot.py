@@ -39,7 +39,7 @@ class Ballot:
         return Ticket(lambda: True, lambda: told().view(torch.int32).tolist())
 
     def position(self) -> int:
-        """Count the collectives that this rank has started, if their order matters."""
+        """Count the collectives that this rank has started, at least under the shield."""
         return 0
 
     def shield(self) -> Undo:

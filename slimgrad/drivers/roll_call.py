@@ -7,29 +7,31 @@ is blocked elsewhere, a thread votes it absent, and the others keep their update
 
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from slimgrad.comm.ballot import Ballot
 from slimgrad.comm.rounds import Rounds
+from slimgrad.drivers.muster import Muster
 from slimgrad.patching import Undo
 
 log = logging.getLogger("slimgrad")
 
-PASS, ABSENT, DONE, STRANGER = -1, -2, -3, -4  # The last is an optimizer that is not followed yet.
+# STRANGER is an optimizer that is not followed yet, and GONE a rank whose script has ended.
+PASS, ABSENT, DONE, STRANGER, GONE = -1, -2, -3, -4, -5
 
-_BITS = (
-    16  # Above these, a vote says how many collectives its rank has started since the reduction.
-)
+# Above these, a vote says how many collectives its rank has started since the reduction.
+_BITS = 16
 
 # Seconds before a rank is absent: at first, and once the script is known to part this way.
 _PATIENCE, _PATIENCE_AFTER = 10.0, 0.5
 
 
 class RollCall(Rounds):
-    LAST = DONE
+    LAST = GONE
 
-    def __init__(self, ballot: Ballot, warns: bool) -> None:
-        super().__init__(ballot)
+    def __init__(self, ballots: Callable[[str], Ballot], warns: bool) -> None:
+        super().__init__(ballots("roll"))
+        self.muster = Muster(ballots("muster"), self._started)
         self._warns = warns
         self.anyone = False  # Whether some rank has stepped since the reduction.
         self.waiting: set[int] = set()
@@ -37,7 +39,7 @@ class RollCall(Rounds):
         self._deferred: set[int] = set()
         self._passed = self._parted = self._absence = False
         self._opened = self._gap = 0.0
-        self._patience, self._has_parted = _PATIENCE, False
+        self._patience = _PATIENCE
         self._position = 0
         self._unshield: Undo | None = None
 
@@ -55,6 +57,7 @@ class RollCall(Rounds):
         self._deferred, self._opened = set(), time.monotonic()
         self._position = self._ballot.position()
         self._unshield = self._unshield or self._ballot.shield()
+        self.muster.after_reduction()
         self.expect(optimizers)
         self.stand_in()
 
@@ -105,6 +108,7 @@ class RollCall(Rounds):
         self._take_over()
         if self.is_open:
             self._vote(DONE)
+        self.muster.before_reduction()
         self._lower_shield()
 
     def abandon(self) -> None:
@@ -112,30 +116,31 @@ class RollCall(Rounds):
         self.waiting, self._ticket, self._failure = set(), None, None
         self._lower_shield()
 
+    def leave(self) -> None:
+        super().leave()
+        self.muster.leave()
+
+    def _started(self) -> int:
+        return self._ballot.position() - self._position
+
     def _proxy_vote(self, idle: float) -> int | None:
         return ABSENT if idle > max(self._patience, 4 * self._gap) else None
 
     def _vote(self, vote: int) -> list[int]:
-        started = (self._ballot.position() - self._position) % 1024
-        return _read(super()._vote(vote + (started << _BITS)))
+        return _read(super()._vote(vote + (self._started() % 1024 << _BITS)))
 
     def _count(self, votes: list[int]) -> None:
         votes = _read(votes)
-        stepped = {vote for vote in votes if vote >= 0}
+        stepped, over = {vote for vote in votes if vote >= 0}, DONE in votes or GONE in votes
         self.anyone |= bool(stepped) or STRANGER in votes
-        self._absence |= ABSENT in votes or DONE in votes
+        self._absence |= ABSENT in votes or over
         if len(set(votes)) == 1:
             self._together |= stepped
         else:
             self._parted = True
-        self.waiting = set() if DONE in votes else self.waiting - stepped
-        if stepped and PASS in votes and self._warns and not self._has_parted:
-            self._has_parted = True
-            log.warning(
-                "warning: some ranks have skipped a step that others took, since each sees its "
-                "own gradient. If the script also skips a collective, as by `continue`, the job "
-                "will hang: have the ranks agree on skipping, or use topk."
-            )
+            if GONE not in votes:  # A rank that has passed before may be in its forward pass.
+                self.muster.call(known=not self._passed and max(votes) >= PASS)
+        self.waiting = set() if over else self.waiting - stepped
         if stepped and ABSENT in votes:
             if self._warns and self._patience != _PATIENCE_AFTER:
                 log.warning(
@@ -146,15 +151,15 @@ class RollCall(Rounds):
             self._patience = _PATIENCE_AFTER
 
     def _lower_shield(self) -> None:
-        if self._unshield:
+        if self._unshield and not self.muster.is_open:
             self._unshield()
             self._unshield = None
 
 
 def _read(cast: list[int]) -> list[int]:
     """A rank that has started a collective ahead of the others' exchange is as good as absent."""
-    pairs = [divmod(each - STRANGER, 1 << _BITS) for each in cast]
-    votes = [vote + STRANGER for _, vote in pairs]
+    pairs = [divmod(each - GONE, 1 << _BITS) for each in cast]
+    votes = [vote + GONE for _, vote in pairs]
     ahead = len(set(votes)) > 1 and len({started for started, _ in pairs}) > 1
     return votes + [ABSENT] * ahead
 

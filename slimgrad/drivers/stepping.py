@@ -62,6 +62,8 @@ class Stepping:
 
     def part(self) -> None:
         """Forget the step and the other ranks, with no word to them."""
+        if self._roll:
+            self._roll.muster.abandon()
         self.drive(self._driver)
         self.reduced = self._counted = False
         if self._roll:
@@ -98,7 +100,7 @@ class Stepping:
         self._local = finite and compressed and isinstance(self._driver.method, Local)
         if self._local and not self._context.engine.steps_in_parts:
             if not self._roll:
-                self._roll = RollCall(self._context.ballot("roll"), self._warns)
+                self._roll = RollCall(self._context.ballot, self._warns)
                 self._leave = weakref.finalize(self, self._roll.leave)
             self._by_vote = True
             self._roll.open(self._expected(self._optimizers.members))
@@ -155,10 +157,13 @@ class Stepping:
             self.catch_up(optimizer)
             self.end()
 
-    def before_forward(self) -> None:
+    def before_forward(self, communicates: bool = False) -> None:
+        """`communicates` says that the engine may start a collective in this pass."""
         # One rank may evaluate alone, and would wait for the others.
         if self._updating is None and torch.is_grad_enabled():
             self.catch_up()
+            if communicates and self._roll:
+                self._roll.muster.before_forward()
             gradients = (parameter.gradient for parameter in self._context.trained)
             if self.reduced and not any(g is not None and g.any() for g in gradients):
                 self.end()

@@ -17,6 +17,7 @@ from slimgrad.comm.transport import TorchTransport
 from slimgrad.config.parsing import SpecLike
 from slimgrad.config.settings import Spec
 from slimgrad.drivers.driver import Engine
+from slimgrad.drivers.stepping import Stepping
 from slimgrad.errors import ConfigError
 from slimgrad.integrations.ddp_options import Registration, check_options, reduced_parameters
 from slimgrad.integrations.fsdp_seam import is_sharded
@@ -92,9 +93,8 @@ class Hook(Handle):
         self._installed.callback(Registration(ddp, self._on_bucket).remove)
         self._scale = LossScale(self._synchronizer.optimizers)
         self._installed.callback(self._scale.remove)
-        self._installed.callback(
-            before_forward(ddp, self._synchronizer.step.stepping.before_forward)
-        )
+        stepping = self._synchronizer.step.stepping
+        self._installed.callback(before_forward(ddp, partial(_on_forward, self._ddp, stepping)))
         self._synchronizer.attach()
 
     def _on_bucket(self, _: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -141,6 +141,12 @@ class Hook(Handle):
                 elif self._may_skip:
                     _hand_over(p, gradient, self._views)
             future.set_result(buffer)
+
+
+def _on_forward(wrapper: Callable[[], Any], stepping: Stepping) -> None:
+    ddp = wrapper()
+    rebuilds = not (ddp._has_rebuilt_buckets or ddp.find_unused_parameters)
+    stepping.before_forward(communicates=rebuilds or ddp.will_sync_module_buffers())
 
 
 def _laid_out_like(weights: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:

@@ -31,9 +31,11 @@ class Regression(nn.Module):
 class Script:
     """With no spec, the engine is stock. `optimizer` may make a list."""
 
-    def __init__(self, kind, ranks, spec, optimizer=adam, **config):
+    def __init__(self, kind, ranks, spec, optimizer=adam, buffers=False, **config):
         self.kind, self.ranks, self.rank = kind, ranks, ranks.rank
         self.model = self.front = Regression()
+        if buffers:
+            self.model.register_buffer("table", torch.ones(3))
         if kind.startswith("zero"):
             from tests.ds_plugins.running import build, synchronizer
 

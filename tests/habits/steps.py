@@ -1,6 +1,7 @@
 """Cases about a script's steps: skipped, clipped, taken back, accumulated, and saved."""
 
 import copy
+import gc
 import time
 import warnings
 from functools import partial
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 from slimgrad import synchronizer
-from slimgrad.drivers import roll_call
+from slimgrad.drivers import muster, roll_call
 from tests import launch
 from tests.habits.scripts import scripts
 from tests.models import assert_same, flat, sgd
@@ -86,6 +87,45 @@ def a_rank_that_skips_may_start_a_collective_without_waiting_for_it(ranks):
             script.optimizer.zero_grad()
             work.wait()
             assert total.tolist() == [ranks.size] * 5
+        script.assert_in_step()
+
+
+@cases(*product([0, 3], ["before the step", "after the step", "after the loop"], [False, True]))
+@mock.patch.multiple(roll_call, _PATIENCE=0.2, _PATIENCE_AFTER=0.2)
+@mock.patch.object(muster, "_BEAT", 0.1)
+def to_skip_a_collective_with_the_step_is_an_error(when, where, buffers, ranks):
+    """DDP's forward pass has collectives too: the second one, and all if there are buffers."""
+    for make in scripts(ranks):
+        script = make("auto", buffers=buffers)
+        script.train(range(when))
+        script.backward(when)
+        later = range(3 if where == "after the loop" else 0)
+        if ranks.rank == 1:
+            script.optimizer.zero_grad()
+            script.train(later)
+            with pytest.raises(RuntimeError, match="all-reduce that norm first"):
+                script.backward(when + 1)
+        elif where != "before the step":
+            script.step()
+            script.train(later)
+        script.collective()  # Rank 1 comes too, so that the next case can run.
+    del script
+    gc.collect()
+
+
+@cases((False,), (True,))
+@mock.patch.object(muster, "_BEAT", 0.05)
+def ranks_that_have_disagreed_on_a_skip_may_be_slow_or_evaluate_alone(buffers, ranks):
+    for make in scripts(ranks):
+        script = make("auto", buffers=buffers)
+        for step in range(5):
+            script.backward(step)
+            script.optimizer.zero_grad() if (step, ranks.rank) == (1, 1) else script.step()
+            if ranks.rank == step % ranks.size:
+                time.sleep(0.2)
+                if script.kind != "fsdp":
+                    script.model(0, 0)
+            script.collective()
         script.assert_in_step()
 
 
