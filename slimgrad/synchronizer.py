@@ -140,9 +140,8 @@ class Synchronizer:
         self._parameters, self.context.trained, self.context.buckets = by_name, active, buckets
         self.context.orphans = orphans
         if not self.restored and any(bucket.size < self._choice.handful for bucket in buckets):
-            self.method.scalars[_HANDFUL] = float(
-                self._choice.handful
-            )  # A run goes on as it began.
+            # So that a resumed run goes on as it began.
+            self.method.scalars[_HANDFUL] = float(self._choice.handful)
         inside = self.context.inside
         self.context.replica = self._placement.replica(self.method.spec, active, inside)
         self.step.reset()
