@@ -5,6 +5,7 @@ While the script is elsewhere, as in a barrier, a thread votes and writes for it
 """
 
 import atexit
+import json
 import logging
 import os
 import sys
@@ -16,6 +17,7 @@ from pathlib import Path
 import torch
 
 from slimgrad.checkpoint.shelf import Shelf, entry_name, order_of
+from slimgrad.comm.agreement import gather_bytes
 from slimgrad.comm.rounds import Rounds, wait_until
 from slimgrad.drivers.driver import Observer
 from slimgrad.methods.leading import Leading
@@ -40,10 +42,11 @@ class Keeper(Rounds, Observer):
         self._run: int | None = None  # Its number, from the first reduction on.
         self._open, self._warns = True, True
         self._at_rest = self._cleared = self._read = False
-        self._wanted = self._due = self._written = False
+        self._wanted = self._due = self._written = self._saved = False
         self._writing = threading.RLock()
         self._trainer = 0, 0  # The process and the thread that last took a step.
         self._steps_of: dict[str, int] = {}  # By fingerprint: the step at which it was first saved.
+        self._untold: dict[str, int] = {}  # The part of that which other ranks may not know.
         self._marks: list[Path] = []  # Since the last reduction.
         self._forward = None
         if isinstance(synchronizer.method, Leading | Averaging):
@@ -63,12 +66,15 @@ class Keeper(Rounds, Observer):
             with saves.unnoticed():
                 self._run = resume(self._synchronizer, self._shelf)
             for name, entry in self._shelf.entries().items():
-                self._steps_of |= dict.fromkeys(self._shelf.marks(entry), order_of(name)[1])
+                self._untold |= dict.fromkeys(self._shelf.marks(entry), order_of(name)[1])
+            self._saved = True
         else:
             self._clear()
         if self._marks:  # The loop may edit the weights before a restart gets to look at them.
             self._mark()
-        self._cleared = self._read = self._written = False
+        if self._saved and self._open:
+            self._compare_marks()
+        self._cleared = self._read = self._written = self._saved = False
         self._marks = []
 
     def after_reduction(self) -> None:
@@ -128,7 +134,15 @@ class Keeper(Rounds, Observer):
         """Scripts go back to their best weights and save those again, which is no checkpoint."""
         weights = fingerprint(self._synchronizer)
         if self._steps_of.setdefault(weights, self._steps) == self._steps:
+            self._untold[weights] = self._steps
             self._marks.append(self._shelf.mark(self._name, weights))
+
+    def _compare_marks(self) -> None:
+        """Weights that one rank has saved may be saved again by any other."""
+        transport, device = self._synchronizer.meter.transport, self._synchronizer.context.device
+        own, self._untold = json.dumps(self._untold).encode(), {}
+        for told in gather_bytes(transport, "marks", own, device):
+            self._steps_of = json.loads(told) | self._steps_of
 
     def _holds_ours(self, tensors: Iterable[torch.Tensor]) -> bool:
         ours = {
@@ -169,7 +183,7 @@ class Keeper(Rounds, Observer):
     def _count(self, votes: list[int]) -> None:
         self._open &= _LEFT not in votes
         if _SAVE in votes:
-            self._wanted, self._due = False, True
+            self._wanted, self._due, self._saved = False, True, True
             if not self._forward:  # Otherwise only the script's own thread may touch the weights.
                 self._write()
 

@@ -38,6 +38,7 @@ def test_a_restart_is_exact_whatever_the_loop_does(spec, tmp_path):
     runner = ["-m", "slimgrad", "--compression", spec, "--state", "state"]
     log = succeed([*launcher("ddp", 2), *runner, HERE / "loops.py"], cwd=tmp_path)
     assert log.count("resumed with the state") == 5
+    assert {mark.parent.name for mark in tmp_path.glob("**/weights-*")} == {"run-1-step-3"}
     assert log.count("saves from another thread") == 2
     assert "in the middle of a step" not in log
 
