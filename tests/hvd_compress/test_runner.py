@@ -129,7 +129,8 @@ def test_ranks_that_the_script_starts_get_the_flags(tmp_path):
         import horovod
         def main():
             exec({TRAINING + "train(hvd.Compression.none)"!r}, {{}})
-        horovod.run(main, np=2, hosts="127.0.0.1:2", use_gloo=True, network_interfaces=["lo"])
+        if __name__ == "__main__":
+            horovod.run(main, np=2, hosts="127.0.0.1:2", use_gloo=True, network_interfaces=["lo"])
         """
     status, log = run([sys.executable, *RUNNER, "topk", script(tmp_path, text, head="")])
     assert status == 0, log
