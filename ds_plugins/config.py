@@ -34,11 +34,8 @@ def load(config: object) -> Mapping[str, Any]:
     if isinstance(config, Mapping):
         return config
     if isinstance(config, str | os.PathLike) and os.path.isfile(config):
-        data = Path(config).read_bytes()
-        if data[:2] in (b"\xff\xfe", b"\xfe\xff") or b"\0" in data:
-            raise ConfigError(f"{config} is UTF-16, which DeepSpeed cannot read. Save it as UTF-8.")
         try:
-            text = data.decode("utf-8-sig")
+            text = Path(config).read_text("utf-8-sig")
             loaded = hjson.loads(text, object_pairs_hook=dict_raise_error_on_duplicate_keys)
         except ValueError as error:
             raise ConfigError(f"{config} is not valid JSON in UTF-8: {error}") from None

@@ -80,7 +80,7 @@ def test_a_bad_configuration_is_refused_before_an_engine_is_built(config, messag
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        ('{"a": 1}'.encode("utf-16"), "Save it as UTF-8"),
+        ('{"a": 1}'.encode("utf-16"), "not valid JSON in UTF-8"),
         ('{"a": "é"}'.encode("cp1252"), "not valid JSON in UTF-8"),
         (b'{"a": 1, "a": 2}', "Duplicate keys"),
         (b'{"a": {"b": 1}', "not valid JSON"),
