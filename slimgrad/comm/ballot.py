@@ -15,6 +15,7 @@ from torch.distributed import PrefixStore
 from torch.distributed.distributed_c10d import _get_default_store
 
 from slimgrad.comm.agreement import gather_bytes
+from slimgrad.comm.counting import CollectiveCount
 from slimgrad.comm.transport import Pending, TorchTransport, Transport
 from slimgrad.patching import Undo
 
@@ -43,7 +44,7 @@ class Ballot:
         return 0
 
     def shield(self) -> Undo:
-        """Protect the script's collectives from votes that a thread casts, until the undo."""
+        """Count the script's collectives, and keep a thread's votes from them, until the undo."""
         return lambda: None
 
 
@@ -59,6 +60,8 @@ class StoreBallot(Ballot):
         super().__init__(transport, device, name)
         unique = gather_bytes(transport, name, uuid.uuid4().bytes[:6], device)[0].hex()
         self._store: Any = PrefixStore(f"slimgrad/{unique}", _get_default_store())
+        assert isinstance(transport, TorchTransport)
+        self._collectives = CollectiveCount(transport)
 
     @functools.cached_property
     def _waiting_line(self) -> Any:
@@ -66,8 +69,10 @@ class StoreBallot(Ballot):
         return getattr(self._store, "clone", lambda: self._store)()
 
     def position(self) -> int:
-        assert isinstance(self._transport, TorchTransport)
-        return self._transport.started
+        return self._collectives.read()
+
+    def shield(self) -> Undo:
+        return self._collectives.leave_out_point_to_point()
 
     def cast(self, vote: int) -> Ticket:
         store, now = self._store, next(self._rounds)

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _get_default_group
 
 T = TypeVar("T")
 Pending = Callable[[], T]  # Call it once, to wait for the result.
@@ -49,13 +50,8 @@ class TorchTransport:
         self.size = dist.get_world_size(group)
 
     @property
-    def started(self) -> int:
-        """The collectives so far on its group, by anyone, or 0 if the backend does not count."""
-        group: Any = self._group or dist.group.WORLD
-        try:
-            return group._get_sequence_number_for_group()
-        except RuntimeError:
-            return 0
+    def group(self) -> dist.ProcessGroup:
+        return self._group or _get_default_group()
 
     def all_reduce(self, name: str, tensor: torch.Tensor) -> Pending[torch.Tensor]:
         return _after(dist.all_reduce(tensor, group=self._group, async_op=True), tensor)

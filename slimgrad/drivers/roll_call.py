@@ -39,7 +39,7 @@ class RollCall(Rounds):
         self._deferred: set[int] = set()
         self._passed = self._parted = self._absence = False
         self._opened = self._gap = 0.0
-        self._patience = _PATIENCE
+        self._patience, self._has_skipped = _PATIENCE, False
         self._position = 0
         self._unshield: Undo | None = None
 
@@ -141,6 +141,13 @@ class RollCall(Rounds):
             if GONE not in votes:  # A rank that has passed before may be in its forward pass.
                 self.muster.call(known=not self._passed and max(votes) >= PASS)
         self.waiting = set() if over else self.waiting - stepped
+        if stepped and PASS in votes and self._warns and not self._has_skipped:
+            self._has_skipped = True
+            log.warning(
+                "warning: some ranks have skipped a step that others took, since each sees its own "
+                "gradient. That is safe unless the script skips a collective with it, as by "
+                "`continue`. If it does, have the ranks agree on skipping, or use topk."
+            )
         if stepped and ABSENT in votes:
             if self._warns and self._patience != _PATIENCE_AFTER:
                 log.warning(

@@ -159,8 +159,8 @@ class Stepping:
 
     def before_forward(self, communicates: bool = False) -> None:
         """`communicates` says that the engine may start a collective in this pass."""
-        # One rank may evaluate alone, and would wait for the others.
-        if self._updating is None and torch.is_grad_enabled():
+        # One rank may evaluate alone, and must not wait for the others unless the engine does.
+        if self._updating is None and (communicates or torch.is_grad_enabled()):
             self.catch_up()
             if communicates and self._roll:
                 self._roll.muster.before_forward()

@@ -145,7 +145,8 @@ class Hook(Handle):
 
 def _on_forward(wrapper: Callable[[], Any], stepping: Stepping) -> None:
     ddp = wrapper()
-    rebuilds = not (ddp._has_rebuilt_buckets or ddp.find_unused_parameters)
+    settled = ddp._has_rebuilt_buckets or ddp.find_unused_parameters
+    rebuilds = torch.is_grad_enabled() and not settled
     stepping.before_forward(communicates=rebuilds or ddp.will_sync_module_buffers())
 
 

@@ -29,7 +29,7 @@ from slimgrad.synchronizer import Synchronizer
 log = logging.getLogger("slimgrad")
 
 _GO, _ELSEWHERE, _SAVE, _LEFT = range(4)
-_WITHIN = "in the middle of a step", "Save after optimizer.step()."
+_WITHIN = "in the middle of a step", "Save after step(), or after zero_grad() on a skip."
 _BEAT, _PATIENCE = 0.5, 3.0  # Seconds between a thread's votes, and that a save waits for them.
 
 

@@ -34,12 +34,14 @@ def serving(ranks, spec):
 def a_rank_that_skips_takes_the_others_update(spec, zeroing, ranks):
     for make in serving(ranks, spec):
         script = make(spec)
-        for step in range(9):
-            script.backward(step)
-            if ranks.rank == step % ranks.size and step < 7:
-                getattr(script, zeroing).zero_grad()
-            else:
-                script.step()
+        with logged() as lines:
+            for step in range(9):
+                script.backward(step)
+                if ranks.rank == step % ranks.size and step < 7:
+                    getattr(script, zeroing).zero_grad()
+                else:
+                    script.step()
+        assert sum("skips a collective with it" in line for line in lines) == (ranks.rank == 0)
         script.assert_in_step()
         assert script.hook.stats()["steps"] == 9
 
@@ -126,6 +128,31 @@ def ranks_that_have_disagreed_on_a_skip_may_be_slow_or_evaluate_alone(buffers, r
                 if script.kind != "fsdp":
                     script.model(0, 0)
             script.collective()
+        script.assert_in_step()
+
+
+@cases(("send",), ("monitored_barrier",), ("evaluate",))
+@mock.patch.multiple(roll_call, _PATIENCE=0.1, _PATIENCE_AFTER=0.1)
+@mock.patch.object(muster, "_BEAT", 0.05)
+def a_rank_that_skips_may_go_on_to_calls_that_ranks_make_unequally(call, ranks):
+    for make in scripts(ranks, "ddp"):
+        script = make("auto", buffers=call == "evaluate")
+        for step in range(5):
+            script.backward(step)
+            if (step, ranks.rank) != (2, 1):
+                script.step()
+            time.sleep(0.3 * (ranks.rank == 0))
+            if call == "monitored_barrier":
+                torch.distributed.monitored_barrier()
+            elif call == "send" and ranks.rank:
+                torch.distributed.send(torch.ones(1), 0)
+            elif call == "send":
+                for _ in range(ranks.size - 1):
+                    torch.distributed.recv(torch.ones(1))
+            elif ranks.rank == 0 and step in (2, 3):
+                with torch.no_grad():  # Its broadcast of buffers meets the others' next pass.
+                    script.front(0, 0)
+            script.optimizer.zero_grad()
         script.assert_in_step()
 
 
