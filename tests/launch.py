@@ -120,17 +120,23 @@ def keep_alive():
 
 
 def _run_cases(module, engine_name, folder):
+    gc.disable()  # Collecting takes half the time of these imports.
     from tests.engines import ENGINES
 
+    for name in "torch._dynamo", *["ds_plugins"] * (engine_name == "deepspeed"):
+        importlib.import_module(name)
+    module = importlib.import_module(module)
+    gc.freeze()
+    gc.enable()
     engine, report = ENGINES[engine_name](), {}
     engine.folder = Path(folder)
-    module = importlib.import_module(module)
-    if engine_name == "deepspeed":  # It collects often, and the imports are large.
-        gc.freeze()
     for name, case in module.CASES.items():
         if (engine_name, engine.size, name) not in module.PLAN:
             continue
         keep_alive()
+        if engine_name == "deepspeed":  # It collects often, and keeps much of each engine alive.
+            gc.collect()
+            gc.freeze()
         try:
             case(engine)
             report[name] = ""
@@ -138,7 +144,10 @@ def _run_cases(module, engine_name, folder):
             report[name] = f"rank {engine.rank}: {traceback.format_exc()}"
             print(report[name], file=sys.stderr, flush=True)  # The others may now hang.
         Path(folder, f"{engine.rank}.json").write_text(json.dumps(report))
+    if engine_name == "deepspeed":
+        gc.unfreeze()
     engine.close()
+    gc.freeze()  # Python would collect several times more as it ends.
 
 
 if __name__ == "__main__":

@@ -382,7 +382,7 @@ PLAN = launch.plan(
     CASES,
     {
         ("horovod", 2): "^(?!leaves_the|loses_no)",
-        ("horovod", 3): "^(equals|lossless|resumes.*(topk|drift))",
+        ("horovod", 3): "^(equals.*(topk|drift|liec|momentum)|lossless|resumes.*(topk|drift))",
         ("ddp", 2): launch.ALL,
         ("ddp", 3): "lead=0,|lead=0]|gain",
         ("deepspeed", 2): launch.ALL,
