@@ -141,7 +141,7 @@ class RollCall(Rounds):
             if GONE not in votes:  # A rank that has passed before may be in its forward pass.
                 self.muster.call(known=not self._passed and max(votes) >= PASS)
         self.waiting = set() if over else self.waiting - stepped
-        if stepped and PASS in votes and self._warns and not self._has_skipped:
+        if stepped and {PASS, DONE} & set(votes) and self._warns and not self._has_skipped:
             self._has_skipped = True
             log.warning(
                 "warning: some ranks have skipped a step that others took, since each sees its own "
