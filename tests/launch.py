@@ -126,7 +126,6 @@ def _run_cases(module, engine_name, folder):
     for name in "torch._dynamo", *["ds_plugins"] * (engine_name == "deepspeed"):
         importlib.import_module(name)
     module = importlib.import_module(module)
-    gc.freeze()
     gc.enable()
     engine, report = ENGINES[engine_name](), {}
     engine.folder = Path(folder)
