@@ -8,7 +8,6 @@ the stock wrapper's hook would start that all-reduce.
 import inspect
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -20,7 +19,7 @@ from horovod.torch import mpi_ops
 from horovod.torch import optimizer as stock
 
 from slimgrad.errors import ConfigError
-from slimgrad.patching import Undo, intercept, replace
+from slimgrad.patching import Undo, intercept, replace, together
 
 _SUPPORTED = "0.28.1"
 _WRAPPER_NAMES = (
@@ -86,7 +85,7 @@ class Wrapper:
             "_allreduce_grad_async": start,
             "_groups": None,  # Buckets do their job.
         }
-        return _all([replace(optimizer, name, value) for name, value in replaced.items()])
+        return together([replace(optimizer, name, value) for name, value in replaced.items()])
 
     def go_dense(self) -> None:
         """Have the stock wrapper do without the compression that it was given."""
@@ -109,7 +108,7 @@ def watch(on_built: Callable[[Wrapper], None]) -> Undo:
 
     classes = "_DistributedOptimizer", "_DistributedAdasumOptimizer"
     _require(stock, *classes)
-    return _all([intercept(getattr(stock, name), "__init__", init) for name in classes])
+    return together([intercept(getattr(stock, name), "__init__", init) for name in classes])
 
 
 def name_every_collective(see: Callable[[str, int], None] = lambda *_: None) -> Undo:
@@ -128,7 +127,9 @@ def name_every_collective(see: Callable[[str, int], None] = lambda *_: None) -> 
         see(given["name"], ranks)
         return start(**given)
 
-    return _all([intercept(mpi_ops, name, partial(named, s)) for name, s in _signatures().items()])
+    return together(
+        [intercept(mpi_ops, name, partial(named, s)) for name, s in _signatures().items()]
+    )
 
 
 @cache
@@ -140,13 +141,6 @@ def _signatures() -> dict[str, inspect.Signature]:
 def restart_names() -> None:
     """After an elastic reset, count as the new ranks do."""
     _unnamed.clear()
-
-
-def _all(undos: list[Undo]) -> Undo:
-    stack = ExitStack()
-    for undo in undos:
-        stack.callback(undo)
-    return stack.close
 
 
 def _require(owner: object, *names: str) -> None:

@@ -3,7 +3,8 @@
 import functools
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -13,6 +14,14 @@ Around = Callable[..., Any]  # Takes the stock function, and then that function'
 
 _MISSING = object()
 _patches: dict[tuple[object, str], "_Patch"] = {}
+
+
+def together(undos: Iterable[Undo]) -> Undo:
+    """Join undos into one, which runs the last first."""
+    stack = ExitStack()
+    for undo in undos:
+        stack.callback(undo)
+    return stack.close
 
 
 def replace(owner: object, name: str, value: object) -> Undo:

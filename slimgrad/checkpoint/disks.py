@@ -1,6 +1,5 @@
 """A checkpoint's folder, on hosts that may or may not share a disk."""
 
-import json
 import logging
 import uuid
 from collections.abc import Callable
@@ -9,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from slimgrad.comm.agreement import gather_bytes, on_all_ranks
+from slimgrad.comm.agreement import gather_json, on_all_ranks
 from slimgrad.comm.transport import Transport
 
 log = logging.getLogger("slimgrad")
@@ -30,8 +29,7 @@ class Disks:
 
     def gather(self, value: Any) -> list[Any]:
         """Give every rank each rank's value, which JSON must be able to hold."""
-        told = gather_bytes(self._transport, "disks", json.dumps(value).encode(), self._device)
-        return list(map(json.loads, told))
+        return gather_json(self._transport, "disks", value, self._device)
 
     def sharing(self, folder: Path) -> list[int]:
         """Return the ranks for which the folder is the one that this rank sees."""

@@ -1,9 +1,10 @@
 """Making sure that all ranks go on alike, or all raise."""
 
 import hashlib
+import json
 from collections.abc import Callable
 from itertools import zip_longest
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -49,3 +50,8 @@ def on_all_ranks(transport: Transport, device: torch.device, action: Callable[[]
 def gather_bytes(transport: Transport, name: str, data: bytes, device: torch.device) -> list[bytes]:
     message = torch.tensor(list(data), dtype=torch.uint8, device=device)
     return [bytes(other.tolist()) for other in transport.all_gather_ragged(name, message)()]
+
+
+def gather_json(transport: Transport, name: str, value: object, device: torch.device) -> list[Any]:
+    told = gather_bytes(transport, name, json.dumps(value).encode(), device)
+    return [json.loads(each) for each in told]

@@ -1,13 +1,12 @@
 """How many collectives a rank has started on a process group, whoever asked for them."""
 
 import threading
-from contextlib import ExitStack
 from typing import Any
 
 import torch.distributed as dist
 
 from slimgrad.comm.transport import TorchTransport
-from slimgrad.patching import Undo, intercept
+from slimgrad.patching import Undo, intercept, together
 
 # Gloo numbers these too, and ranks need not make equally many.
 _POINT_TO_POINT = "send", "recv", "recv_anysource", "monitored_barrier"
@@ -26,11 +25,8 @@ class CollectiveCount:
             return self._sequence_number() - self._left_out if self._held is None else self._held
 
     def leave_out_point_to_point(self) -> Undo:
-        patches = ExitStack()
-        if "gloo" in dist.get_backend(self._transport.group):
-            for name in _POINT_TO_POINT:
-                patches.callback(intercept(dist.ProcessGroup, name, self._leave_out))
-        return patches.close
+        names = _POINT_TO_POINT if "gloo" in dist.get_backend(self._transport.group) else ()
+        return together(intercept(dist.ProcessGroup, name, self._leave_out) for name in names)
 
     def _leave_out(self, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         with self._lock:

@@ -5,7 +5,6 @@ While the script is elsewhere, as in a barrier, a thread votes and writes for it
 """
 
 import atexit
-import json
 import logging
 import os
 import sys
@@ -17,7 +16,7 @@ from pathlib import Path
 import torch
 
 from slimgrad.checkpoint.shelf import Shelf, entry_name, order_of
-from slimgrad.comm.agreement import gather_bytes
+from slimgrad.comm.agreement import gather_json
 from slimgrad.comm.rounds import Rounds, wait_until
 from slimgrad.drivers.driver import Observer
 from slimgrad.methods.leading import Leading
@@ -140,9 +139,9 @@ class Keeper(Rounds, Observer):
     def _compare_marks(self) -> None:
         """Weights that one rank has saved may be saved again by any other."""
         transport, device = self._synchronizer.meter.transport, self._synchronizer.context.device
-        own, self._untold = json.dumps(self._untold).encode(), {}
-        for told in gather_bytes(transport, "marks", own, device):
-            self._steps_of = json.loads(told) | self._steps_of
+        own, self._untold = self._untold, {}
+        for told in gather_json(transport, "marks", own, device):
+            self._steps_of = told | self._steps_of
 
     def _holds_ours(self, tensors: Iterable[torch.Tensor]) -> bool:
         ours = {

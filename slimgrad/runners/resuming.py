@@ -1,14 +1,13 @@
 """Finding the state that belongs to the weights with which a run starts."""
 
 import hashlib
-import json
 import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from slimgrad.checkpoint import consolidation
 from slimgrad.checkpoint.shelf import Shelf, order_of, read
-from slimgrad.comm.agreement import gather_bytes
+from slimgrad.comm.agreement import gather_json
 from slimgrad.drivers.divergence import checksums
 from slimgrad.optimizer.state import has_history
 from slimgrad.synchronizer import Synchronizer
@@ -75,8 +74,8 @@ def _survey(
         marks, files = shelf.marks(entry), (shelf.own_file(entry), shelf.all_files(entry))
         own[name] = [bool(marks), weights in marks, *map(bool, files)]
     transport, device = synchronizer.meter.transport, synchronizer.context.device
-    told = gather_bytes(transport, "entries", json.dumps(own).encode(), device)
-    return [{name: _Seen(*facts) for name, facts in json.loads(each).items()} for each in told]
+    told = gather_json(transport, "entries", own, device)
+    return [{name: _Seen(*facts) for name, facts in each.items()} for each in told]
 
 
 def _load(
