@@ -9,8 +9,9 @@ from types import ModuleType
 import torch
 
 from slimgrad.kernels import reference, selfcheck
-from slimgrad.kernels.operands import IndexCode, Operand, Quantized, Signs, Sparse, Vector, shape_of
+from slimgrad.kernels.operands import IndexCode, Operand, Signs, Sparse, Vector, shape_of
 from slimgrad.kernels.shards import Shards
+from slimgrad.kernels.tiles import Quantized
 
 log = logging.getLogger("slimgrad")
 
@@ -97,6 +98,26 @@ def unpack_indices(words: torch.Tensor, code: IndexCode) -> torch.Tensor:
     return _backend(words.device).unpack_indices(words, code)
 
 
+def thin(
+    x: torch.Tensor, code: IndexCode, dtype: torch.dtype, fair: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if code.words == 0:
+        return x.new_empty(0, dtype=torch.int64), x.view(-1)[: code.count].to(dtype, copy=True)
+    if torch.double in (x.dtype, dtype):
+        words, _ = thin(x.float(), code, torch.float32, fair)
+        return words, x.view(-1)[unpack_indices(words, code)].to(dtype)
+    return reference.thin(x, code, dtype, fair)
+
+
+def unthin(
+    words: torch.Tensor, values: torch.Tensor, code: IndexCode, dtype: torch.dtype
+) -> torch.Tensor:
+    if code.words == 0 or torch.double in (values.dtype, dtype):
+        out = values.new_zeros(code.size, dtype=dtype)
+        return out.index_put_((unpack_indices(words, code),), values.to(dtype))
+    return reference.unthin(words, values, code, dtype)
+
+
 def pack_mask(flat: torch.Tensor) -> torch.Tensor:
     return _backend(flat.device).pack_mask(flat)
 
@@ -105,9 +126,13 @@ def unpack_mask(words: torch.Tensor, value: float, size: int, dtype: torch.dtype
     return _backend(words.device).unpack_mask(words, value, size, dtype)
 
 
-def quantize(flat: torch.Tensor, bits: int) -> Quantized:
-    return _backend(flat.device).quantize(flat, bits)
+def quantize(
+    matrix: torch.Tensor, bits: int, centers: torch.Tensor | None, by_column: bool
+) -> Quantized:
+    return _backend(matrix.device).quantize(matrix, bits, centers, by_column)
 
 
-def dequantize(packed: Quantized, size: int, dtype: torch.dtype) -> torch.Tensor:
-    return _backend(packed.codes.device).dequantize(packed, size, dtype)
+def dequantize(
+    packed: Quantized, bits: int, centers: torch.Tensor | None, by_column: bool, dtype: torch.dtype
+) -> torch.Tensor:
+    return _backend(packed.codes.device).dequantize(packed, bits, centers, by_column, dtype)

@@ -5,14 +5,13 @@ import torch
 from torch.nn.functional import pad
 
 from slimgrad.errors import MessageError
+from slimgrad.kernels import ranking, tiles
 from slimgrad.kernels.operands import (
-    LEAST_STEP,
     NAN_BITS,
     WORD,
     Exchange,
     IndexCode,
     Operand,
-    Quantized,
     Signs,
     Sparse,
     SparseRows,
@@ -24,6 +23,7 @@ from slimgrad.kernels.operands import (
     shape_of,
 )
 from slimgrad.kernels.shards import BF16, CHECK_TOTAL, CORRUPT, FP32, HEADER, INT8, SOME, Shards
+from slimgrad.kernels.tiles import LEAST_SPAN, SPAN_SHIFT, Quantized
 
 
 def top_k(source: Operand, k: int) -> Sparse:
@@ -149,6 +149,27 @@ def unpack_indices(words: torch.Tensor, code: IndexCode) -> torch.Tensor:
     raise MessageError(f"a message does not hold {code.count} rising indices below {code.size}")
 
 
+def thin(
+    x: torch.Tensor, code: IndexCode, dtype: torch.dtype, fair: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the index code and the values of the entries that `ranking` puts first.
+
+    The dimensions are samples, before, features and after. The code must have words.
+    """
+    ranking.check(x, code)
+    indices = ranking.choose(x, code, fair)
+    return pack_indices(indices, code), x.view(-1)[indices].to(dtype)
+
+
+def unthin(
+    words: torch.Tensor, values: torch.Tensor, code: IndexCode, dtype: torch.dtype
+) -> torch.Tensor:
+    """Put the values back in their places, flat, with zeros between them."""
+    ranking.check_kept(words, values, code)
+    out = values.new_zeros(code.size, dtype=dtype)
+    return out.index_put_((unpack_indices(words, code),), values.to(dtype))
+
+
 def pack_mask(flat: torch.Tensor) -> torch.Tensor:
     """Return words with a bit for each entry that is positive or NaN."""
     return _pack_bits(~(flat <= 0))
@@ -161,29 +182,52 @@ def unpack_mask(words: torch.Tensor, value: float, size: int, dtype: torch.dtype
     return (_unpack_bits(words)[:size].to(wide) * value).to(dtype)
 
 
-def quantize(flat: torch.Tensor, bits: int) -> Quantized:
-    """Round to 4 or 8 bits. A group that holds inf or NaN comes back as NaN."""
-    rows, top = pad(flat.float(), (0, -len(flat) % WORD)).view(-1, WORD), 2**bits - 1
-    finite = rows.isfinite().all(1)
-    rows = rows.where(finite[:, None], 0)
-    low, high = rows.amin(1).clamp(max=0), rows.amax(1).clamp(min=0)
-    step = (high * (1 / top) - low * (1 / top)).clamp(min=LEAST_STEP)
-    grids = (step.view(torch.int32) + 255) & ~255
-    inverse = grids.view(torch.float32).reciprocal()
-    origin = (-low * inverse).round()
-    codes = ((rows * inverse[:, None]).round() + origin[:, None]).clamp(0, top).byte()
-    if bits == 4:
-        codes = codes[:, : WORD // 2] | codes[:, WORD // 2 :] << 4
-    return Quantized(codes, (grids | origin.int()).where(finite, NAN_BITS))
+def quantize(
+    matrix: torch.Tensor, bits: int, centers: torch.Tensor | None, by_column: bool
+) -> Quantized:
+    """Round to 2 to 8 bits, after subtracting each feature's center. `tiles` has the format.
+
+    The features are the columns, or else the rows. An inf or NaN comes back as one of the two, and
+    so do the entries that share its scale.
+    """
+    (rows, columns), depth, top = matrix.shape, 32 // bits, 2**bits - 1
+    x, height = matrix.float(), tiles.WORDS * depth
+    if centers is not None:
+        x = x - (centers if by_column else centers[:, None])
+    x = pad(x, (0, -columns % WORD, 0, -rows % height)).contiguous()
+    x = x.view(len(x) // height, height, -1, WORD)
+    peaks = _magnitude_bits(x).amax(1 if by_column else (1, 3), keepdim=True).expand_as(x[:, :1])
+    scales = (peaks.clamp(tiles.LEAST_SCALE, tiles.MOST_SCALE) + 0xFFFF) & ~0xFFFF
+    scales = scales.where(peaks < tiles.INFINITY, tiles.INFINITY).view(torch.float32)
+    x = (x * scales.reciprocal()).where(scales.isfinite(), 0).flatten(0, 1)
+    low, high = x.amin(2, keepdim=True).clamp(max=0), x.amax(2, keepdim=True).clamp(min=0)
+    above = (_magnitude_bits(high - low) - LEAST_SPAN).clamp(min=0)
+    spans = (above + (1 << SPAN_SHIFT) - 1) >> SPAN_SHIFT
+    inverse = torch.full_like(low, top) / _span(spans)
+    origins = (-low * inverse).round()
+    codes = ((x * inverse).round() + origins).clamp(0, top).int().view(-1, depth, x[0].numel())
+    words = (codes << bits * torch.arange(depth, device=x.device)[:, None]).sum(1).int()
+    return Quantized(
+        words[: ceil_div(rows, depth), :columns].contiguous(),
+        scales.flatten(1)[:, :columns].bfloat16().contiguous(),
+        torch.cat([spans, origins.int()], 2)[:rows].byte(),
+    )
 
 
-def dequantize(packed: Quantized, size: int, dtype: torch.dtype) -> torch.Tensor:
-    check_groups(size, *packed)
-    codes, grids = packed.codes, packed.grids[:, None]
-    if codes.shape[1] < WORD:
-        codes = torch.cat([codes & 15, codes >> 4], dim=1)
-    rows = (codes.float() - (grids & 255)) * (grids & ~255).view(torch.float32)
-    return rows.flatten()[:size].to(dtype)
+def dequantize(
+    packed: Quantized, bits: int, centers: torch.Tensor | None, by_column: bool, dtype: torch.dtype
+) -> torch.Tensor:
+    out, depth, top = tiles.blank_matrix(packed, dtype), 32 // bits, 2**bits - 1
+    tiles.check(out, packed, bits, centers, by_column)
+    row = torch.arange(len(out), device=out.device)
+    codes = packed.codes[row // depth] >> (row % depth * bits).int()[:, None] & top
+    spans, origins = packed.grids.int().repeat_interleave(WORD, 1)[:, : out.shape[1]].unbind(2)
+    x = (codes - origins) * (_span(spans) * (1 / top)) * packed.scales[row // depth // tiles.WORDS]
+    return out.copy_(x if centers is None else x + (centers if by_column else centers[:, None]))
+
+
+def _span(codes: torch.Tensor) -> torch.Tensor:
+    return ((codes << SPAN_SHIFT) + LEAST_SPAN).view(torch.float32)
 
 
 def spare_zeros(
@@ -211,8 +255,8 @@ def restore_zeros(values: torch.Tensor, words: torch.Tensor, scales: torch.Tenso
     return flagged.flatten()[: len(values)].where(some, values)
 
 
-def check_groups(size: int, *tensors: torch.Tensor) -> None:
-    if any(len(tensor) != ceil_div(size, WORD) for tensor in tensors):
+def check_groups(size: int, words: torch.Tensor) -> None:
+    if len(words) != ceil_div(size, WORD):
         raise ValueError(f"the packed tensor does not have {size} entries")
 
 
