@@ -11,13 +11,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 WORD = 64  # Bits are packed into little-endian words of this size.
-LEAST_STEP = 1e-30  # Of a quantizer's grid, so that its inverse is finite.
 NAN_BITS = 0x7FC00000
 MAX_VECTORS = 3  # In one Sum. Their addresses then stay in registers.
 
@@ -26,7 +24,7 @@ Weight = float | np.ndarray
 
 
 def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + b - 1) // b
 
 
 class Operand:
@@ -162,17 +160,6 @@ class Signs(Operand):
     @property
     def numbers(self) -> list[torch.Tensor]:
         return [self.scales]
-
-
-class Quantized(NamedTuple):
-    """Groups of 64 entries, each on an even grid that passes through zero.
-
-    A row of uint8 `codes` is a group. With 4 bits, its second half lies in the high nibbles. A
-    group's int32 in `grids` is its fp32 step, whose low byte gives way to the code of zero.
-    """
-
-    codes: torch.Tensor
-    grids: torch.Tensor
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ it, and every backend gets the same sums in any order.
 
 A line is a sample or a feature, and its level is the mean logarithm of its finite entries that are
 not zero. Unlike a peak, that is not set by one large entry. Where the lines of an axis differ by
-more than chance explains, the fair rule shifts each to the level of the whole tensor.
+more than chance explains, the fair rule shifts each to the level of the whole tensor. A line's
+peak also ranks above all other finite entries, so that no line is left empty.
 """
 
 import torch
@@ -25,6 +26,7 @@ GOLDEN = 0x61C88647  # Its multiples spread evenly over 32 bits.
 
 # Whether an axis keeps its lines' peaks.
 NEVER, IF_UNEVEN, ALWAYS = range(3)
+_OTHERS = {0: (1, 2, 3), 2: (0, 1, 3)}
 
 
 def run_length(x: torch.Tensor) -> int:
@@ -51,13 +53,16 @@ def fair_ranks(x: torch.Tensor, keys: torch.Tensor, code: IndexCode) -> torch.Te
     level = levels.sum() // used.sum().clamp(min=1)
     index, length = torch.arange(code.size, device=x.device).view(x.shape), run_length(x)
     lucky = ((index // length + index % length) * GOLDEN >> 16 & 0xFFFF) < odds(code)
-    marks, shifted, peak = (keys & ~1 | lucky) * used, keys, torch.zeros_like(used)
-    for axis, others in (0, (1, 2, 3)), (2, (0, 1, 3)):
+    marks, shifted, uneven = (keys & ~1 | lucky) * used, keys, used.new_zeros(())
+    for others in _OTHERS.values():
         counts = used.sum(others, keepdim=True)
         gaps = level - levels.sum(others, keepdim=True) // counts.clamp(min=1)
         gaps = gaps.clamp(-MOST_GAP, MOST_GAP)
-        uneven = ((gaps.abs() >= LEAST_GAP) & (gaps**2 * counts > SURE)).any()
-        shifted = shifted + (gaps << LEVEL_SHIFT) * (uneven & (gaps**2 * counts > LIKELY))
+        differ = ((gaps.abs() >= LEAST_GAP) & (gaps**2 * counts > SURE)).any()
+        shifted = shifted + (gaps << LEVEL_SHIFT) * (differ & (gaps**2 * counts > LIKELY))
+        uneven |= differ
+    peak = torch.zeros_like(used)
+    for axis, others in _OTHERS.items():
         guarded = uneven + guard(x, code, axis) >= ALWAYS
         peak |= guarded & (marks == marks.amax(others, keepdim=True))
     shifted = shifted.clamp(max=HIGHEST).maximum(keys.clamp(max=LOWEST))

@@ -36,10 +36,11 @@ def exercise(
         flat = data[0].to(dtype)
         yield "pack_mask", (words := backend.pack_mask(flat))
         yield "unpack_mask", backend.unpack_mask(words, 1.25, g.size, dtype)
-        for bits in (4, 8):
-            packed = backend.quantize(flat, bits)
+        matrix = flat[: g.size // (width := min(g.size, 70)) * width].view(-1, width)
+        for form in (4, None, True), (6, data[1, : len(matrix)].clone(), False):
+            packed = backend.quantize(matrix, *form)
             yield from (("quantize", part) for part in packed)
-            yield "dequantize", backend.dequantize(packed, g.size, dtype)
+            yield "dequantize", backend.dequantize(packed, *form, dtype)
     decay, picks = np.linspace(0.5, 1, len(sizes)), []
     for source, share in (r, 3), (Exchange(g, e, 1.0), 100), (Exchange(g, e, decay, r * 1.1), 20):
         picks.append(picked := backend.top_k(source, k := g.size // share + 1))

@@ -9,7 +9,7 @@ from slimgrad.kernels import reference, selfcheck
 from slimgrad.kernels.operands import IndexCode, Vector
 from slimgrad.kernels.shards import VALUES, Shard, Shards
 from slimgrad.plan.timing import Echo, Rank
-from tests.kernels.test_kernels import PATTERNS, assign_all, sources, vectors
+from tests.kernels.test_kernels import PATTERNS, assign_all, packings, sources, vectors
 from tests.kernels.test_sharded import forge, outcome, receive
 from tests.models import assert_same, seeded
 
@@ -73,13 +73,7 @@ def test_packing_activations(dtype, pattern):
     x[100], x[200], x[300] = -0.0, torch.nan, -torch.inf
 
     def action(backend, device):
-        flat = x.to(device)[1:]  # Not aligned.
-        words = backend.pack_mask(flat)
-        found = {"words": words, "mask": backend.unpack_mask(words, 1.1, len(flat), dtype)}
-        for bits in (4, 8):
-            packed = backend.quantize(flat, bits)
-            found[bits] = packed._asdict() | {"x": backend.dequantize(packed, len(flat), dtype)}
-        return found
+        return packings(backend, x.to(device)[1:], 0)  # Not aligned.
 
     assert_agrees(action)
 

@@ -221,25 +221,46 @@ def test_kernels_release_the_gil_and_are_cached_on_disk():
 def test_packing_activations(size, pattern, dtype, odd):
     x = PATTERNS[pattern](torch.randn(size, generator=seeded(size))).to(dtype)
     x[size // 2] = odd
-    outcomes = []
-    for backend in (reference, cpu):
-        words = backend.pack_mask(x)
-        outcome = {"words": words, "mask": backend.unpack_mask(words, 1.1, size, dtype)}
-        for bits in (4, 8):
-            packed = backend.quantize(x, bits)
-            outcome[bits] = packed._asdict() | {"x": backend.dequantize(packed, size, dtype)}
-        outcomes.append(outcome)
-    assert_same(*outcomes)
+    assert_same(packings(cpu, x, size), packings(reference, x, size))
 
 
-@pytest.mark.parametrize("bits", [4, 8])
-def test_quantizing_is_within_half_a_step_and_keeps_zeros(bits):
-    x = torch.randn(100, 64, generator=seeded(0)).mul(torch.logspace(-20, 20, 100)[:, None])
-    x[:, 5] = 0
-    back = cpu.dequantize(cpu.quantize(x.flatten(), bits), x.numel(), x.dtype).view_as(x)
-    step = (x.amax(1, keepdim=True) - x.amin(1, keepdim=True)) / (2**bits - 1)
-    assert ((back - x).abs() <= 0.501 * step).all()
-    assert not back[:, 5].any()
+def packings(backend, x, seed):
+    """Pack and unpack in several forms. The matrices have gaps between their rows."""
+    words = backend.pack_mask(x)
+    found = {"words": words, "mask": backend.unpack_mask(words, 1.1, len(x), x.dtype)}
+    found["flags"] = backend.unpack_mask(backend.pack_mask(x > 0), 1.0, len(x), torch.bool)
+    for i, width in enumerate([1, 3, 64, 150], seed):
+        stride, by_column = min(width + 1, len(x)), i % 3 > 0
+        matrix = x[: len(x) // stride * stride].view(-1, stride)[:400, :width]
+        centers = torch.randn(matrix.shape[by_column], generator=seeded(i)).to(x.device)
+        form = 2 + i % 7, centers if i % 2 else None, by_column
+        packed = backend.quantize(matrix, *form)
+        found[width] = packed._asdict() | {"x": backend.dequantize(packed, *form, x.dtype)}
+    return found
+
+
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
+@pytest.mark.parametrize("units", ["of features", "of samples", "of both"])
+def test_quantizing_serves_small_features_and_samples_alike_and_keeps_zeros(bits, units):
+    sizes = torch.logspace(-3, 3, 192)[torch.randperm(192, generator=seeded(1))]
+    size = {
+        "of features": sizes**5,
+        "of samples": sizes[:, None],
+        "of both": sizes[:, None] * sizes,
+    }
+    x = torch.rand(192, 192, generator=seeded(0)).add(1) * size[units]
+    x[::2, ::3] *= -1
+    x[7, 5] = 0
+    back = cpu.dequantize(cpu.quantize(x, bits, None, True), bits, None, True, x.dtype)
+    # Scaled, a row spans 4 times its smallest entry each way, and a span rounds up by an eighth.
+    assert ((back - x).abs() <= 4.5 / (2**bits - 1) * x.abs()).all()
+
+
+def test_a_packed_matrix_of_another_shape_is_refused():
+    packed = cpu.quantize(torch.ones(20, 70), 4, None, True)
+    for bits, centers in (8, None), (4, torch.ones(20)), (4, torch.ones(70).double()):
+        with pytest.raises(ValueError, match="does not fit 20 rows of 70"):
+            cpu.dequantize(packed, bits, centers, True, torch.float32)
 
 
 @given(st.integers(2, 5000) | st.just(2**28), st.floats(0, 1), st.integers(0, 99), st.booleans())

@@ -20,6 +20,7 @@ from tests.kernels.test_kernels import (
     PATTERNS,
     assert_refuses_unknown_operands,
     assign_all,
+    packings,
     sources,
     vectors,
 )
@@ -52,8 +53,8 @@ def interpret():
     x = torch.randn(300, generator=seeded(0))
     x[7], x[200] = torch.nan, -torch.inf
     assert cuda.top_k(Vector([x]), 2).indices.tolist() == [7, 200]
-    assert_same(cuda.pack_mask(x), reference.pack_mask(x))
-    assert_same(cuda.quantize(x, 4)._asdict(), reference.quantize(x, 4)._asdict())
+    for seed in (0, 3):
+        assert_same(packings(cuda, x, seed), packings(reference, x, seed))
     assert_same(cuda.unpack_mask(cuda.pack_mask(x > 0), 1.0, 300, torch.bool), x > 0)
 
     for size, count in [(2**28, 3), (5000, 700), (100, 99), (70_000, 40)]:

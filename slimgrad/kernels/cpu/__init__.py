@@ -6,6 +6,7 @@ from slimgrad.kernels.cpu.packing import dequantize, pack_mask, quantize, unpack
 from slimgrad.kernels.cpu.selection import at_least, top_k
 from slimgrad.kernels.cpu.sharded import add_shards, decode_shards, encode_shards, extract_shards
 from slimgrad.kernels.cpu.sweeps import peak
+from slimgrad.kernels.cpu.thinning import thin, unthin
 
 __all__ = [
     "add_shards",
@@ -21,7 +22,9 @@ __all__ = [
     "peak",
     "quantize",
     "signs",
+    "thin",
     "top_k",
     "unpack_indices",
     "unpack_mask",
+    "unthin",
 ]

@@ -89,7 +89,7 @@ def first_lanes(count: int) -> uint64:
 
 
 @inline
-def _below(seed: int, limit: int) -> Any:
+def hashed_below(seed: int, limit: int) -> Any:
     """Return a hashed number below the limit, which no period in the data fits."""
     mixed = uint64(seed + 1) * uint64(0x9E3779B97F4A7C15)
     mixed = (mixed ^ (mixed >> uint64(29))) * uint64(0xBF58476D1CE4E5B9)
@@ -108,7 +108,7 @@ def _sample(table: Table, start: int, stop: int, again: bool, sample: int, spare
         simd.int32s(spare + 4 * runs),
     )
     for run in range(runs):
-        position = start + run * stretch + _below(start + run, stretch)
+        position = start + run * stretch + hashed_below(start + run, stretch)
         while position >= offsets[part + 1]:
             part += 1
         place = position - offsets[part]
@@ -234,8 +234,8 @@ def _kth_key(values: int, count: int, k: int, spare: int) -> tuple[int, int]:
 @inline
 def _guess(values: int, count: int, k: int, turn: int) -> int:
     """Of three keys, return the one that is likely to leave the fewest with the k-th."""
-    a = simd.read_index(values + 4 * _below(3 * turn, count)) & _KEY
-    b = simd.read_index(values + 4 * _below(3 * turn + 1, count)) & _KEY
-    c = simd.read_index(values + 4 * _below(3 * turn + 2, count)) & _KEY
+    a = simd.read_index(values + 4 * hashed_below(3 * turn, count)) & _KEY
+    b = simd.read_index(values + 4 * hashed_below(3 * turn + 1, count)) & _KEY
+    c = simd.read_index(values + 4 * hashed_below(3 * turn + 2, count)) & _KEY
     least, most = min(a, b, c), max(a, b, c)
     return most if 4 * k < count else least if 4 * k > 3 * count else a + b + c - least - most

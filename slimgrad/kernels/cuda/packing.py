@@ -4,13 +4,17 @@ import torch
 import triton
 import triton.language as tl
 
+from slimgrad.kernels import tiles
 from slimgrad.kernels.cuda import launch
 from slimgrad.kernels.cuda.launch import as_flags, as_word, kernel
-from slimgrad.kernels.operands import LEAST_STEP, NAN_BITS, WORD, Quantized, ceil_div
+from slimgrad.kernels.operands import WORD, ceil_div
 from slimgrad.kernels.reference import check_groups
+from slimgrad.kernels.tiles import Quantized
 
-_GROUPS = tl.constexpr(16)  # For one program.
-_LEAST_STEP, _NAN_BITS = tl.constexpr(LEAST_STEP), tl.constexpr(NAN_BITS)
+_GROUPS = tl.constexpr(16)  # Of a mask, for one program.
+_WORDS, _INFINITY = tl.constexpr(tiles.WORDS), tl.constexpr(tiles.INFINITY)
+_LEAST_SCALE, _MOST_SCALE = tl.constexpr(tiles.LEAST_SCALE), tl.constexpr(tiles.MOST_SCALE)
+_LEAST_SPAN, _SPAN_SHIFT = tl.constexpr(tiles.LEAST_SPAN), tl.constexpr(tiles.SPAN_SHIFT)
 
 
 def pack_mask(flat: torch.Tensor) -> torch.Tensor:
@@ -31,18 +35,36 @@ def unpack_mask(words: torch.Tensor, value: float, size: int, dtype: torch.dtype
     return out
 
 
-def quantize(flat: torch.Tensor, bits: int) -> Quantized:
-    codes = flat.new_empty(ceil_div(len(flat), WORD), 8 * bits, dtype=torch.uint8)
-    grids = flat.new_empty(len(codes), dtype=torch.int32)
-    launch.run(_quantize, _programs(flat), flat, len(flat), codes, grids, 2**bits - 1)
-    return Quantized(codes, grids)
+def quantize(
+    matrix: torch.Tensor, bits: int, centers: torch.Tensor | None, by_column: bool
+) -> Quantized:
+    packed = tiles.blank(matrix, bits)
+    _over_tiles(_quantize, matrix, packed, bits, centers, by_column)
+    return packed
 
 
-def dequantize(packed: Quantized, size: int, dtype: torch.dtype) -> torch.Tensor:
-    check_groups(size, *packed)
-    out, width = packed.codes.new_empty(size, dtype=dtype), packed.codes.shape[1]
-    launch.run(_dequantize, _programs(out), out, size, *(p.contiguous() for p in packed), width)
+def dequantize(
+    packed: Quantized, bits: int, centers: torch.Tensor | None, by_column: bool, dtype: torch.dtype
+) -> torch.Tensor:
+    out = tiles.blank_matrix(packed, dtype)
+    _over_tiles(_dequantize, out, packed, bits, centers, by_column)
     return out
+
+
+def _over_tiles(
+    work: object,
+    x: torch.Tensor,
+    packed: Quantized,
+    bits: int,
+    centers: torch.Tensor | None,
+    by_column: bool,
+) -> None:
+    """One program has 64 columns of a tile."""
+    tiles.check(x, packed, bits, centers, by_column)
+    codes, scales, grids = packed
+    parts = codes, scales.view(torch.int16), grids, codes if centers is None else centers
+    programs, form = len(scales) * grids.shape[1], (bits, centers is not None, by_column)
+    launch.run(work, programs, x, *x.shape, x.stride(0), *parts, *form)
 
 
 def _programs(flat: torch.Tensor) -> int:
@@ -78,40 +100,113 @@ def _unpack_mask(out: tl.tensor, size: tl.int64, words: tl.tensor, value: tl.flo
     tl.store(out + at, flags.to(tl.float32) * value, at < size)
 
 
+@triton.jit
+def _tile(columns: tl.tensor) -> tl.tensor:
+    """Return this program's tile, group, rows of codes and columns."""
+    groups = tl.cdiv(columns, 64)
+    tile, group = (tl.program_id(0) // groups).to(tl.int64), tl.program_id(0) % groups
+    word = tile * _WORDS + tl.arange(0, _WORDS)[:, None]
+    return tile, group, word, group * 64 + tl.arange(0, 64)[None, :]
+
+
+@triton.jit
+def _center(
+    centers: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    BY_COLUMN: tl.constexpr,
+) -> tl.tensor:
+    row, column = tl.broadcast(row, column)
+    return tl.load(centers + (column if BY_COLUMN else row), inside, other=0)
+
+
+@triton.jit
+def _span(code: tl.tensor) -> tl.tensor:
+    return ((code << _SPAN_SHIFT) + _LEAST_SPAN).to(tl.float32, bitcast=True)
+
+
+# Triton is left to note whether `columns` and `stride` are multiples of 16, for wide loads.
 @kernel
 def _quantize(
-    flat: tl.tensor, size: tl.int64, codes: tl.tensor, grids: tl.tensor, TOP: tl.constexpr
+    x: tl.tensor,
+    rows: tl.int64,
+    columns: int,
+    stride: int,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    grids: tl.tensor,
+    centers: tl.tensor,
+    BITS: tl.constexpr,
+    CENTERED: tl.constexpr,
+    BY_COLUMN: tl.constexpr,
 ) -> None:
-    group, at = _places()
-    present = group * 64 < size
-    x = tl.load(flat + at, at < size, other=0).to(tl.float32)
-    finite = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=1) < 0x7F800000
-    x = tl.where(finite[:, None], x, 0.0)
-    low, high = tl.minimum(tl.min(x, axis=1), 0.0), tl.maximum(tl.max(x, axis=1), 0.0)
-    step = tl.maximum(high * (1 / TOP) - low * (1 / TOP), _LEAST_STEP)
-    bits = (step.to(tl.int32, bitcast=True) + 255) & -256
-    inverse = tl.div_rn(tl.full([_GROUPS], 1, tl.float32), bits.to(tl.float32, bitcast=True))
-    origin = rounded(-low * inverse)
-    tl.store(grids + group, tl.where(finite, bits | origin.to(tl.int32), _NAN_BITS), present)
-    code = (rounded(x * inverse[:, None]) + origin[:, None]).to(tl.int32)
-    code = tl.minimum(tl.maximum(code, 0), TOP)
-    if TOP == 255:
-        tl.store(codes + at, code.to(tl.uint8), present[:, None])
-    else:
-        shifted = code << (tl.arange(0, 64) // 32 * 4)[None, :]
-        pairs = tl.sum(tl.reshape(shifted, [_GROUPS, 2, 32]), axis=1).to(tl.uint8)
-        tl.store(codes + group[:, None] * 32 + tl.arange(0, 32)[None, :], pairs, present[:, None])
+    DEPTH: tl.constexpr = 32 // BITS
+    TOP: tl.constexpr = (1 << BITS) - 1
+    tile, group, word, column = _tile(columns)
+    keys = tl.zeros([_WORDS, 64], tl.int32)
+    for place in range(DEPTH):
+        row = word * DEPTH + place
+        inside = (row < rows) & (column < columns)
+        y = tl.load(x + row * stride + column, inside, other=0).to(tl.float32)
+        if CENTERED:
+            y -= _center(centers, row, column, inside, BY_COLUMN)
+        keys = tl.maximum(keys, y.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    peaks = tl.max(keys, axis=0)[None, :]
+    if not BY_COLUMN:
+        peaks = tl.zeros_like(peaks) + tl.max(peaks)
+    scale = (tl.minimum(tl.maximum(peaks, _LEAST_SCALE), _MOST_SCALE) + 0xFFFF) & -0x10000
+    scale = tl.where(peaks < _INFINITY, scale, _INFINITY)
+    tl.store(scales + tile * columns + column, (scale >> 16).to(tl.int16), column < columns)
+    factor = tl.div_rn(tl.full([1, 64], 1, tl.float32), scale.to(tl.float32, bitcast=True))
+    words = tl.zeros([_WORDS, 64], tl.int32)
+    for place in range(DEPTH):  # The tile is in the cache by now.
+        row = word * DEPTH + place
+        inside = (row < rows) & (column < columns)
+        y = tl.load(x + row * stride + column, inside, other=0).to(tl.float32)
+        if CENTERED:
+            y -= _center(centers, row, column, inside, BY_COLUMN)
+        y = tl.where(factor > 0, y, 0.0) * factor
+        low = tl.minimum(tl.min(y, axis=1), 0.0)[:, None]
+        high = tl.maximum(tl.max(y, axis=1), 0.0)[:, None]
+        above = tl.maximum(((high - low).to(tl.int32, bitcast=True) & 0x7FFFFFFF) - _LEAST_SPAN, 0)
+        span = ((above - 1) >> _SPAN_SHIFT) + 1
+        inverse = tl.div_rn(tl.full([_WORDS, 1], TOP, tl.float32), _span(span))
+        origin = rounded(-low * inverse)
+        grid = grids + 2 * (row * tl.cdiv(columns, 64) + group)
+        tl.store(grid, span.to(tl.uint8), row < rows)
+        tl.store(grid + 1, origin.to(tl.int32).to(tl.uint8), row < rows)
+        code = tl.minimum(tl.maximum((rounded(y * inverse) + origin).to(tl.int32), 0), TOP)
+        words |= code << (place * BITS)
+    tl.store(codes + word * columns + column, words, (word * DEPTH < rows) & (column < columns))
 
 
 @kernel
 def _dequantize(
-    out: tl.tensor, size: tl.int64, codes: tl.tensor, grids: tl.tensor, WIDTH: tl.constexpr
+    x: tl.tensor,
+    rows: tl.int64,
+    columns: int,
+    stride: int,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    grids: tl.tensor,
+    centers: tl.tensor,
+    BITS: tl.constexpr,
+    CENTERED: tl.constexpr,
+    BY_COLUMN: tl.constexpr,
 ) -> None:
-    group, at = _places()
-    lane = tl.arange(0, 64)[None, :]
-    code = tl.load(codes + group[:, None] * WIDTH + lane % WIDTH, at < size).to(tl.int32)
-    if WIDTH == 32:
-        code = (code >> (lane // 32 * 4)) & 15
-    grid = tl.load(grids + group, group * 64 < size)[:, None]
-    step = (grid & -256).to(tl.float32, bitcast=True)
-    tl.store(out + at, (code - (grid & 255)).to(tl.float32) * step, at < size)
+    DEPTH: tl.constexpr = 32 // BITS
+    TOP: tl.constexpr = (1 << BITS) - 1
+    tile, group, word, column = _tile(columns)
+    words = tl.load(codes + word * columns + column, (word * DEPTH < rows) & (column < columns))
+    scale = tl.load(scales + tile * columns + column, column < columns).to(tl.int32) << 16
+    for place in range(DEPTH):
+        row = word * DEPTH + place
+        inside = (row < rows) & (column < columns)
+        grid = grids + 2 * (row * tl.cdiv(columns, 64) + group)
+        step = _span(tl.load(grid, row < rows).to(tl.int32)) * (1 / TOP)
+        code = ((words >> (place * BITS)) & TOP) - tl.load(grid + 1, row < rows).to(tl.int32)
+        y = code.to(tl.float32) * step * scale.to(tl.float32, bitcast=True)
+        if CENTERED:
+            y += _center(centers, row, column, inside, BY_COLUMN)
+        tl.store(x + row * stride + column, y, inside)

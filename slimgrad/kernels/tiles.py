@@ -1,0 +1,58 @@
+"""The format of a quantized matrix.
+
+A tile is the rows that fill `WORDS` rows of codes. Each of its columns is divided by its largest
+magnitude, so that a feature in small units is not lost beside a large one. Then each group of 64
+entries in a row gets an even grid that passes through zero, so that a small sample is not lost
+either. With features along the rows, the 64 columns of a group share one scale.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from slimgrad.kernels.operands import WORD, ceil_div
+
+WORDS = 16
+# As the bits of an fp32 number. Within these limits, a scale's inverse is a normal number.
+LEAST_SCALE, MOST_SCALE, INFINITY = 1 << 23, 252 << 23, 255 << 23
+LEAST_SPAN = 99 << 23  # 2**-28.
+SPAN_SHIFT = 20  # A span keeps 3 bits of its mantissa.
+
+
+class Quantized(NamedTuple):
+    codes: torch.Tensor  # int32. A word holds one column of ``32 // bits`` rows, the first lowest.
+    scales: torch.Tensor  # bf16, for each tile and column. Infinite if an entry was not finite.
+    grids: torch.Tensor  # uint8, for each row and group: its span, and the code of zero.
+
+
+def blank(like: torch.Tensor, bits: int) -> Quantized:
+    rows, columns = like.shape
+    words = ceil_div(rows, 32 // bits)
+    return Quantized(
+        like.new_empty(words, columns, dtype=torch.int32),
+        like.new_empty(ceil_div(words, WORDS), columns, dtype=torch.bfloat16),
+        like.new_empty(rows, ceil_div(columns, WORD), 2, dtype=torch.uint8),
+    )
+
+
+def blank_matrix(packed: Quantized, dtype: torch.dtype) -> torch.Tensor:
+    return packed.codes.new_empty(packed.grids.shape[0], packed.codes.shape[1], dtype=dtype)
+
+
+def check(
+    matrix: torch.Tensor,
+    packed: Quantized,
+    bits: int,
+    centers: torch.Tensor | None,
+    by_column: bool,
+) -> None:
+    """Raw addresses reach compiled code, so this is the last place to catch a wrong layout."""
+    rows, columns = matrix.shape
+    words = ceil_div(rows, 32 // bits)
+    shapes = (words, columns), (ceil_div(words, WORDS), columns), (rows, ceil_div(columns, WORD), 2)
+    fits = all(p.shape == s and p.is_contiguous() for p, s in zip(packed, shapes, strict=True))
+    if centers is not None:
+        fits &= centers.shape == (columns if by_column else rows,) and centers.is_contiguous()
+        fits &= centers.dtype is torch.float32
+    if not fits or (columns > 1 and matrix.stride(1) != 1):
+        raise ValueError(f"the packed tensor does not fit {rows} rows of {columns} entries")
