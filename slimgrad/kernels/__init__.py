@@ -106,7 +106,7 @@ def thin(
     if torch.double in (x.dtype, dtype):
         words, _ = thin(x.float(), code, torch.float32, fair)
         return words, x.view(-1)[unpack_indices(words, code)].to(dtype)
-    return reference.thin(x, code, dtype, fair)
+    return _backend(x.device).thin(x, code, dtype, fair)
 
 
 def unthin(
@@ -115,7 +115,7 @@ def unthin(
     if code.words == 0 or torch.double in (values.dtype, dtype):
         out = values.new_zeros(code.size, dtype=dtype)
         return out.index_put_((unpack_indices(words, code),), values.to(dtype))
-    return reference.unthin(words, values, code, dtype)
+    return _backend(values.device).unthin(words, values, code, dtype)
 
 
 def pack_mask(flat: torch.Tensor) -> torch.Tensor:

@@ -41,6 +41,13 @@ def exercise(
             packed = backend.quantize(matrix, *form)
             yield from (("quantize", part) for part in packed)
             yield "dequantize", backend.dequantize(packed, *form, dtype)
+        if dtype is not torch.double:
+            rising = matrix * torch.arange(1, width + 1, device=data.device).to(dtype)
+            for x, share, fair in (rising, 3, True), (matrix.round(), 10, False):
+                code = IndexCode.smallest(x.numel(), x.numel() // share + 1)
+                kept = backend.thin(x[:, None, :, None], code, dtype, fair)
+                yield from (("thin", part) for part in kept)
+                yield "unthin", backend.unthin(*kept, code, dtype)
     decay, picks = np.linspace(0.5, 1, len(sizes)), []
     for source, share in (r, 3), (Exchange(g, e, 1.0), 100), (Exchange(g, e, decay, r * 1.1), 20):
         picks.append(picked := backend.top_k(source, k := g.size // share + 1))

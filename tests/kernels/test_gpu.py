@@ -11,6 +11,7 @@ from slimgrad.kernels.shards import VALUES, Shard, Shards
 from slimgrad.plan.timing import Echo, Rank
 from tests.kernels.test_kernels import PATTERNS, assign_all, packings, sources, vectors
 from tests.kernels.test_sharded import forge, outcome, receive
+from tests.kernels.test_thinning import SHAPES, case, round_trip
 from tests.models import assert_same, seeded
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
@@ -76,6 +77,20 @@ def test_packing_activations(dtype, pattern):
         return packings(backend, x.to(device)[1:], 0)  # Not aligned.
 
     assert_agrees(action)
+
+
+@pytest.mark.parametrize("shape", [*SHAPES, (3000, 1, 768, 1), (8, 1, 64, 3136), (8, 784, 64, 1)])
+def test_thinning_never_waits_for_the_device(shape):
+    backend = kernels._backend(GPU)
+    for seed in range(10):
+        x, *settings = case(seed, [shape])
+        there = x.to(GPU)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            found = round_trip(backend, there, *settings)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert_same(on_host(found), round_trip(reference, x, *settings))
 
 
 @pytest.mark.parametrize("values", VALUES)

@@ -25,6 +25,7 @@ from tests.kernels.test_kernels import (
     vectors,
 )
 from tests.kernels.test_sharded import assert_refuses_wrong_indices, forge, outcome, receive
+from tests.kernels.test_thinning import case, round_trip
 from tests.launch import run
 from tests.models import assert_same, seeded
 
@@ -56,6 +57,10 @@ def interpret():
     for seed in (0, 3):
         assert_same(packings(cuda, x, seed), packings(reference, x, seed))
     assert_same(cuda.unpack_mask(cuda.pack_mask(x > 0), 1.0, 300, torch.bool), x > 0)
+
+    for seed in range(12):
+        arguments = case(seed, dtypes=(torch.float32, torch.half))
+        assert_same(round_trip(cuda, *arguments), round_trip(reference, *arguments))
 
     for size, count in [(2**28, 3), (5000, 700), (100, 99), (70_000, 40)]:
         code = IndexCode.smallest(size, count)
@@ -96,7 +101,17 @@ def compile_for_gpus():
     from triton.runtime.jit import mangle_type
 
     from slimgrad.kernels import cuda
-    from slimgrad.kernels.cuda import arithmetic, indices, launch, packing, selection, sharded, wire
+    from slimgrad.kernels.cuda import (
+        arithmetic,
+        indices,
+        launch,
+        levels,
+        packing,
+        selection,
+        sharded,
+        thinning,
+        wire,
+    )
 
     compiled = set()
 
@@ -132,7 +147,7 @@ def compile_for_gpus():
         rank.send()
         for work, commit in zip(step.driver._works, step.driver._pipeline.finish(), strict=True):
             work.commit(commit)
-    modules = arithmetic, indices, packing, selection, sharded, wire
+    modules = arithmetic, indices, levels, packing, selection, sharded, thinning, wire
     everything = (f for module in modules for f in vars(module).values())
     assert compiled == {f for f in everything if getattr(f, "do_not_specialize", None)}
 

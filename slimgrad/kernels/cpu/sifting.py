@@ -58,7 +58,7 @@ def sift(table: Table, start: int, stop: int, k: int, buffers: Any, hint: Hint) 
             rank = int(expected + 3 * math.sqrt(expected)) + 2
         floor = hint[0] if attempt == 0 else 0
         if attempt < 3 and 0 < attempt * rank <= taken:
-            floor = _kth_key(sample, taken, attempt * rank, spare)[0]
+            floor = kth_key(sample, taken, attempt * rank, spare)[0]
         position, count, reached, least, cutoff = start, int64(0), 0, floor, floor
         while position < stop:
             span, limits = (position, stop), (floor, count, _capacity(k))
@@ -190,7 +190,7 @@ def _append(lanes: Any, hits: uint64, position: int, indices: int, values: int, 
 @inner
 def _trim(indices: int, values: int, count: int, k: int, spare: int) -> int:
     """Move the k largest to the front, in order, and return the key of the least of them."""
-    cutoff, ties = _kth_key(values, count, k, spare)
+    cutoff, ties = kth_key(values, count, k, spare)
     kept = 0
     for at in range(0, count, LANES):
         lanes, inside = simd.load(values + 4 * at, LANES), first_lanes(count - at)
@@ -205,7 +205,7 @@ def _trim(indices: int, values: int, count: int, k: int, spare: int) -> int:
 
 
 @inner
-def _kth_key(values: int, count: int, k: int, spare: int) -> tuple[int, int]:
+def kth_key(values: int, count: int, k: int, spare: int) -> tuple[int, int]:
     """Return the k-th largest key, and how many of the k largest equal it: a quickselect."""
     low, high, turn = 0, _KEY, int64(0)
     while low < high and count > 1:

@@ -9,6 +9,7 @@ from slimgrad.kernels.cuda.indices import pack_indices, unpack_indices
 from slimgrad.kernels.cuda.packing import dequantize, pack_mask, quantize, unpack_mask
 from slimgrad.kernels.cuda.selection import at_least, top_k
 from slimgrad.kernels.cuda.sharded import add_shards, decode_shards, encode_shards, extract_shards
+from slimgrad.kernels.cuda.thinning import thin, unthin
 
 __all__ = [
     "add_shards",
@@ -24,7 +25,9 @@ __all__ = [
     "peak",
     "quantize",
     "signs",
+    "thin",
     "top_k",
     "unpack_indices",
     "unpack_mask",
+    "unthin",
 ]

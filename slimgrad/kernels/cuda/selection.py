@@ -40,10 +40,10 @@ def _keys(flat: tl.tensor, size: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def find_cutoff(histograms: tl.tensor, k: tl.tensor, KNOWN: tl.constexpr) -> tl.tensor:
+def find_cutoff(histograms: tl.tensor, k: tl.tensor, known: tl.tensor) -> tl.tensor:
     """Return the first bytes of the k-th key, and how many of the k largest begin with them."""
     bins, prefix = tl.arange(0, 256), k * 0
-    for byte in tl.static_range(KNOWN):
+    for byte in range(known):
         counts = tl.load(histograms + byte * 256 + bins)
         above = tl.sum(counts) - tl.cumsum(counts)
         chosen = tl.sum((above >= k).to(tl.int32))
