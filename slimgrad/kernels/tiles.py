@@ -48,11 +48,19 @@ def check(
 ) -> None:
     """Raw addresses reach compiled code, so this is the last place to catch a wrong layout."""
     rows, columns = matrix.shape
-    words = ceil_div(rows, 32 // bits)
+    (codes, scales, grids), words = packed, ceil_div(rows, 32 // bits)
     shapes = (words, columns), (ceil_div(words, WORDS), columns), (rows, ceil_div(columns, WORD), 2)
-    fits = all(p.shape == s and p.is_contiguous() for p, s in zip(packed, shapes, strict=True))
+    whole = codes.is_contiguous() and scales.is_contiguous() and grids.is_contiguous()
+    if not whole or (codes.shape, scales.shape, grids.shape) != shapes:
+        raise ValueError(f"the packed tensor does not fit {rows} rows of {columns} entries")
+    check_matrix(matrix, centers, by_column)
+
+
+def check_matrix(matrix: torch.Tensor, centers: torch.Tensor | None, by_column: bool) -> None:
+    rows, columns = matrix.shape
+    fits = columns <= 1 or matrix.stride(1) == 1
     if centers is not None:
         fits &= centers.shape == (columns if by_column else rows,) and centers.is_contiguous()
         fits &= centers.dtype is torch.float32
-    if not fits or (columns > 1 and matrix.stride(1) != 1):
-        raise ValueError(f"the packed tensor does not fit {rows} rows of {columns} entries")
+    if not fits:
+        raise ValueError(f"a stride or a center does not fit {rows} rows of {columns} entries")

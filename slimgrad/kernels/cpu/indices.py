@@ -9,14 +9,14 @@ from slimgrad.kernels.cpu import simd
 from slimgrad.kernels.cpu.compiling import kernel
 from slimgrad.kernels.operands import IndexCode
 
-_ZERO, _ONE, _SIX, _LAST, _WORD = map(uint64, (0, 1, 6, 63, 64))
+_ZERO, _ONE, _SIX, _LAST = map(uint64, (0, 1, 6, 63))
 
 
 def pack_indices(indices: torch.Tensor, code: IndexCode) -> torch.Tensor:
     words = np.zeros(code.words, uint64)
     unsigned = indices.numpy().view(np.uint32)
     if code.low:
-        _pack_low(unsigned, uint64(code.low), words)
+        _pack_low(unsigned, code.low, words.ctypes.data)
     _pack_high(unsigned, uint64(code.low), uint64(not code.bitmap), words[code.low_words :])
     return torch.from_numpy(words.view(np.int64))
 
@@ -30,27 +30,27 @@ def unpack_indices(words: torch.Tensor, code: IndexCode) -> torch.Tensor:
 
 
 @kernel
-def _pack_low(indices: np.ndarray, low: uint64, words: np.ndarray) -> None:
-    mask = (_ONE << low) - _ONE
-    word = filled = at = _ZERO
-    for i in range(len(indices)):
-        bits = uint64(indices[i]) & mask
-        word |= bits << filled
-        filled += low
-        if filled >= _WORD:
-            words[at] = word
-            at += _ONE
-            filled -= _WORD
-            word = bits >> (low - filled)
-    if filled:
-        words[at] = word
+def _pack_low(indices: np.ndarray, low: int, words: int) -> None:
+    """The high words follow, and are still zeros, so these writes of 8 bytes do no harm."""
+    eighths = len(indices) >> 3 if low <= 8 else 0
+    for eighth in range(eighths):
+        word = simd.join_low_bits(np.int64(indices.ctypes.data) + 32 * eighth, 0, low)
+        simd.write_word(words + eighth * low, word)
+    word = _ZERO
+    for i in range(8 * eighths, len(indices)):
+        word |= uint64(indices[i] & (1 << low) - 1) << uint64(i * low & 7)
+        simd.write_word(words + (i * low >> 3), word)
+        word >>= uint64((i * low & 7) + low & ~7)
 
 
 @kernel
 def _pack_high(indices: np.ndarray, low: uint64, step: uint64, words: np.ndarray) -> None:
+    word = at = _ZERO
     for i in range(len(indices)):
         position = (uint64(indices[i]) >> low) + uint64(i) * step
-        words[position >> _SIX] |= _ONE << (position & _LAST)
+        word = simd.if_equal(at, position >> _SIX, word) | _ONE << (position & _LAST)
+        at = position >> _SIX
+        words[at] = word
 
 
 @kernel

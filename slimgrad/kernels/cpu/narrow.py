@@ -1,6 +1,7 @@
 """Vector operations for activations: lanes that are narrower in memory, and fields of bits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ from slimgrad.kernels.cpu.codegen import (
 FP32, BF16, FP16, BOOL = 8, 4, 5, 2
 KINDS = {torch.float32: FP32, torch.bfloat16: BF16, torch.half: FP16, torch.bool: BOOL}
 
+_WHOLE = 0x4B400000  # The bits of 1.5 * 2**23. Near it, fp32 numbers are the whole numbers.
 _SHORTS, _BYTES = (ir.VectorType(ir.IntType(bits), LANES) for bits in (16, 8))
 _HALVES = ir.VectorType(ir.HalfType(), LANES)
 _IN_MEMORY = {FP32: INTS, BF16: _SHORTS, FP16: _SHORTS, BOOL: _BYTES}
@@ -52,9 +54,12 @@ def _narrowed(builder: Builder, lanes: Value, kind: int) -> Value:
     if kind == FP32:
         return bits
     odd = builder.and_(builder.lshr(bits, INTS(16)), INTS(1))
-    near = builder.lshr(builder.add(builder.add(bits, INTS(0x7FFF)), odd), INTS(16))
+    near = builder.add(builder.add(bits, INTS(0x7FFF)), odd)
     is_nan = builder.fcmp_unordered("uno", lanes, lanes)
-    return builder.trunc(builder.select(is_nan, INTS(0x7FC0), near), _SHORTS)
+    halves = builder.bitcast(
+        builder.select(is_nan, INTS(0x7FC00000), near), ir.VectorType(_SHORTS.element, 2 * LANES)
+    )
+    return _shuffled(builder, halves, halves, range(1, 2 * LANES, 2))
 
 
 def _each_case(
@@ -125,13 +130,52 @@ def scaled(builder: Builder, lanes: Value, factors: Value) -> Value:
     return builder.select(used, builder.fmul(lanes, factors), FLOATS(None))
 
 
-@operation(Lanes, Lanes, types.float32, types.float32)
-def codes(builder: Builder, lanes: Value, origin: Value, top: Value) -> Value:
-    """Round, add `origin`, and clamp to between 0 and `top`. The lanes then hold integers' bits."""
-    whole = call(builder, "llvm.rint.v64f32", FLOATS, lanes)
-    lanes = pick(builder, ">", builder.fadd(whole, broadcast(builder, origin)), FLOATS(None))
-    lanes = pick(builder, "<", lanes, broadcast(builder, top))
-    return builder.bitcast(builder.fptosi(lanes, INTS), FLOATS)
+@operation(Lanes, types.float32, Lanes)
+def quotient(builder: Builder, scalar: Value, lanes: Value) -> Value:
+    return builder.fdiv(broadcast(builder, scalar), lanes)
+
+
+def _shuffled(builder: Builder, a: Value, b: Value, picks: Iterable[int]) -> Value:
+    picks = list(picks)
+    return builder.shuffle_vector(a, b, ir.VectorType(I32, len(picks))(picks))
+
+
+@operation(Lanes, Lanes)
+def reaches(builder: Builder, lanes: Value) -> Value:
+    """Begin to find the largest entry in lanes 0 to 7, and the largest negated one in 8 to 15."""
+    quarters = [_shuffled(builder, lanes, lanes, range(at, at + 16)) for at in range(0, LANES, 16)]
+    up = reduce(partial(pick, builder, ">"), quarters)
+    down = builder.fneg(reduce(partial(pick, builder, "<"), quarters))
+    halves = (
+        _shuffled(builder, up, down, [*range(at, at + 8), *range(at + 16, at + 24)])
+        for at in (0, 8)
+    )
+    run = pick(builder, ">", *halves)
+    return _shuffled(builder, run, run, [*range(16)] * 4)
+
+
+@operation(Lanes, Lanes, Lanes)
+def evens(builder: Builder, a: Value, b: Value) -> Value:
+    return _shuffled(builder, a, b, range(0, 2 * LANES, 2))
+
+
+@operation(Lanes, Lanes, Lanes)
+def odds(builder: Builder, a: Value, b: Value) -> Value:
+    return _shuffled(builder, a, b, range(1, 2 * LANES, 2))
+
+
+@operation(Lanes, Lanes, Lanes)
+def pair_maxima(builder: Builder, a: Value, b: Value) -> Value:
+    """Keep the larger of each two neighbours, of a and then of b."""
+    return pick(builder, ">", *(_shuffled(builder, a, b, range(i, 2 * LANES, 2)) for i in (0, 1)))
+
+
+@operation(Lanes, Lanes, types.int32)
+def rounded(builder: Builder, lanes: Value, origin: Value) -> Value:
+    """Round small numbers to the nearest even int32, and add `origin`."""
+    bits = builder.bitcast(builder.fadd(lanes, builder.bitcast(INTS(_WHOLE), FLOATS)), INTS)
+    offset = broadcast(builder, builder.sub(origin, I32(_WHOLE)))
+    return builder.bitcast(builder.add(bits, offset), FLOATS)
 
 
 @operation(Lanes, Lanes, Lanes, types.int32)
@@ -140,7 +184,10 @@ def with_field(builder: Builder, words: Value, field: Value, shift: Value) -> Va
     return builder.bitcast(builder.or_(builder.bitcast(words, INTS), field), FLOATS)
 
 
-@operation(Lanes, Lanes, types.int32, types.int32)
-def field_of(builder: Builder, words: Value, shift: Value, mask: Value) -> Value:
+@operation(Lanes, Lanes, types.int32, types.int32, types.int32)
+def field_of(builder: Builder, words: Value, shift: Value, mask: Value, origin: Value) -> Value:
+    """Return a field of each word, less `origin`, as fp32."""
     field = builder.lshr(builder.bitcast(words, INTS), broadcast(builder, shift))
-    return builder.sitofp(builder.and_(field, broadcast(builder, mask)), FLOATS)
+    field = builder.or_(builder.and_(field, broadcast(builder, mask)), INTS(_WHOLE))
+    zero = broadcast(builder, builder.add(origin, I32(_WHOLE)))
+    return builder.fsub(builder.bitcast(field, FLOATS), builder.bitcast(zero, FLOATS))

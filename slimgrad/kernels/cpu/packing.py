@@ -1,12 +1,13 @@
 """Packing activations as one bit, or as a few bits, an entry."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 
 from slimgrad.kernels import reference, tiles
-from slimgrad.kernels.cpu import narrow, simd
+from slimgrad.kernels.cpu import integers, narrow, simd
 from slimgrad.kernels.cpu.compiling import inline, kernel
 from slimgrad.kernels.cpu.launch import share
 from slimgrad.kernels.cpu.narrow import KINDS
@@ -23,6 +24,8 @@ from slimgrad.kernels.tiles import (
 
 LANES = simd.LANES
 _AHEAD = 2048  # Bytes.
+_ROWS_AHEAD = 12
+_ROW, _HEIGHT = 4 * LANES, 16 * WORDS  # A strip's bytes in a row, and its rows at 2 bits.
 
 # The address, the kind, the rows, the columns, and the entries from one row to the next.
 Matrix = tuple[int, int, int, int, int]
@@ -59,6 +62,7 @@ def quantize(
 ) -> Quantized:
     packed = tiles.blank(matrix, bits)
     matrix = matrix if matrix.dtype in KINDS else matrix.float()
+    tiles.check_matrix(matrix, centers, by_column)
     _over_tiles(_quantize, matrix, packed, bits, centers, by_column)
     return packed
 
@@ -67,8 +71,9 @@ def dequantize(
     packed: Quantized, bits: int, centers: torch.Tensor | None, by_column: bool, dtype: torch.dtype
 ) -> torch.Tensor:
     out = tiles.blank_matrix(packed, dtype if dtype in KINDS else torch.float32)
+    tiles.check(out, packed, bits, centers, by_column)
     _over_tiles(_dequantize, out, packed, bits, centers, by_column)
-    return out.to(dtype)
+    return out if dtype in KINDS else out.to(dtype)
 
 
 def _over_tiles(
@@ -79,11 +84,11 @@ def _over_tiles(
     centers: torch.Tensor | None,
     by_column: bool,
 ) -> None:
-    tiles.check(x, packed, bits, centers, by_column)
     matrix = x.data_ptr(), KINDS[x.dtype], *x.shape, x.stride(0)
-    addresses = (0 if part is None else part.data_ptr() for part in (*packed, centers))
-    form = *addresses, bits, int(by_column)
-    share(lambda first, last: work(first, last, matrix, form), packed.scales.shape[0], x.numel())
+    codes, scales, grids = packed
+    addresses = codes.data_ptr(), scales.data_ptr(), grids.data_ptr()
+    form = *addresses, 0 if centers is None else centers.data_ptr(), bits, int(by_column)
+    share(lambda first, last: work(first, last, matrix, form), scales.shape[0], x.numel())
 
 
 @kernel
@@ -122,56 +127,101 @@ def _center(packed: Packed, row: int, column: int, count: int) -> object:
 
 
 @inline
-def _read(matrix: Matrix, packed: Packed, row: int, column: int) -> object:
-    count = matrix[3] - column
-    lanes = narrow.load(_address(matrix, row, column), count, matrix[1])
-    return narrow.difference(lanes, _center(packed, row, column, count)) if packed[3] else lanes
-
-
-@inline
 def _span(code: int) -> np.float32:
     return np.int32((code << SPAN_SHIFT) + LEAST_SPAN).view(np.float32)
 
 
+@inline
+def _fetch(matrix: Matrix, packed: Packed, start: int, height: int, column: int, strip: int) -> Any:
+    """Copy 64 columns of a tile, centered and as fp32, and return their peaks."""
+    peaks, count = integers.splat(0), matrix[3] - column
+    for i in range(height):
+        lanes = narrow.load(_address(matrix, start + i, column), count, matrix[1])
+        simd.prefetch(_address(matrix, start + i + _ROWS_AHEAD, column))
+        if packed[3]:
+            lanes = narrow.difference(lanes, _center(packed, start + i, column, count))
+        simd.store(strip + _ROW * i, lanes, LANES)
+        peaks = simd.larger(peaks, lanes)
+    return peaks if packed[5] else integers.splat(simd.largest_key(peaks))
+
+
+@inline
+def _scales(peaks: Any) -> Any:
+    scales = integers.maximum(peaks, integers.splat(LEAST_SCALE))
+    scales = integers.minimum(scales, integers.splat(MOST_SCALE))
+    scales = integers.both(integers.add(scales, integers.splat(0xFFFF)), integers.splat(~0xFFFF))
+    infinity = integers.splat(INFINITY)
+    return integers.if_above(infinity, peaks, scales, infinity)
+
+
+@inline
+def _fit_grids(reaches: int, height: int, top: int, grids: int, inverses: int) -> None:
+    """From each row's `narrow.reaches`, store its grid, and the steps in a unit."""
+    zero = integers.splat(0)
+    for first in range(0, height, LANES):
+        at = reaches + 4 * simd.RUN * first
+        for vectors in 8, 4, 2:
+            for i in range(vectors):
+                pair = (
+                    simd.load(at + 2 * _ROW * i, LANES),
+                    simd.load(at + _ROW * (2 * i + 1), LANES),
+                )
+                simd.store(at + _ROW * i, narrow.pair_maxima(*pair), LANES)
+        pair = simd.load(at, LANES), simd.load(at + _ROW, LANES)
+        up = integers.maximum(narrow.evens(*pair), zero)
+        down = integers.maximum(narrow.odds(*pair), zero)
+        spans = integers.subtract(simd.add(up, down), integers.splat(LEAST_SPAN))
+        spans = integers.add(integers.maximum(spans, zero), integers.splat((1 << SPAN_SHIFT) - 1))
+        spans = integers.both(spans, integers.splat(-1 << SPAN_SHIFT))
+        inverse = narrow.quotient(np.float32(top), integers.add(spans, integers.splat(LEAST_SPAN)))
+        origins = narrow.rounded(narrow.product(down, inverse), 0)
+        spans = integers.shift_right(spans, integers.splat(SPAN_SHIFT))
+        simd.store(grids + 4 * first, narrow.with_field(spans, origins, 8), LANES)
+        simd.store(inverses + 4 * first, inverse, LANES)
+
+
 @kernel
 def _quantize(first: int, last: int, matrix: Matrix, packed: Packed) -> None:
-    _, _, rows, columns, _ = matrix
-    codes, scales, grids, _, bits, by_column = packed
-    groups, depth, top = -(-columns // LANES), 32 // bits, np.float32((1 << bits) - 1)
-    zero, factors = np.float32(0), np.empty(groups * LANES, np.float32)
-    keys, scratch = factors.view(np.int32), np.int64(factors.ctypes.data)
+    """Each stage runs over all rows of a strip, so that no row waits for its own grid."""
+    _, kind, rows, columns, stride = matrix
+    codes, scales, grids, _, bits, _ = packed
+    groups, depth, top = -(-columns // LANES), 32 // bits, (1 << bits) - 1
+    scratch = np.empty(_HEIGHT * (LANES + simd.RUN + 2) + simd.RUN, np.float32)
+    strip = (np.int64(scratch.ctypes.data) + 63) & -64
+    reaches = strip + _ROW * _HEIGHT
+    fitted = reaches + 4 * simd.RUN * _HEIGHT
+    inverses = fitted + 4 * _HEIGHT
     for tile in range(first, last):
-        start, stop = tile * WORDS * depth, min((tile + 1) * WORDS * depth, rows)
-        factors[:] = 0
-        for row in range(start, stop):  # This brings the tile into the cache.
-            for column in range(0, columns, LANES):
-                simd.prefetch(_address(matrix, row, column) + _AHEAD)
-                peaks = simd.load(scratch + 4 * column, LANES)
-                peaks = simd.larger(peaks, _read(matrix, packed, row, column))
-                simd.store(scratch + 4 * column, peaks, LANES)
-        for column in range(0, 0 if by_column else columns, LANES):
-            keys[column : column + LANES] = simd.largest_key(simd.load(scratch + 4 * column, LANES))
-        halves = simd.uint16s(scales + 2 * tile * columns)
-        for column in range(columns):
-            key = (min(max(keys[column], LEAST_SCALE), MOST_SCALE) + 0xFFFF) & ~0xFFFF
-            scale = np.int32(key if keys[column] < INFINITY else INFINITY)
-            halves[column], factors[column] = scale >> 16, np.float32(1) / scale.view(np.float32)
-        for word in range(tile * WORDS, -(-stop // depth)):
-            for column in range(0, columns, LANES):
-                words = simd.splat(zero)
-                for row in range(word * depth, min(word * depth + depth, stop)):
-                    lanes = _read(matrix, packed, row, column)
-                    lanes = narrow.scaled(lanes, simd.load(scratch + 4 * column, LANES))
-                    low, high = min(simd.least(lanes), zero), max(simd.most(lanes), zero)
-                    above = max(np.float32(high - low).view(np.int32) - LEAST_SPAN, 0)
-                    span = (above + (1 << SPAN_SHIFT) - 1) >> SPAN_SHIFT
-                    inverse = top / _span(span)
-                    origin = np.rint(-low * inverse)
-                    grid = span | np.int32(origin) << 8
-                    simd.uint16s(grids)[row * groups + column // LANES] = grid
-                    lanes = narrow.codes(simd.times(lanes, inverse), origin, top)
-                    words = narrow.with_field(words, lanes, (row - word * depth) * bits)
-                simd.store(codes + 4 * (word * columns + column), words, columns - column)
+        start = tile * WORDS * depth
+        height = min(WORDS * depth, rows - start)
+        for column in range(0, columns, LANES):
+            count = columns - column
+            scale = _scales(_fetch(matrix, packed, start, height, column, strip))
+            narrow.store(scales + 2 * (tile * columns + column), scale, count, narrow.BF16)
+            factors = narrow.quotient(np.float32(1), scale)
+            # The next strip is asked for bit by bit, so that memory works while this one is coded.
+            ahead = _address(matrix, start, column + LANES)
+            ahead = ahead if count > LANES else _address(matrix, start + height, np.int64(0))
+            for i in range(height):
+                simd.prefetch_far(ahead + (kind >> 1) * stride * i)
+                simd.prefetch_far(ahead + (kind >> 1) * (stride * i + 32))
+                lanes = narrow.scaled(simd.load(strip + _ROW * i, LANES), factors)
+                simd.store(strip + _ROW * i, lanes, LANES)
+                simd.store_run(reaches + 4 * simd.RUN * i, narrow.reaches(lanes))
+            _fit_grids(reaches, height, top, fitted, inverses)
+            for word in range(-(-height // depth)):
+                words = integers.splat(0)
+                for i in range(word * depth, min(word * depth + depth, height)):
+                    simd.prefetch_far(ahead + (kind >> 1) * (stride * i + 16))
+                    simd.prefetch_far(ahead + (kind >> 1) * (stride * i + 48))
+                    grid = simd.read_index(fitted + 4 * i)
+                    simd.uint16s(grids)[(start + i) * groups + column // LANES] = grid
+                    lanes = simd.load(strip + _ROW * i, LANES)
+                    lanes = simd.times(lanes, simd.read_float(inverses + 4 * i))
+                    lanes = integers.minimum(narrow.rounded(lanes, grid >> 8), integers.splat(top))
+                    words = narrow.with_field(words, lanes, (i - word * depth) * bits)
+                simd.store(codes + 4 * ((tile * WORDS + word) * columns + column), words, count)
+    scratch[0] = 0  # numba frees an array after its last use.
 
 
 @kernel
@@ -180,18 +230,18 @@ def _dequantize(first: int, last: int, matrix: Matrix, packed: Packed) -> None:
     codes, scales, grids, centers, bits, _ = packed
     groups, depth, top = -(-columns // LANES), 32 // bits, (1 << bits) - 1
     part = np.float32(1 / top)
+    word, place = first * WORDS, 0
     for row in range(first * WORDS * depth, min(last * WORDS * depth, rows)):
-        word, place = divmod(row, depth)
         for column in range(0, columns, LANES):
             count, at = columns - column, _address(matrix, row, column)
             simd.prefetch(at + _AHEAD)
             grid = np.int64(simd.uint16s(grids)[row * groups + column // LANES])
             words = simd.load(codes + 4 * (word * columns + column), count)
-            lanes = narrow.field_of(words, place * bits, top)
-            lanes = simd.add(lanes, simd.splat(np.float32(-(grid >> 8))))
+            lanes = narrow.field_of(words, place * bits, top, grid >> 8)
             lanes = simd.times(lanes, _span(grid & 255) * part)
             scale = narrow.load(scales + 2 * (word // WORDS * columns + column), count, narrow.BF16)
             lanes = narrow.product(lanes, scale)
             if centers:
                 lanes = simd.add(lanes, _center(packed, row, column, count))
             narrow.store(at, lanes, count, kind)
+        word, place = (word, place + 1) if place + 1 < depth else (word + 1, 0)

@@ -39,9 +39,9 @@ RUN = _LINE // 4
 Pointer: TypeAlias = Any
 
 
-def _prefetch(builder: Builder, address: Value) -> None:
+def _prefetch(builder: Builder, address: Value, locality: int = 3) -> None:
     pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(locality), I32(1))
 
 
 @operation(Lanes, types.int64, types.int64)
@@ -95,6 +95,12 @@ def prefetch(builder: Builder, address: Value) -> None:
 @operation(types.void, types.int64)
 def prefetch_line(builder: Builder, address: Value) -> None:
     _prefetch(builder, address)
+
+
+@operation(types.void, types.int64)
+def prefetch_far(builder: Builder, address: Value) -> None:
+    """Ask for a line in the second cache, which can wait for more lines at once than the first."""
+    _prefetch(builder, address, 2)
 
 
 @operation(Lanes, types.float32)

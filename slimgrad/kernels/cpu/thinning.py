@@ -264,7 +264,7 @@ def _expand(first: int, last: int, kept: Any, starts: np.ndarray, target: Any) -
     values, kind, places, bitmap = kept
     address, out_kind, size = target
     scratch = np.empty((3, _BLOCK + LANES), np.int32)
-    numbers, dense = int64(scratch.ctypes.data), int64(scratch[1].ctypes.data)
+    numbers = int64(scratch.ctypes.data)
     for block in range(first, last):
         origin, start, count = block * _BLOCK, starts[block], starts[block + 1] - starts[block]
         length, indices = min(_BLOCK, size - origin), places + 4 * start
@@ -274,8 +274,12 @@ def _expand(first: int, last: int, kept: Any, starts: np.ndarray, target: Any) -
                 word = simd.read_word(places + (position >> 3))
                 held += simd.store_places(indices + 4 * held, position, word)
         _convert(values + (kind >> 1) * start, kind, numbers, int64(FP32), count)
-        scratch[1] = 0
+        out = address + (out_kind >> 1) * origin
+        dense = out if out_kind == FP32 else int64(scratch[1].ctypes.data)
+        for i in range(length):
+            simd.int32s(dense)[i] = 0
         for i in range(count):
             simd.int32s(dense)[simd.int32s(indices)[i] - origin] = simd.int32s(numbers)[i]
-        _convert(dense, int64(FP32), address + (out_kind >> 1) * origin, out_kind, length)
+        if dense != out:
+            _convert(dense, int64(FP32), out, out_kind, length)
     scratch[0, 0] = 0  # numba frees an array after its last use.
