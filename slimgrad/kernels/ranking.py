@@ -19,6 +19,9 @@ LEVEL_SHIFT = 19  # Levels are in sixteenths of an octave.
 # Gaussian entries they are 6 and 2 standard deviations.
 SURE, LIKELY = 160**2, 48**2
 LEAST_GAP, MOST_GAP = 12, 1023
+# Short lines can still show together that they differ. With n counted up to POOLED, chance gives
+# each about 660. These means call for keeping the peaks, and for shifts.
+POOLED, SOMEWHAT, WIDELY = 32, 1400, 5300
 # These are bf16 numbers, so that the ranks of bf16 entries have 16 bits.
 LOWEST, HIGHEST, PEAK = 0x10000, 0x7F7E0000, 0x7F7F0000
 NO_PEAK = 0x7FFFFFFF
@@ -58,9 +61,11 @@ def fair_ranks(x: torch.Tensor, keys: torch.Tensor, code: IndexCode) -> torch.Te
         counts = used.sum(others, keepdim=True)
         gaps = level - levels.sum(others, keepdim=True) // counts.clamp(min=1)
         gaps = gaps.clamp(-MOST_GAP, MOST_GAP)
+        pooled, lines = (gaps**2 * counts.clamp(max=POOLED)).sum() - SURE, counts.count_nonzero()
         differ = ((gaps.abs() >= LEAST_GAP) & (gaps**2 * counts > SURE)).any()
+        differ |= pooled > WIDELY * lines
         shifted = shifted + (gaps << LEVEL_SHIFT) * (differ & (gaps**2 * counts > LIKELY))
-        uneven |= differ
+        uneven |= differ | (pooled > SOMEWHAT * lines)
     peak = torch.zeros_like(used)
     for axis, others in _OTHERS.items():
         guarded = uneven + guard(x, code, axis) >= ALWAYS

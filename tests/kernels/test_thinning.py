@@ -107,6 +107,16 @@ def test_no_line_is_left_empty_whatever_its_distribution(drop):
     assert flags.any(1).all()
 
 
+@pytest.mark.parametrize("scale", [0.5, 0.35, 0.25, 0.01])
+@pytest.mark.parametrize("rows", [32, 64])
+def test_short_features_in_smaller_units_keep_something(rows, scale):
+    x = torch.randn(rows, 64, generator=seeded(7))
+    x[:, 32:] *= scale
+    flags = kept(x, 0.9)
+    assert flags.any(0).all()
+    assert scale > 0.25 or flags[:, 32:].float().mean() > 0.05  # Half of their share.
+
+
 def test_lines_of_zeros_take_nothing():
     x = torch.randn(64, 64, generator=seeded(4))
     x[::2], x[:, ::2] = 0, 0

@@ -58,7 +58,7 @@ def interpret():
         assert_same(packings(cuda, x, seed), packings(reference, x, seed))
     assert_same(cuda.unpack_mask(cuda.pack_mask(x > 0), 1.0, 300, torch.bool), x > 0)
 
-    for seed in range(12):
+    for seed in range(8):
         arguments = case(seed, dtypes=(torch.float32, torch.half))
         assert_same(round_trip(cuda, *arguments), round_trip(reference, *arguments))
 

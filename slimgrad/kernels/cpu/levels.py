@@ -22,7 +22,10 @@ from slimgrad.kernels.ranking import (
     MOST_GAP,
     NO_PEAK,
     PEAK,
+    POOLED,
+    SOMEWHAT,
     SURE,
+    WIDELY,
 )
 from slimgrad.kernels.tiles import INFINITY
 
@@ -154,19 +157,23 @@ def _sum(first: int, last: int, runs: Runs, lines: int) -> np.ndarray:
 @kernel
 def _settle(sums: np.ndarray, samples: int, guards: tuple[int, int]) -> np.ndarray:
     lines = sums.shape[1]
-    table, differ = np.zeros((2, lines + LANES), np.int32), 0
+    table, uneven = np.zeros((2, lines + LANES), np.int32), False
     levels = count = 0
     for line in range(samples):
         levels, count = levels + sums[0, line], count + sums[1, line]
     level = levels // max(count, 1)
+    for first, last in (0, samples), (samples, lines):
+        differ, pooled, used = False, -SURE, 0
+        for line in range(first, last):
+            count = sums[1, line]
+            gap = min(max(level - sums[0, line] // max(count, 1), -MOST_GAP), MOST_GAP)
+            differ |= abs(gap) >= LEAST_GAP and gap * gap * count > SURE
+            pooled, used = pooled + gap * gap * min(count, POOLED), used + min(count, 1)
+            table[0, line] = gap << LEVEL_SHIFT if gap * gap * count > LIKELY else 0
+        uneven |= differ or pooled > SOMEWHAT * used
+        if not differ and pooled <= WIDELY * used:
+            table[0, first:last] = 0
     for line in range(lines):
-        gap = min(max(level - sums[0, line] // max(sums[1, line], 1), -MOST_GAP), MOST_GAP)
-        evidence = gap * gap * sums[1, line]
-        differ |= int(abs(gap) >= LEAST_GAP and evidence > SURE) << int(line >= samples)
-        table[0, line] = gap << LEVEL_SHIFT if evidence > LIKELY else 0
-    for line in range(lines):
-        axis = int(line >= samples)
-        table[0, line] *= differ >> axis & 1
-        guarded = sums[1, line] > 0 and guards[axis] + (differ > 0) >= ALWAYS
+        guarded = sums[1, line] > 0 and guards[int(line >= samples)] + uneven >= ALWAYS
         table[1, line] = sums[2, line] if guarded else NO_PEAK
     return table

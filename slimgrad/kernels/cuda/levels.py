@@ -13,6 +13,8 @@ _RUNS, _PLACES, _LINES = tl.constexpr(32), tl.constexpr(128), tl.constexpr(1024)
 _LEVEL_SHIFT, _INFINITY = tl.constexpr(ranking.LEVEL_SHIFT), tl.constexpr(tiles.INFINITY)
 _SURE, _LIKELY = tl.constexpr(ranking.SURE), tl.constexpr(ranking.LIKELY)
 _LEAST_GAP, _MOST_GAP = tl.constexpr(ranking.LEAST_GAP), tl.constexpr(ranking.MOST_GAP)
+_SOMEWHAT, _WIDELY = tl.constexpr(ranking.SOMEWHAT), tl.constexpr(ranking.WIDELY)
+_POOLED = tl.constexpr(ranking.POOLED)
 _LOWEST, _HIGHEST = tl.constexpr(ranking.LOWEST), tl.constexpr(ranking.HIGHEST)
 _PEAK, _NO_PEAK = tl.constexpr(ranking.PEAK), tl.constexpr(ranking.NO_PEAK)
 _ALWAYS, GOLDEN = tl.constexpr(ranking.ALWAYS), tl.constexpr(ranking.GOLDEN)
@@ -127,11 +129,26 @@ def _read(sums: tl.tensor, line: tl.tensor, lines: tl.tensor, field: tl.constexp
 
 @triton.jit
 def _gaps(sums: tl.tensor, line: tl.tensor, lines: tl.tensor, level: tl.tensor) -> tl.tensor:
-    """Return how far the lines are below the level, and the evidence that it is no chance."""
+    """Return how far the lines are below the level, and their counts."""
     count = _read(sums, line, lines, 1)
     gap = level - _read(sums, line, lines, 0) // tl.maximum(count, 1)
     gap = tl.minimum(tl.maximum(gap, -_MOST_GAP), _MOST_GAP)
-    return gap.to(tl.int32), gap * gap * count
+    return gap.to(tl.int32), count
+
+
+@triton.jit
+def _judge(sums: tl.tensor, start: tl.tensor, stop: tl.tensor, level: tl.tensor) -> tl.tensor:
+    """Say, as 0 or 1, whether the lines of an axis call for shifts, and for keeping the peaks."""
+    pooled, used = tl.zeros([_LINES], tl.int64), tl.zeros([_LINES], tl.int64)
+    sure = tl.zeros([_LINES], tl.int32)
+    for first in range(start, stop, _LINES):
+        gap, count = _gaps(sums, first + tl.arange(0, _LINES), stop, level)
+        sure |= ((tl.abs(gap) >= _LEAST_GAP) & (gap * gap * count > _SURE)).to(tl.int32)
+        pooled += gap * gap * tl.minimum(count, _POOLED)
+        used += tl.minimum(count, 1)
+    excess, lines = tl.sum(pooled) - _SURE, tl.sum(used)
+    differ = tl.max(sure) | (excess > _WIDELY * lines).to(tl.int32)
+    return differ, differ | (excess > _SOMEWHAT * lines).to(tl.int32)
 
 
 @kernel
@@ -148,17 +165,16 @@ def _settle(
     for first in range(0, samples, _LINES):
         levels += _read(sums, first + lanes, samples, 0)
         counts += _read(sums, first + lanes, samples, 1)
-    level, axes = tl.sum(levels) // tl.maximum(tl.sum(counts), 1), tl.zeros([_LINES], tl.int32)
-    for first in range(0, lines, _LINES):
-        gap, evidence = _gaps(sums, first + lanes, lines, level)
-        sure = (tl.abs(gap) >= _LEAST_GAP) & (evidence > _SURE)
-        axes |= tl.where(sure, tl.where(first + lanes < samples, 1, 2), 0)
-    differ = tl.max(axes & 1) | tl.max(axes & 2)
+    level = tl.sum(levels) // tl.maximum(tl.sum(counts), 1)
+    samples_differ, samples_uneven = _judge(sums, 0, samples, level)
+    features_differ, features_uneven = _judge(sums, samples, lines, level)
     for first in range(0, lines, _LINES):
         line = first + lanes
-        gap, evidence = _gaps(sums, line, lines, level)
-        moved = ((differ & tl.where(line < samples, 1, 2)) > 0) & (evidence > _LIKELY)
-        guard = tl.where(line < samples, sample_guard, feature_guard) + tl.minimum(differ, 1)
+        gap, count = _gaps(sums, line, lines, level)
+        differ = tl.where(line < samples, samples_differ, features_differ)
+        moved = (differ > 0) & (gap * gap * count > _LIKELY)
+        guard = tl.where(line < samples, sample_guard, feature_guard)
+        guard += samples_uneven | features_uneven
         peak = tl.where(guard >= _ALWAYS, _read(sums, line, lines, 2).to(tl.int32), _NO_PEAK)
         at = table + 2 * line.to(tl.int64)
         tl.store(at, tl.where(moved, gap << _LEVEL_SHIFT, 0), line < lines)
