@@ -1,25 +1,25 @@
-"""Test accuracy on Fashion-MNIST against `drop`. Stock's settings are used throughout."""
+"""Quality with DropIT, over 3 seeds. Stock's rates and schedules are used throughout."""
 
 import argparse
 import math
 import os
 from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from statistics import mean, stdev
 from typing import NamedTuple
 
 import torch
-from matplotlib.figure import Figure
+import transformers as hf
 from torch import nn
 from torch.nn import functional as F
 from tqdm import tqdm
 
-import slimgrad
-from benchmarks.convergence.tasks import Block, fashion
+from benchmarks.convergence.tasks import Block, _text, fashion
+from benchmarks.dropit.models import with_dropit
 from benchmarks.journal import Journal
-from slimgrad.dropit.options import DROP
 
-DROPS = (0.5, 0.7, 0.8, 0.9, 0.95)
+SETTINGS = ("stock", "auto", "auto,bits=3", "auto,bits=2", "0.7", "0.9")
 SEEDS = (0, 1, 2)
 
 
@@ -48,40 +48,88 @@ class FineTuned(nn.Module):
     """DINOv2-small (Oquab et al., 2023), on images of 3 by 3 patches."""
 
     def __init__(self) -> None:
-        from transformers import AutoModel
-
         super().__init__()
-        self.body, self.head = (
-            AutoModel.from_pretrained("facebook/dinov2-small"),
-            nn.Linear(384, 10),
-        )
+        self.body = hf.AutoModel.from_pretrained("facebook/dinov2-small")
+        self.head = nn.Linear(384, 10)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         images = F.interpolate(images, 42, mode="bilinear").expand(-1, 3, -1, -1)
         return self.head(self.body(images).pooler_output)
 
 
+def small_llama() -> nn.Module:
+    size = {"hidden_size": 128, "intermediate_size": 344, "num_hidden_layers": 3}
+    return hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=256, num_attention_heads=4, **size))
+
+
+class Images(NamedTuple):
+    """Fashion-MNIST. The score is the test accuracy, in percent."""
+
+    tested: int
+
+    def loss(self, model: nn.Module, batch: int, generator: torch.Generator) -> torch.Tensor:
+        images, labels = fashion("train")
+        picks = torch.randint(len(labels), (batch,), generator=generator)
+        return F.cross_entropy(model(images[picks]), labels[picks])
+
+    def score(self, model: nn.Module) -> float:
+        images, labels = (part[: self.tested] for part in fashion("t10k"))
+        guesses = torch.cat([model(chunk).argmax(1) for chunk in images.split(250)])
+        return 100 * (guesses == labels).double().mean().item()
+
+
+class Text(NamedTuple):
+    """Python's standard library, as bytes or as a tokenizer's words. The score is the test loss."""
+
+    tokenizer: str | None
+    context: int
+    tested: int
+
+    def loss(self, model: nn.Module, batch: int, generator: torch.Generator) -> torch.Tensor:
+        windows = _tokens("train", self.tokenizer).unfold(0, self.context, 1)
+        picked = windows[torch.randint(len(windows), (batch,), generator=generator)]
+        return model(picked, labels=picked, use_cache=False).loss
+
+    def score(self, model: nn.Module) -> float:
+        windows = _tokens("test", self.tokenizer).unfold(0, self.context, self.context)
+        chunks = windows[:: len(windows) // self.tested][: self.tested].split(8)
+        return mean(model(chunk, labels=chunk).loss.item() for chunk in chunks)
+
+
+@cache
+def _tokens(split: str, tokenizer: str | None) -> torch.Tensor:
+    if tokenizer is None:
+        return _text(split).long()
+    text = _text(split).numpy().tobytes().decode()
+    return torch.tensor(hf.AutoTokenizer.from_pretrained(tokenizer)(text, verbose=False).input_ids)
+
+
 class Task(NamedTuple):
     model: Callable[[], nn.Module]
+    data: Images | Text
     steps: int
     batch: int
     rate: float  # Of AdamW.
-    tested: int  # Images.
+    settings: tuple[str, ...] = SETTINGS
 
 
+GPT2 = "distilbert/distilgpt2"
+_distilgpt2 = partial(hf.AutoModelForCausalLM.from_pretrained, GPT2)
 TASKS = {
-    "small ViT": Task(SmallViT, 1200, 64, 4e-3, 10_000),
-    "CNN": Task(small_cnn, 1200, 64, 6e-3, 10_000),
-    "DINOv2 fine-tune": Task(FineTuned, 80, 16, 4e-5, 2_000),
+    "small ViT": Task(SmallViT, Images(10_000), 1200, 64, 4e-3),
+    "CNN": Task(small_cnn, Images(10_000), 1200, 64, 6e-3),
+    "small Llama": Task(small_llama, Text(None, 64, 800), 800, 8, 3e-3),
+    "DINOv2 fine-tune": Task(FineTuned, Images(2000), 80, 16, 4e-5, SETTINGS[:2]),
+    "distilgpt2 fine-tune": Task(_distilgpt2, Text(GPT2, 128, 32), 60, 2, 2e-4, SETTINGS[:2]),
 }
 
 
-def measure(run: tuple[str, float, str, int, float]) -> dict[str, float]:
-    name, drop, other_layers, seed, length = run
+def measure(run: tuple[str, str, int, float]) -> dict[str, float]:
+    name, setting, seed, length = run
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     torch.manual_seed(seed)
-    task, (images, labels) = TASKS[name], fashion("train")
+    task, generator = TASKS[name], torch.Generator().manual_seed(seed)
     model, steps = task.model().train(), math.ceil(task.steps * length)
     groups = [{"params": model.parameters()}]
     if isinstance(model, FineTuned):  # A new head needs a higher rate.
@@ -93,51 +141,43 @@ def measure(run: tuple[str, float, str, int, float]) -> dict[str, float]:
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda done: min(1, 10 * (done + 1) / steps) * (1 - done / steps)
     )
-    if drop:
-        slimgrad.apply_dropit(model, drop, other_layers)
-    for picks in torch.randint(len(labels), (steps, task.batch)):
+    if setting != "stock":
+        with_dropit(model, setting)
+    for _ in range(steps):
         optimizer.zero_grad()
-        F.cross_entropy(model(images[picks]), labels[picks]).backward()
+        task.data.loss(model, task.batch, generator).backward()
         optimizer.step()
         schedule.step()
-    images, labels = (part[: task.tested] for part in fashion("t10k"))
     with torch.no_grad():
-        guesses = torch.cat([model.eval()(chunk).argmax(1) for chunk in images.split(250)])
-    return {"accuracy": 100 * (guesses == labels).double().mean().item()}
+        return {"score": task.data.score(model.eval())}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.dropit.accuracy", description=__doc__)
     parser.add_argument("--task", choices=TASKS, action="append", help="default: all")
+    parser.add_argument("--setting", action="append", help="stock, or as for --dropit")
     parser.add_argument("--length", type=float, default=1.0, help="a factor on the steps")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results/dropit"))
     args = parser.parse_args()
 
-    names = args.task or list(TASKS)
-    settings = [(0, "stock"), *((drop, "lossless") for drop in DROPS), (DROP, "quantize")]
-    runs = [(n, *s, seed, args.length) for seed in SEEDS for n in names for s in settings]
-    journal = Journal(args.out / "runs.jsonl", measure, args.workers)
+    names, settings = args.task or list(TASKS), args.setting or SETTINGS
+    cases = [(n, s) for s in settings for n in names if args.setting or s in TASKS[n].settings]
+    runs = [(*case, seed, args.length) for case in cases for seed in SEEDS]
+    journal = Journal(args.out / "quality.jsonl", measure, args.workers)
     with tqdm(total=len(runs), unit="run") as bar:
         journal.complete(runs, bar)
 
-    def score(name: str, setting: tuple[float, str]) -> tuple[float, float]:
-        found = [journal.results[(name, *setting, s, args.length)]["accuracy"] for s in SEEDS]
-        return mean(found), stdev(found)
+    def cell(name: str, setting: str) -> str:
+        if (name, setting) not in cases:
+            return ""
+        found = [journal.results[name, setting, seed, args.length]["score"] for seed in SEEDS]
+        digits = 2 if isinstance(TASKS[name].data, Images) else 3
+        return f"{mean(found):.{digits}f} ± {stdev(found):.{digits}f}"
 
-    print(f"| drop | other layers | {' | '.join(names)} |\n{'|---' * (len(names) + 2)}|")
+    print(f"| | {' | '.join(names)} |\n{'|---' * (len(names) + 1)}|")
     for setting in settings:
-        cells = ["{:.2f} ± {:.2f}".format(*score(name, setting)) for name in names]
-        print(f"| {setting[0] or ''} | {setting[1]} | {' | '.join(cells)} |")
-    figure = Figure(figsize=(3.4 * len(names), 3), layout="constrained")
-    for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
-        axes.axhline(score(name, settings[0])[0], color="gray", label="stock")
-        curve = zip(*(score(name, setting) for setting in settings[1:-1]), strict=True)
-        axes.errorbar(DROPS, *curve, fmt="o-", capsize=3, label="lossless")
-        axes.errorbar(DROP, *score(name, settings[-1]), fmt="s", capsize=3, label="quantize")
-        axes.set(title=name, xlabel="drop", ylabel="test accuracy (%)")
-    axes.legend()
-    figure.savefig(args.out / "dropit.png", dpi=100)
+        print(f"| {setting} | {' | '.join(cell(name, setting) for name in names)} |")
 
 
 if __name__ == "__main__":

@@ -1,152 +1,142 @@
-"""Saved bytes, peak memory and step time at drop=0.9, on one thread, against three peers."""
+"""Peak memory, saved bytes and step time of whole models at `auto`, and of its peers, on one thread.
+
+The peak is the process's, above the weights, their gradients and the batch. The step holds the
+model's output to its end, as ``output = model(**batch); output.loss.backward()`` does.
+"""
 
 import argparse
 import copy
-import multiprocessing
-import os
+import ctypes
 import statistics
-from collections.abc import Callable
+import sys
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch._inductor.compile_fx import compile_fx
+from tqdm import tqdm
 
-import slimgrad
-from benchmarks.dropit.models import SHAPES
+from benchmarks.dropit.models import SHAPES, with_dropit
+from benchmarks.journal import Journal
 from benchmarks.memory import resident
-from slimgrad.dropit.forms import Stored
-from slimgrad.dropit.layers import is_layer
-from slimgrad.dropit.report import count_saved
-from slimgrad.dropit.saving import saving
+from slimgrad.dropit.checkpointing import checkpoint_blocks
 from slimgrad.plan.timing import seconds
 
-DROP = 0.9
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-
-
-def as_published(model: nn.Module, blocks: list[nn.Module]) -> None:
-    """Each layer keeps `torch.topk` of its input, with int32 indices."""
-
-    def restore(size: int, values: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        return values.new_zeros(size).scatter_(0, indices.long(), values)
-
-    def forward(layer: nn.Module, x: torch.Tensor) -> torch.Tensor:
-        with saving() as slots:
-            result = type(layer).forward(layer, x)
-            for slot in (slot for slot in slots if not slot.aliases(layer.weight)):
-                flat = slot.tensor.detach().reshape(-1)
-                indices = flat.abs().topk(round((1 - DROP) * len(flat)), sorted=False).indices
-                slot.form = Stored([flat[indices], indices.int()], partial(restore, len(flat)))
-        return result
-
-    for layer in filter(is_layer, model.modules()):
-        layer.forward = partial(forward, layer)
-
-
-def checkpointed(model: nn.Module, blocks: list[nn.Module]) -> None:
-    for block in blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-
-
-def ours(other_layers: str, model: nn.Module, blocks: list[nn.Module]) -> None:
-    slimgrad.apply_dropit(model, DROP, other_layers)
-
-
-VARIANTS = {
-    "stock": lambda *_: None,
-    "`lossless`": partial(ours, "lossless"),
-    "`quantize`": partial(ours, "quantize"),
-    "checkpointing": checkpointed,
-    "as published": as_published,
+DTYPES = "fp32", "bf16"
+# The first of each is what the others' times are relative to.
+GROUPS = {
+    "eager": ("stock", "auto", "checkpointing", "auto + checkpointing"),
+    "compiled": ("stock", "compile", "compile + auto", "compile + budget 0.1"),
+    "levels": ("stock", "0.7", "0.7,other_layers=quantize", "auto,bits=3", "auto,bits=8"),
 }
+_TRIM, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # Of glibc's mallopt.
 
 
-def prepare(shape: str, dtype: str) -> tuple[list[nn.Module], torch.Tensor]:
-    """Return each variant of a model. They share their weights, whose gradients exist already."""
+def variant(name: str, model: nn.Module) -> nn.Module:
+    """Return a twin that shares the weights."""
+    twin = copy.deepcopy(model, {id(p): p for p in model.parameters()})
+    for part in name.split(" + "):
+        if part == "checkpointing":
+            checkpoint_blocks(twin)
+        elif part.startswith(("auto", "0.")):
+            with_dropit(twin, part)
+    if "budget" in name:
+        return torch.compile(twin, fullgraph=True, backend=partial(_budgeted, name.split()[-1]))
+    return torch.compile(twin, fullgraph=True) if name.startswith("compile") else twin
+
+
+def _budgeted(budget: str, graph: torch.fx.GraphModule, inputs: list) -> object:
+    """As a backend of its own, so that Dynamo does not reuse the code of another budget."""
+    with torch._functorch.config.patch(activation_memory_budget=float(budget)):
+        return compile_fx(graph, inputs)
+
+
+def step(model: nn.Module, batch: dict, dtype: str, saved: dict | None = None) -> None:
+    def note(x: torch.Tensor) -> torch.Tensor:
+        saved[torch._C._data_address(x)] = x.untyped_storage().nbytes()
+        return x.detach()
+
+    hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda x: x)
+    with torch.autocast("cpu", enabled=dtype == "bf16"), nullcontext() if saved is None else hooks:
+        output = model(**batch)
+    for held in (*model.parameters(), *batch.values(), output.logits) if saved else ():
+        saved.pop(torch._C._data_address(held), None)  # The script holds these anyway.
+    output.loss.backward()
+
+
+def measure(run: tuple[str, str, str, int]) -> dict[str, float]:
+    shape, dtype, group, rounds = run
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_MMAP_THRESHOLD, 1 << 16)  # Freed tensors then leave the process.
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
     torch.manual_seed(0)
-    model, x, blocks = SHAPES[shape]()
-    for weights in model.to(DTYPES[dtype]).parameters():
-        weights.grad = torch.zeros_like(weights)
-    models = []
-    for change in VARIANTS.values():
-        twin = copy.deepcopy((model, blocks), {id(p): p for p in model.parameters()})
-        change(*twin)
-        models.append(twin[0])
-    return models, x.to(DTYPES[dtype]) if x.is_floating_point() else x
-
-
-def step(model: nn.Module, x: torch.Tensor) -> None:
-    y = model(x)
-    y = y if isinstance(y, torch.Tensor) else y.last_hidden_state
-    y.backward(torch.randn_like(y))
-
-
-def memory(shape: str, dtype: str) -> tuple[list[int], list[int]]:
-    models, x = prepare(shape, dtype)
-    saved, peaks = [sum(count_saved(model, x).values()) for model in models], []
-    for model in models[1:3]:  # Loads the code and the libraries' own buffers.
-        step(model, x)
-    for model in models:
+    model, batch = SHAPES[shape]()
+    steps, found = {}, {}
+    for name in GROUPS[group]:
+        steps[name] = partial(step, variant(name, model.train()), batch, dtype)
+        steps[name](saved := {})  # It also compiles, and makes the gradients.
+        libc.malloc_trim(0)
         before = resident("VmRSS")
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        step(model, x)
-        peaks.append(resident("VmHWM") - before)
-    return saved, peaks
+        steps[name]()
+        found |= {f"peak {name}": resident("VmHWM") - before, f"saved {name}": sum(saved.values())}
+    # Page faults would flatter whoever uses less.
+    libc.mallopt(_MMAP_MAX, 0)
+    libc.mallopt(_TRIM, -1)
+    table = [[seconds(each) for each in steps.values()] for _ in range(rounds + 1)][1:]
+    ratios = zip(*([row[0], *(time / row[0] for time in row[1:])] for row in table), strict=True)
+    return found | {f"time {k}": statistics.median(v) for k, v in zip(steps, ratios, strict=False)}
 
 
-def times(shape: str, dtype: str, rounds: int) -> list[float]:
-    """Return stock's seconds, and the others' median ratio to it in the same round."""
-    models, x = prepare(shape, dtype)
-    for model in models[:3]:
-        step(model, x)
-    table = [[seconds(partial(step, model, x)) for model in models] for _ in range(rounds)]
-    ratios = [[row[0], *(time / row[0] for time in row[1:])] for row in table]
-    return list(map(statistics.median, zip(*ratios, strict=True)))
+def table(kind: str, names: tuple[str, ...], results: dict[tuple, dict[str, float]]) -> None:
+    title = {"peak": "peak, lower by", "saved": "saved, smaller by", "time": "forward and backward"}
+    print(f"\n| {title[kind]} | {' | '.join(names)} |\n{'|---' * (len(names) + 1)}|")
+    for run, found in results.items():
+        stock, *others = (found[f"{kind} {name}"] for name in names)
+        if kind == "time":
+            cells = [f"{stock:.2f} s", *(f"{ratio - 1:+.0%}" for ratio in others)]
+        else:
+            cells = [f"{stock / 1e6:,.0f} MB", *(f"{stock / size:.1f}x" for size in others)]
+        print(f"| {run[0]}, {run[1]} | {' | '.join(cells)} |")
 
 
-def apart(function: Callable, *args: object) -> object:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(function, args)
-
-
-def one_linear() -> None:
-    layer, x = nn.Linear(768, 768), torch.randn(1024, 768)
-    for values in ("exact", "bf16"):
-        slimgrad.apply_dropit(layer, DROP, values=values)
-        print(f"One Linear, values={values}: {x.nbytes / count_saved(layer, x)['Linear']:.1f}x")
-
-
-def table(title: str, rows: dict[tuple[str, str], list[str]]) -> None:
-    print(f"\n| {title} | {' | '.join(VARIANTS)} |\n{'|---' * (len(VARIANTS) + 1)}|")
-    for case, cells in rows.items():
-        print(f"| {', '.join(case)} | {' | '.join(cells)} |", flush=True)
+def misses(shape: str, dtype: str, found: dict[str, float]) -> list[str]:
+    lower, peer = (found["peak stock"] / found[f"peak {k}"] for k in ("auto", "checkpointing"))
+    together = found["peak stock"] / found["peak auto + checkpointing"]
+    targets = {
+        "peak 3x lower": lower >= 3 or shape not in ("Llama", "ResNet-50"),
+        "peak at most checkpointing's": lower >= peer,
+        "together lower than either": together > max(lower, peer),
+        "saved 10x smaller": found["saved stock"] >= 10 * found["saved auto"] or dtype != "fp32",
+        "time within +15%": found["time auto"] <= 1.15,
+        "faster than checkpointing": found["time auto"] < found["time checkpointing"],
+    }
+    return [f"{shape}, {dtype}: {target}" for target, met in targets.items() if not met]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.dropit.cost", description=__doc__)
     parser.add_argument("--model", choices=SHAPES, action="append", help="default: all")
     parser.add_argument("--dtype", choices=DTYPES, action="append", help="default: both")
-    parser.add_argument("--only", choices=["memory", "time"])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--group", choices=GROUPS, default="eager")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/results/dropit"))
     args = parser.parse_args()
     cases = [(shape, dtype) for dtype in args.dtype or DTYPES for shape in args.model or SHAPES]
-
-    def smaller(sizes: list[int]) -> list[str]:
-        return [f"{sizes[0] / 1e6:,.0f} MB", *(f"{sizes[0] / size:.2f}x" for size in sizes[1:])]
-
-    if args.only != "memory":
-        found = {case: times(*case, args.rounds) for case in cases}
-        rows = {k: [f"{v[0]:.2f} s", *(f"{r - 1:+.0%}" for r in v[1:])] for k, v in found.items()}
-        table("forward and backward", rows)
-    if args.only != "time":
-        one_linear()
-        os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # Freed tensors then leave the process.
-        found = {case: apart(memory, *case) for case in cases}
-        for column, title in enumerate(["saved, smaller by", "peak, lower by"]):
-            table(title, {case: smaller(sizes[column]) for case, sizes in found.items()})
+    runs = [(*case, args.group, args.rounds) for case in cases]
+    journal = Journal(args.out / "cost.jsonl", measure, 1)
+    with tqdm(total=len(runs), unit="model") as bar:
+        for run in runs:  # Each in a new process.
+            journal.complete([run], bar)
+    results = {run: journal.results[run] for run in runs}
+    for kind in ("peak", "saved", "time"):
+        table(kind, GROUPS[args.group], results)
+    if args.group == "eager":
+        missed = [miss for run, found in results.items() for miss in misses(*run[:2], found)]
+        sys.exit("\n".join(["\nMissed:", *missed]) if missed else 0)
 
 
 if __name__ == "__main__":

@@ -1,68 +1,73 @@
-"""The shapes that are measured, with random weights. All but VGG are Hugging Face's own code.
+"""Hugging Face's own models, with their heads and losses, and random weights.
 
-Each function returns a model without its head, a batch, and the blocks that checkpointing would
-recompute. `small` is for tests.
+Each function returns a model and a batch with labels. `small` is for tests.
 """
 
 import torch
 import transformers as hf
-from torch import nn
+
+import slimgrad
 
 
-def vit(small=False):
-    depth, batch = (2, 1) if small else (12, 8)
-    config = hf.ViTConfig(
-        hidden_size=192, num_hidden_layers=depth, num_attention_heads=3, intermediate_size=768
-    )
-    model = hf.ViTModel(config, add_pooling_layer=False)
-    return model, torch.randn(batch, 3, 224, 224), _of_type(model, "ViTLayer")
+def with_dropit(model, setting):
+    """Apply a setting such as ``auto,bits=3``."""
+    drop, *keys = setting.split(",")
+    slimgrad.apply_dropit(model, drop, **dict(key.split("=") for key in keys))
 
 
-def gpt2(small=False):
-    size = {"n_layer": 2, "n_embd": 96} if small else {}
-    ends = {"bos_token_id": 0, "eos_token_id": 0}
-    model = hf.GPT2Model(hf.GPT2Config(vocab_size=256, use_cache=False, **ends, **size))
-    return model, torch.randint(256, (2, 64 if small else 256)), list(model.h)
+def _text(words, rows, length):
+    tokens = torch.randint(words, (rows, length))
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def _images(rows, side):
+    return {"pixel_values": torch.randn(rows, 3, side, side), "labels": torch.randint(1000, (rows,))}
 
 
 def llama(small=False):
-    width, depth = (96, 2) if small else (512, 12)
+    width, depth, words = (128, 2, 1000) if small else (256, 12, 16_000)
     config = hf.LlamaConfig(
-        vocab_size=256,
+        vocab_size=words,
         hidden_size=width,
         intermediate_size=width * 43 // 16,
         num_hidden_layers=depth,
-        num_attention_heads=8,
+        num_attention_heads=4,
         use_cache=False,
     )
-    model = hf.LlamaModel(config)
-    return model, torch.randint(256, (2, 64 if small else 256)), list(model.layers)
+    return hf.LlamaForCausalLM(config), _text(words, *((2, 64) if small else (4, 256)))
 
 
-def resnet18(small=False):
-    widths = [16, 16, 32, 32] if small else [64, 128, 256, 512]
-    config = hf.ResNetConfig(
-        embedding_size=widths[0], hidden_sizes=widths, depths=[2] * 4, layer_type="basic"
+def gpt2(small=False):
+    size = {"n_layer": 2, "n_embd": 96, "vocab_size": 1000} if small else {}
+    config = hf.GPT2Config(use_cache=False, bos_token_id=0, eos_token_id=0, **size)
+    model = hf.GPT2LMHeadModel(config)
+    model.loss_type = "ForCausalLM"  # Otherwise it logs a warning, which breaks a compiled graph.
+    return model, _text(config.vocab_size, *((2, 64) if small else (4, 256)))
+
+
+def t5(small=False):
+    size = {"num_layers": 1, "d_model": 64, "d_ff": 256, "num_heads": 2, "vocab_size": 1000}
+    config = hf.T5Config(use_cache=False, decoder_start_token_id=0, **(size if small else {}))
+    batch = _text(config.vocab_size, *((2, 48) if small else (4, 256)))
+    batch["labels"] = batch["labels"][:, : 40 if small else 128].contiguous()
+    return hf.T5ForConditionalGeneration(config), batch
+
+
+def vit(small=False):
+    config = hf.ViTConfig(
+        hidden_size=192,
+        num_hidden_layers=2 if small else 12,
+        num_attention_heads=3,
+        intermediate_size=768,
+        num_labels=1000,
     )
-    model, side = hf.ResNetModel(config), 64 if small else 224
-    blocks = [model.embedder, *_of_type(model, "ResNetBasicLayer")]
-    return model, torch.randn(8, 3, side, side), blocks
+    return hf.ViTForImageClassification(config), _images(1 if small else 16, 224)
 
 
-def vgg16():
-    stages, before = [], 3
-    for width, depth in [(64, 2), (128, 2), (256, 3), (512, 3), (512, 3)]:
-        stages.append(stage := nn.Sequential())
-        for _ in range(depth):
-            stage.extend([nn.Conv2d(before, width, 3, padding=1), nn.ReLU(inplace=True)])
-            nn.init.kaiming_normal_(stage[-2].weight)
-            before = width
-        stage.append(nn.MaxPool2d(2))
-    return nn.Sequential(*stages), torch.randn(2, 3, 224, 224), stages
+def resnet50(small=False):
+    size = {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [2, 1]} if small else {}
+    model = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000, **size))
+    return model, _images(8, 64 if small else 224)
 
 
-def _of_type(model, name):
-    return [module for module in model.modules() if type(module).__name__ == name]
-
-
-SHAPES = {"ViT": vit, "GPT-2": gpt2, "Llama": llama, "ResNet-18": resnet18, "VGG-16": vgg16}
+SHAPES = {"Llama": llama, "GPT-2": gpt2, "T5": t5, "ViT": vit, "ResNet-50": resnet50}

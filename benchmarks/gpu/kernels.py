@@ -22,10 +22,9 @@ def _timers(e: torch.Tensor, g: torch.Tensor) -> Iterator[tuple[str, Callable[[]
         return lambda: sum(rank.step(torch.randn_like(g))[:count])
 
     def there_and_back(form: Callable[..., forms.Stored], *settings: object) -> None:
-        stored = form(narrow, *settings)
-        stored.restore(*stored.payload)
+        form(narrow, *settings).restore()
 
-    narrow = g.bfloat16()
+    narrow = g[: len(g) // 1024 * 1024].bfloat16().view(-1, 1024)
     for name, bucket in ("by bucket", BUCKET), ("at once", len(g)):
         yield f"`torch.topk` at density 0.01, {name}", timed(torch_topk, e, g, 0.01, bucket)
     yield "add, select and encode, by bucket", phases("topk", 1)
@@ -35,7 +34,7 @@ def _timers(e: torch.Tensor, g: torch.Tensor) -> Iterator[tuple[str, Callable[[]
             yield f"whole step at 4 ranks, `{spec.removesuffix(',period=1e6')}`", phases(spec, 2)
     yield (
         "bf16, stored and restored: DropIT at 0.9",
-        timed(there_and_back, forms.largest, 0.9, narrow.dtype),
+        timed(there_and_back, forms.largest, -1, 0.9, narrow.dtype, True),
     )
     yield "bf16, stored and restored: a mask", timed(there_and_back, forms.mask, 1.0)
     yield "bf16, stored and restored: 4 bits", timed(there_and_back, forms.quantized, 4)

@@ -37,9 +37,10 @@ class Loss(torch.nn.Module):
 
 
 def _resnet18() -> torch.nn.Module:
-    from benchmarks.dropit.models import resnet18
+    import transformers as hf
 
-    return Loss(resnet18()[0], lambda model, x: model(x).pooler_output.square().mean())
+    config = hf.ResNetConfig(hidden_sizes=[64, 128, 256, 512], depths=[2] * 4, layer_type="basic")
+    return Loss(hf.ResNetModel(config), lambda model, x: model(x).pooler_output.square().mean())
 
 
 MODELS = {

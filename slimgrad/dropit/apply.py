@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from slimgrad.config.names import matching
-from slimgrad.dropit import watch
-from slimgrad.dropit.layers import is_layer
+from slimgrad.dropit import graphs, watch
 from slimgrad.dropit.options import DROP, Options, parse_options
+from slimgrad.dropit.roles import is_layer, key_of, role_of
 from slimgrad.dropit.saving import check_torch
 from slimgrad.errors import ConfigError
 
@@ -21,6 +21,7 @@ class Handle:
             earlier.remove()
         self._model, self._policy = model, watch.Policy(options)
         watch.watch(self._policy, model)
+        graphs.notice_hooks()
 
     def remove(self) -> None:
         """Restore the model. Under activation checkpointing, wait until backward has run."""
@@ -33,29 +34,38 @@ class Handle:
 
 def apply_dropit(
     model: torch.nn.Module,
-    drop: float = DROP,
-    other_layers: str = "lossless",
+    drop: float | str = DROP,
+    other_layers: str | None = None,
     *,
     include: str | Sequence[str] | None = None,
     exclude: str | Sequence[str] | None = None,
-    values: str = "exact",
+    values: str | None = None,
+    select: str | None = None,
+    bits: int | None = None,
+    head: str | None = None,
 ) -> Handle:
     """Make a model keep less for its backward pass. Applying it again replaces the settings.
 
     Args:
         drop: the share of each linear or convolution layer's input, the smallest entries, that
-            its weight's gradient goes without.
-        other_layers: "keep", "lossless" (ReLU, dropout and max-pool, with the same gradients) or
-            "quantize" (also norms, activation functions, attention and products, in few bits).
+            its weight's gradient goes without. Or "auto", which picks every setting not given.
+        other_layers: "keep"; "lossless", the default (ReLU, dropout and max-pool, with the same
+            gradients); "quantize" (also norms, activation functions, attention and products, in
+            few bits); or "rebuild" (also recompute what is cheap, and store nothing for it).
         include: name patterns of the layers that drop. By default, all do.
         exclude: name patterns of modules in which nothing is lossy.
         values: the type of the entries that are kept, "exact" or "bf16".
+        select: "fair", the default, or "paper", under which small features may keep nothing.
+        bits: for most quantized entries, from 2 to 8. The default is 4.
+        head: "keep", the default, or "sliced": a cross-entropy makes no tensor like its logits.
 
     Raises:
         ConfigError: for a bad setting, or a pattern that matches nothing.
     """
-    given = {"drop": drop, "other_layers": other_layers, "values": values}
-    options = parse_options(given | {"include": include or (), "exclude": exclude or ()})
+    keys: dict[str, object]
+    keys = {"other_layers": other_layers, "values": values, "select": select, "bits": bits}
+    keys |= {"head": head, "include": include or None, "exclude": exclude or None}
+    options = parse_options({"drop": drop} | {k: v for k, v in keys.items() if v is not None})
     check(options, survey(model))
     return Handle(model, options)
 
@@ -66,7 +76,7 @@ def survey(model: torch.nn.Module) -> dict[str, bool]:
         raise ConfigError(
             f"dropit: expected a torch.nn.Module that is not scripted, got {type(model).__name__}"
         )
-    return {name: is_layer(module) for name, module in model.named_modules() if name}
+    return {name: is_layer(type(module)) for name, module in model.named_modules() if name}
 
 
 def check(options: Options, modules: Mapping[str, bool]) -> None:
@@ -77,5 +87,6 @@ def check(options: Options, modules: Mapping[str, bool]) -> None:
 
 
 def announce(model: torch.nn.Module, options: Options) -> None:
-    count = sum(watch.role(module, name, options)[0] for name, module in model.named_modules())
-    log.info(f"dropit:{options} on {type(model).__name__}: {count} layers drop inputs")
+    roles = (role_of(key_of(options, name), type(module)) for name, module in model.named_modules())
+    dropping = f": {sum(role.drops for role in roles)} layers drop inputs" if options.drop else ""
+    log.info(f"dropit:{options} on {type(model).__name__}{dropping}")

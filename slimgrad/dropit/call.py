@@ -1,7 +1,6 @@
 """What a rule sees: one torch call, and the module that made it."""
 
 import warnings
-import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -10,11 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from slimgrad.dropit.forms import Copies
-from slimgrad.dropit.options import Options
-from slimgrad.dropit.saving import Hooks
+from slimgrad.dropit.ledger import Ledger
+from slimgrad.dropit.operators import REAL
+from slimgrad.dropit.roles import Role
+from slimgrad.dropit.saving import TRACED, Hooks
+from slimgrad.dropit.weights import is_weight
 
 _SMALL = 1 << 12  # Entries. Below this, quantizing would cost accuracy and save nothing.
+_PLAIN = {*REAL, *TRACED}
 
 
 class Padding(NamedTuple):
@@ -27,13 +29,11 @@ class Padding(NamedTuple):
 class Frame:
     """One call of a module."""
 
-    module: torch.nn.Module
-    options: Options
-    drops: bool  # It is a layer whose inputs DropIT thins.
-    quantizes: bool
+    role: Role
+    ledger: Ledger
+    module: torch.nn.Module | None = None
     hooks: Hooks | None = None  # Those in force when it began.
     padding: Padding | None = None
-    projection: tuple[bool, bool] | None = None  # The role of a MultiheadAttention's out_proj.
     cleanup: ExitStack = field(default_factory=ExitStack)
 
 
@@ -43,7 +43,14 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     frame: Frame
-    copies: Copies
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.frame.ledger
+
+    @property
+    def role(self) -> Role:
+        return self.frame.role
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
@@ -58,6 +65,9 @@ class Call:
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def buffers(self) -> Iterable[Any]:
+        return self.frame.module._buffers.values() if self.frame.module is not None else ()
 
 
 Rule = Callable[[Call], Any]
@@ -75,47 +85,20 @@ def is_plain(x: Any) -> bool:
     """Say whether the kernels can read this."""
     if not isinstance(x, torch.Tensor) or not x.is_floating_point() or x.is_meta:
         return False
-    if type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided:
+    if type(x) in _PLAIN and x.layout is torch.strided:
         return not x.is_nested and x.numel() > 0
     warnings.warn("DropIT leaves sparse tensors and tensor subclasses as they are", stacklevel=1)
     return False
 
 
-def is_large_activation(x: Any) -> bool:
+def is_large_activation(x: Any, or_data: bool = False) -> bool:
     """What needs no gradient is a mask, a table or the data, which other code holds anyway."""
-    if not (is_plain(x) and x.requires_grad and not is_weight(x)):
+    if not (is_plain(x) and (x.requires_grad or or_data) and x.numel() >= _SMALL) or is_weight(x):
         return False
-    return _SMALL <= x.numel() <= x.untyped_storage().nbytes() // x.element_size()
+    return x.is_contiguous() or x.numel() <= x.untyped_storage().nbytes() // x.element_size()
 
 
-_derived: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Storages computed from weights alone.
-_FIRST_ONLY = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
-
-
-def is_weight(x: torch.Tensor) -> bool:
-    if isinstance(x if x._base is None else x._base, torch.nn.Parameter):
-        return True
-    return type(x) is torch.Tensor and x.layout is torch.strided and x.untyped_storage() in _derived
-
-
-def follow_weights(call: Call, result: Any) -> None:
-    """Note a result such as ``1 + weight`` or ``weight.half()``, which is no activation."""
-    name = getattr(call.function, "__name__", "")
-    result = call.args[0] if name == "__setitem__" else result
-    if name == "__get__" or type(result) is not torch.Tensor or result.layout is not torch.strided:
-        return
-    given = call.args[:1] if name in _FIRST_ONLY else (*call.args, *call.kwargs.values())
-    sources = [x for x in _flattened(given) if isinstance(x, torch.Tensor) and x.dim()]
-    buffers = call.frame.module._buffers.values()
-    if (
-        sources
-        and not (name.startswith("new") or name.endswith("_like"))
-        and all(is_weight(x) or any(x is buffer for buffer in buffers) for x in sources)
-    ):
-        _derived.add(result.untyped_storage())
-    else:
-        _derived.discard(result.untyped_storage())
-
-
-def _flattened(items: Iterable[Any]) -> Iterable[Any]:
-    return (x for item in items for x in (item if isinstance(item, list | tuple) else [item]))
+def autocast_type(x: torch.Tensor) -> torch.dtype:
+    if x.dtype is not torch.double and torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype

@@ -1,94 +1,124 @@
-"""The forms in which a saved tensor can be kept.
+"""The forms in which a saved tensor can be kept. Each comes back with its shape and its layout."""
 
-A form's `restore` holds no tensor and nothing that depends on values. Activation checkpointing
-throws the payload away, and later hands `restore` that of another forward pass.
-"""
-
-import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import math
+from collections.abc import Sequence
 
 import torch
 
-from slimgrad import kernels
-from slimgrad.codecs.sparse import share_of
-from slimgrad.kernels.operands import IndexCode, Quantized, Sparse, Vector
+from slimgrad.dropit import operators
+from slimgrad.dropit.stored import Stored, stored
+from slimgrad.kernels.operands import WORD
 
 _SLAB = 1 << 30  # Entries that are selected from together. Indices are int32.
+_FEW_ROWS = 8  # Fewer do not fill a word of codes.
+_FEW_CHANNELS = 128  # In a batch. Fewer do not fill a tile, so each is cut into several rows.
 
 
-class Stored(NamedTuple):
-    payload: list[torch.Tensor]
-    restore: Callable[..., torch.Tensor]  # Takes the payload, and returns a new tensor.
+class Order:
+    """A tensor's dimensions in the order of its memory."""
 
-    def then(self, change: Callable[..., torch.Tensor], *more: torch.Tensor) -> "Stored":
-        """Restore, and then call ``change(restored, *more)``."""
-        restore, count = self.restore, len(self.payload)
-        return Stored(
-            [*self.payload, *more], lambda *parts: change(restore(*parts[:count]), *parts[count:])
-        )
+    def __init__(self, x: torch.Tensor) -> None:
+        self.dims = sorted(range(x.dim()), key=x.stride().__getitem__, reverse=True)
+        self.sizes: Sequence[int] = [x.shape[dim] for dim in self.dims]
+        self._plain = self.dims == sorted(self.dims)
 
+    def apply(self, x: torch.Tensor) -> torch.Tensor:
+        return x if self._plain else x.permute(self.dims)
 
-class Copies:
-    """Makes the stored forms of one forward pass, so that calls which share a tensor share it."""
+    def undo(self, entries: torch.Tensor) -> torch.Tensor:
+        x = entries.view(self.sizes)
+        return x if self._plain else x.permute([*map(self.dims.index, range(len(self.dims)))])
 
-    def __init__(self) -> None:
-        self._made: weakref.WeakKeyDictionary[Any, dict[Any, Stored]] = weakref.WeakKeyDictionary()
-
-    def of(self, x: torch.Tensor, form: Callable[..., Stored], *settings: object) -> Stored:
-        """Apply a form for flat tensors to x, in the order of its memory."""
-        order = sorted(range(x.dim()), key=x.stride().__getitem__, reverse=True)
-        ordered = x.detach().permute(order)
-        dense, shape, strides = ordered.is_contiguous(), x.shape, x.stride()
-        place = x.storage_offset(), x.numel() if dense else (shape, strides), x.dtype
-        key = form, settings, place, 0 if x.is_inference() else x._version
-        made = self._made.setdefault(x.untyped_storage(), {})
-        if key not in made:
-            made[key] = form(ordered.contiguous().view(-1), *settings)
-        if dense:
-            return made[key].then(lambda flat: flat.as_strided(shape, strides))
-        sizes, back = ordered.shape, [order.index(dim) for dim in range(len(order))]
-        return made[key].then(lambda flat: flat.view(sizes).permute(back))
+    def place(self, dim: int) -> int:
+        return self.dims.index(dim % len(self.dims))
 
 
-def largest(flat: torch.Tensor, drop: float, dtype: torch.dtype) -> Stored:
-    """The entries of largest magnitude, inf and NaN first, with their values in `dtype`."""
-    payload, codes, size = [], [], len(flat)
-    for slab in flat.split(_SLAB):
-        codes.append(code := IndexCode.smallest(len(slab), share_of(len(slab), 1 - drop)))
-        picked = kernels.top_k(Vector([slab.float()]), code.count)
-        values = slab[picked.indices] if dtype is torch.double else picked.values
-        payload += [kernels.pack_indices(picked.indices, code), values.to(dtype, copy=True)]
+def largest(x: torch.Tensor, features: int, drop: float, dtype: torch.dtype, fair: bool) -> Stored:
+    """The entries of largest magnitude, inf and NaN first, with their values in `dtype`.
+
+    `features` counts from the end. A sample is all that lies along it and the later dimensions.
+    """
+    order, width = Order(x), x.shape[features]
+    at = order.place(features)
+    first = min(order.place(dim) for dim in range(features, 0) if x.shape[dim] > 1 or dim == features)
+    shape = -1, math.prod(order.sizes[first:at]), width, math.prod(order.sizes[at + 1 :])
+    samples, padded = order.apply(x).contiguous().view(shape), type(x) not in operators.REAL
+    if samples.numel() <= _SLAB:
+        slabs: Sequence[torch.Tensor] = [samples]
+    elif samples[0].numel() <= _SLAB:
+        slabs = samples.split(_SLAB // samples[0].numel())
+    else:
+        slabs = samples.view(1, 1, 1, -1).split(_SLAB, 3)
+    sizes = [slab.numel() for slab in slabs]
 
     def restore(*parts: torch.Tensor) -> torch.Tensor:
-        wide = torch.promote_types(dtype, torch.float32)
-        out = torch.empty(size, dtype=wide, device=parts[0].device)
-        slabs = zip(out.split(_SLAB), codes, parts[::2], parts[1::2], strict=True)
-        for slab, code, words, values in slabs:
-            indices = kernels.unpack_indices(words, code)
-            if wide is torch.double:
-                slab.zero_()[indices] = values
-            else:
-                kernels.assign(Vector([slab]), Sparse(indices, values.float()))
-        return out
+        pieces = zip(parts[::2], parts[1::2], sizes, strict=True)
+        flats = [operators.unthin(*piece, drop, dtype) for piece in pieces]
+        return order.undo(torch.cat(flats) if len(flats) > 1 else flats[0])
 
-    return Stored(payload, restore)
+    thinned = (operators.thin(slab, drop, dtype, fair, padded) for slab in slabs)
+    return stored(restore, *(part for parts in thinned for part in parts))
 
 
-def mask(flat: torch.Tensor, value: float) -> Stored:
+def mask(x: torch.Tensor, value: float) -> Stored:
     """One bit an entry: `value` where it was positive or NaN, and zero elsewhere."""
-    size, dtype = len(flat), flat.dtype
-    return Stored(
-        [kernels.pack_mask(flat)], lambda words: kernels.unpack_mask(words, value, size, dtype)
+    order, size, dtype = Order(x), x.numel(), x.dtype
+    return stored(
+        lambda words: order.undo(operators.unpack_mask(words, value, size, dtype)),
+        operators.pack_mask(order.apply(x).contiguous().view(-1)),
     )
 
 
-def quantized(flat: torch.Tensor, bits: int) -> Stored:
-    size, dtype = len(flat), flat.dtype
-    return Stored(
-        list(kernels.quantize(flat, bits)),
-        lambda *parts: kernels.dequantize(Quantized(*parts), size, dtype),
-    )
+def quantized(
+    x: torch.Tensor,
+    bits: int,
+    channels: int | None = None,
+    tokens: int | None = None,
+    means: torch.Tensor | None = None,
+    centered: bool = False,
+) -> Stored | None:
+    """A few bits an entry, or None for a shape at which that saves nothing.
+
+    The features are the dimension `channels`; if that is 1, they may have `means`. Or they are what
+    follows the dimension `tokens` in memory, or else the last dimension in memory. For these,
+    `centered` takes out an estimate of their means.
+    """
+    order, dtype, by_column = Order(x), x.dtype, True
+    cut = x.dim() - 1 if tokens is None else min(order.place(tokens) + 1, x.dim() - 1)
+    if channels is not None:
+        cut = order.place(channels)
+        if math.prod(order.sizes[cut + 1 :]) >= WORD // 2:
+            cut, by_column = cut + 1, False
+    rows, columns = math.prod(order.sizes[:cut]), math.prod(order.sizes[cut:])
+    while by_column and columns < WORD and rows % 2 == 0:
+        rows, columns = rows // 2, columns * 2
+    if not by_column and columns % WORD == 0 and rows < _FEW_CHANNELS:
+        rows, columns = rows * (columns // WORD), WORD
+    if rows < _FEW_ROWS:
+        return None
+    matrix, centers = order.apply(x).reshape(rows, columns), []
+    if matrix.stride(1) != 1:
+        matrix = matrix.contiguous()
+    if means is not None:
+        run = math.prod(order.sizes[order.place(1) + 1 :]) // (1 if by_column else columns)
+        times = (columns if by_column else rows) // (run * means.shape[0])
+        centers = [means.float()[None, :, None].repeat(times, 1, run).view(-1)]
+    elif centered:
+        centers = [operators.rough_means(matrix)]
+
+    def restore(
+        codes: torch.Tensor, scales: torch.Tensor, grids: torch.Tensor, centers: object = None
+    ) -> torch.Tensor:
+        form = bits, centers, by_column, dtype
+        return order.undo(operators.dequantize(codes, scales, grids, *form))  # type: ignore[arg-type]
+
+    packed = operators.quantize(matrix, bits, centers[0] if centers else None, by_column)
+    return stored(restore, *packed, *centers)
+
+
+def recast(x: torch.Tensor, dtype: torch.dtype) -> Stored:
+    """Nothing but a tensor that stays alive anyway, such as the weight of which this is a copy."""
+    return stored(lambda same: operators.recast(same.detach(), dtype), x)
 
 
 def layout(x: torch.Tensor, zeros: bool = False) -> Stored:
@@ -99,4 +129,4 @@ def layout(x: torch.Tensor, zeros: bool = False) -> Stored:
         blank = torch.empty_strided(shape, strides, **kind)  # type: ignore[arg-type]
         return blank.zero_() if zeros else blank
 
-    return Stored([], restore)
+    return stored(restore)

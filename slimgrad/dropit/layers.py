@@ -17,71 +17,76 @@ from slimgrad.dropit.call import (
     Call,
     Frame,
     Padding,
+    autocast_type,
     is_large_activation,
     is_plain,
-    is_weight,
     spellings,
 )
-from slimgrad.dropit.forms import Copies, Stored
+from slimgrad.dropit.forms import Order
+from slimgrad.dropit.ledger import viewed
+from slimgrad.dropit.quantize import FINE
 from slimgrad.dropit.saving import Slot, linear_is_replaced, saving
-
-_LAYERS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention
-
-
-def is_layer(module: nn.Module) -> bool:
-    return isinstance(module, _LAYERS) or any(
-        cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.")
-        for cls in type(module).__mro__
-    )
+from slimgrad.dropit.stored import Stored
+from slimgrad.dropit.weights import is_weight
 
 
-def _form(frame: Frame, copies: Copies, x: torch.Tensor, weight: torch.Tensor) -> Stored | None:
-    if frame.drops and not isinstance(x, nn.Parameter):
-        dtype = _autocast_type(x)
-        if frame.options.values == "bf16" and dtype.itemsize > 2:
+def _form(frame: Frame, x: torch.Tensor, weight: torch.Tensor) -> Stored | None:
+    role, features = frame.role, -max(weight.dim() - 1, 1)
+    if role.drops and not isinstance(x, nn.Parameter):
+        dtype = autocast_type(x)
+        if role.options.values == "bf16" and dtype.itemsize > 2:
             dtype = torch.bfloat16
-        return copies.of(x, forms.largest, frame.options.drop, dtype)
-    if frame.quantizes and is_large_activation(x) and is_weight(weight):
-        return copies.of(x, forms.quantized, 8)
+        fair = role.options.select == "fair"
+        return frame.ledger.copy(x, forms.largest, features, role.options.drop, dtype, fair)
+    # The script holds its data anyway, but not autocast's copy of it.
+    is_copied = role.level == "rebuild" and autocast_type(x) is not x.dtype
+    if role.quantizes and is_large_activation(x, or_data=is_copied) and is_weight(weight):
+        bits = role.options.bits if role.level == "rebuild" else FINE
+        return frame.ledger.quantized(x, bits, channels=features)
     return None
 
 
 def _weighted(names: tuple[str, ...], call: Call) -> Any:
     x, weight = call.leading(*names)[-2:]
-    frame, padding = call.frame, call.frame.padding
-    wanted = frame.drops or frame.options.other_layers != "keep"
-    if not (wanted and is_plain(x) and is_plain(weight)):
+    role, padding = call.role, call.frame.padding
+    if not ((role.drops or role.level != "keep") and is_plain(x) and is_plain(weight)):
         return call.run()
     padding = padding if padding and padding.after is x else None
-    form = None
+    dtype, form = autocast_type(weight), None
+    recasts = role.level == "rebuild" and dtype is not weight.dtype and is_weight(weight)
     if weight.requires_grad:
-        form = _form(frame, call.copies, padding.before if padding else x, weight)
-        if form is None:
+        form = _form(call.frame, padding.before if padding else x, weight)
+        if form is None and not recasts:
             return call.run()
     # Cast here what autocast would, so that the saved weight can be told from the saved input.
-    # A trained weight is left to autocast, which shares one copy of it between calls.
-    cached = weight.is_leaf and weight.requires_grad
-    cast = x.to(_autocast_type(x)), weight if cached else weight.to(_autocast_type(weight))
+    # A trained weight whose copy is saved is left to autocast, which shares it between calls.
+    cached = weight.is_leaf and weight.requires_grad and not recasts
+    cast = x.to(autocast_type(x)), weight if cached else weight.to(dtype)
     call.args = (*call.args[: len(names) - 2], *cast, *call.args[len(names) :])
     with saving() as slots:
         result = call.run()
-        for slot in (slot for slot in slots if not _holds(slot, cast[1])):
-            if form is None:  # A convolution saves its input even when it is frozen.
+        for slot in slots:
+            if _holds(slot, cast[1]):
+                if recasts and slot.aliases(cast[1]):
+                    slot.form = viewed(forms.recast(weight, dtype), Order(cast[1]), slot.tensor)
+            elif form:
+                slot.form = form.then(padding.redo) if padding else form
+                if slot.tensor.numel() != x.numel():
+                    slot.form = slot.form.then(partial(_pad_ends, slot.tensor.shape))
+            elif not weight.requires_grad:  # A convolution saves its input even when it is frozen.
                 slot.form = forms.layout(slot.tensor, zeros=True)
-                continue
-            slot.form = form.then(padding.redo) if padding else form
-            if slot.tensor.numel() != x.numel():
-                slot.form = slot.form.then(partial(_pad_ends, slot.tensor.shape))
     return result
 
 
 def _holds(slot: Slot, weight: torch.Tensor) -> bool:
     """Say whether a saved tensor is the weight, or a view or a cast of it."""
+    if slot.aliases(weight):
+        return True
     node: Any = slot.tensor.grad_fn
     for _ in range(6):
         if node is not None and len(node.next_functions) == 1:
             node = node.next_functions[0][0]
-    return slot.aliases(weight) or getattr(node, "variable", None) is weight
+    return getattr(node, "variable", None) is weight
 
 
 def _pad_ends(shape: torch.Size, x: torch.Tensor) -> torch.Tensor:
@@ -93,7 +98,7 @@ def _pad_ends(shape: torch.Size, x: torch.Tensor) -> torch.Tensor:
 def _pad(call: Call) -> Any:
     """A padding mode: select from the layer's own input, and pad that again."""
     (x,) = call.leading("input")
-    if not (call.frame.drops and is_plain(x)):
+    if not (call.role.drops and is_plain(x)):
         return call.run()
     with saving() as slots:
         result = call.run()
@@ -110,19 +115,13 @@ def has_opaque_linear(module: nn.Module) -> bool:
 
 
 @contextmanager
-def around_opaque_linear(frame: Frame, copies: Copies, x: torch.Tensor) -> Iterator[None]:
+def around_opaque_linear(frame: Frame, x: torch.Tensor) -> Iterator[None]:
     with saving() as slots:
         yield
         if len(slots) > 1 and slots[0].aliases(x) and slots[0].tensor.shape == x.shape:
             weight = slots[1].tensor
             frozen = not weight.requires_grad
-            slots[0].form = forms.layout(x) if frozen else _form(frame, copies, x, weight)
-
-
-def _autocast_type(x: torch.Tensor) -> torch.dtype:
-    if x.dtype is not torch.double and torch.is_autocast_enabled(x.device.type):
-        return torch.get_autocast_dtype(x.device.type)
-    return x.dtype
+            slots[0].form = forms.layout(x) if frozen else _form(frame, x, weight)
 
 
 RULES = {

@@ -1,6 +1,7 @@
 """Rules under which gradients do not change."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -8,8 +9,8 @@ import torch
 
 from slimgrad.dropit import forms
 from slimgrad.dropit.call import Call, is_plain, spellings
-from slimgrad.dropit.forms import Stored
-from slimgrad.dropit.saving import Slot, saving
+from slimgrad.dropit.saving import Slot, saving, untraced
+from slimgrad.dropit.stored import Stored, stored
 
 Sizes = tuple[int, ...]
 
@@ -21,31 +22,44 @@ def _relu(leaky: bool, call: Call) -> Any:
             if is_plain(slot.tensor):
                 # NaN counts as positive for the one, and as negative for the other.
                 x = slot.tensor > 0 if leaky else slot.tensor
-                slot.form = call.copies.of(x, forms.mask, 1.0)
+                slot.form = call.ledger.copy(x, forms.mask, 1.0)
     return result
 
 
 def _dropout(call: Call) -> Any:
+    return dropout(call)[0]
+
+
+def dropout(call: Call) -> tuple[Any, Stored | None]:
+    """Return the result, and the noise as it is stored."""
+    noise = None
     with saving() as slots:
         result = call.run()
         for slot in slots:
             if slot.tensor.shape == result.shape:
                 store_noise(call, slot, call.argument(1, "p"))
-    return result
+                noise = slot.form
+    return result, noise
 
 
 def store_noise(call: Call, slot: Slot, p: float) -> None:
     """Dropout saves a mask on a GPU, and the mask times its scale elsewhere."""
     noise = slot.tensor
     if noise.dtype is torch.bool:
-        slot.form = call.copies.of(noise, forms.mask, 1.0)
+        slot.form = call.ledger.copy(noise, forms.mask, 1.0)
     elif is_plain(noise) and p < 1:
-        slot.form = call.copies.of(noise, forms.mask, _scale(float(p), noise.dtype))
+        slot.form = call.ledger.copy(noise, forms.mask, _scale(float(p), noise.dtype))
+
+
+def with_noise(p: float) -> Callable[..., torch.Tensor]:
+    """Return the function that does a dropout again."""
+    return lambda x, noise: (x * noise).div_(1 - p) if noise.dtype is torch.bool else x * noise
 
 
 @lru_cache(maxsize=64)
 def _scale(p: float, dtype: torch.dtype) -> float:
-    return torch.ones(1, dtype=dtype, device="cpu").div_(1 - p).item()
+    with untraced():
+        return torch.ones(1, dtype=dtype, device="cpu").div_(1 - p).item()
 
 
 def _max_pool(dims: int, call: Call) -> Any:
@@ -76,9 +90,8 @@ def _positions(
     places = indices.new_zeros(span + 1, dtype=torch.uint8)
     places[_grid(*offsets).flatten()] = torch.arange(math.prod(kernel)).to(places)
     within = (indices - _grid(*origins)).clamp_(0, span)
-    return Stored(
-        [places.take(within)],
-        lambda kept: _grid(*offsets).take(kept.long()).add_(_grid(*origins)),
+    return stored(
+        lambda kept: _grid(*offsets).take(kept.long()).add_(_grid(*origins)), places.take(within)
     )
 
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from slimgrad.config.parsing import parse_keys, split_keys
-from slimgrad.config.settings import Choice, Fraction, Patterns, fold, setting, spell
+from slimgrad.config.settings import Choice, Fraction, Patterns, Whole, fold, setting, spell
 from slimgrad.errors import ConfigError
 
 DROP = 0.7
-OTHER_LAYERS = ("keep", "lossless", "quantize")
-_BEST: dict[str, Any] = {"other_layers": "quantize"}  # What drop=auto changes.
+OTHER_LAYERS = ("keep", "lossless", "quantize", "rebuild")
+_AUTO: dict[str, Any] = {"other_layers": "rebuild", "head": "sliced"}
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,9 @@ class Options:
     values: str = setting("exact", Choice("exact", "bf16"))
     include: tuple[str, ...] = setting((), Patterns())
     exclude: tuple[str, ...] = setting((), Patterns())
+    select: str = setting("fair", Choice("fair", "paper"))
+    bits: int = setting(4, Whole(2, 8))
+    head: str = setting("keep", Choice("keep", "sliced"))
 
     def __str__(self) -> str:
         return spell(self, fields(self))
@@ -37,5 +40,10 @@ def parse_options(given: object) -> Options:
     else:
         raise ConfigError(f'dropit: give a share such as 0.9, or {{"drop": 0.9}}; got {given!r}')
     rest = [(key, raw) for key, raw in items if (fold(key), fold(str(raw))) != ("drop", "auto")]
-    best = _BEST if len(rest) < len(items) else {}
-    return Options(**best | parse_keys("dropit", rest, fields(Options)))
+    keys = parse_keys("dropit", rest, fields(Options))
+    if len(rest) < len(items):
+        keys = _AUTO | keys
+        # An input that can be rebuilt costs nothing to keep whole.
+        if keys["other_layers"] == "rebuild" and not keys.get("include"):
+            keys.setdefault("drop", 0.0)
+    return Options(**keys)

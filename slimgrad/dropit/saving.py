@@ -1,4 +1,4 @@
-"""Catching the tensors that autograd saves, and every use of torch's private names."""
+"""Catching the tensors that autograd saves, and the private names of torch that this takes."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -7,11 +7,14 @@ from types import FrameType, FunctionType
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
-from slimgrad.dropit.forms import Stored
+from slimgrad.dropit.stored import Stored, stored
 from slimgrad.errors import ConfigError
 
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
+TRACED = FakeTensor, FunctionalTensor  # What a compiler runs a graph on.
 
 
 def check_torch() -> None:
@@ -19,19 +22,26 @@ def check_torch() -> None:
         raise ConfigError(f"DropIT needs a newer torch than {torch.__version__}. Install 2.13.")
 
 
-def outer_hooks() -> Hooks | None:
-    """Return the saved-tensor hooks in force, such as those of checkpointing or offloading."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+def outer_hooks(suspended: bool = False) -> Hooks | None:
+    """Return the saved-tensor hooks in force, such as those of checkpointing or offloading.
+
+    While it traces, a compiler has them `suspended`.
+    """
+    return torch._C._autograd._top_saved_tensors_default_hooks(suspended)
 
 
 def is_entered(mode: torch.overrides.TorchFunctionMode) -> bool:
     return mode in torch.overrides._get_current_function_mode_stack()
 
 
-def stepping_aside(mode: torch.overrides.TorchFunctionMode) -> AbstractContextManager[Any]:
+def stepping_aside(kind: type) -> AbstractContextManager[Any]:
     """Any mode turns off the fused inference paths of torch's transformer layers."""
-    on_top = torch.overrides._get_current_function_mode() is mode
+    on_top = isinstance(torch.overrides._get_current_function_mode(), kind)
     return torch.overrides._pop_mode_temporarily() if on_top else nullcontext()
+
+
+def untraced() -> AbstractContextManager[Any]:
+    return torch.utils._python_dispatch._disable_current_modes()
 
 
 def look_inside(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -73,21 +83,30 @@ class Slot:
 
     def seal(self, outer: Hooks | None) -> None:
         """Let go of the tensor, and hand what is kept to the hooks that ours have covered."""
-        tensor, form = self.tensor, self.form
+        tensor, form, exact = self.tensor, self.form, self.form is None
         del self.tensor, self.form
         if form is None:
             # An output would hold its own graph. A parameter stays itself, for ZeRO to refill.
-            form = Stored([tensor.detach() if tensor.grad_fn else tensor], lambda same: same)
-        else:
-            shape, dtype = tensor.shape, tensor.dtype
-            form = form.then(lambda restored: restored.to(dtype).reshape(shape))
+            form = stored(_same, tensor.detach() if tensor.grad_fn else tensor)
         hooks: Hooks = outer or (_note_version, _check_version)
         pack, self._unpack = hooks
-        self._packed, self._restore = [pack(part) for part in form.payload], form.restore
+        self._packed = {key: [*map(pack, parts)] for key, parts in form.payload.items()}
+        self._recipe, self._shared = form.recipe, form.shared
+        self._shape, self._dtype = (None, None) if exact else (tensor.shape, tensor.dtype)
+        self._shared.waiting += 1
 
     @torch.compiler.disable
     def open(self) -> torch.Tensor:
-        return self._restore(*map(self._unpack, self._packed))
+        self._shared.waiting -= 1
+        payload = {key: [*map(self._unpack, parts)] for key, parts in self._packed.items()}
+        x = self._recipe.run(payload)
+        if self._shape is None or (x.dtype is self._dtype and x.shape == self._shape):
+            return x
+        return x.to(self._dtype).reshape(self._shape)
+
+
+def _same(x: torch.Tensor) -> torch.Tensor:
+    return x
 
 
 @contextmanager
@@ -102,13 +121,15 @@ def saving(outer: bool = True) -> Iterator[list[Slot]]:
         slots.append(Slot(tensor))
         return slots[-1]
 
+    suspended = torch._C._autograd._saved_tensors_hooks_set_tracing(False)
     try:
         with torch.autograd.graph.saved_tensors_hooks(pack, Slot.open):
             yield slots
         for slot in slots:
             slot.seal(hooks)
-    finally:  # Each saved tensor holds `pack`, and would keep its siblings alive.
-        slots.clear()
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(suspended)
+        slots.clear()  # Each saved tensor holds `pack`, and would keep its siblings alive.
 
 
 def _note_version(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:

@@ -4,35 +4,32 @@ Modules get hooks and nothing else, so their classes, `forward` and `state_dict`
 """
 
 import threading
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn import functional
 
-from slimgrad.config.names import matches
-from slimgrad.dropit import layers, lossless, quantize
-from slimgrad.dropit.call import Call, Frame, Rule, follow_weights, is_plain
-from slimgrad.dropit.forms import Copies
+from slimgrad.dropit import graphs, layers
+from slimgrad.dropit.call import Frame, is_plain
+from slimgrad.dropit.ledger import Ledger
 from slimgrad.dropit.options import Options
+from slimgrad.dropit.roles import key_of, role_of
+from slimgrad.dropit.rules import Rules
 from slimgrad.dropit.saving import (
     calling_frame,
     is_entered,
     is_transformed,
-    look_inside,
     outer_hooks,
     stepping_aside,
 )
+from slimgrad.dropit.weights import has_storage
 
-_LOSSLESS: dict[Any, Rule] = {
-    **layers.RULES,
-    **lossless.RULES,
-    functional.scaled_dot_product_attention: quantize.attention,
-}
-_QUANTIZE = _LOSSLESS | quantize.RULES
+# Whoever gets a tensor's memory in these ways can change it without a trace.
+_BACK_DOORS = torch.Tensor.data.__get__, torch.Tensor.data_ptr, torch.Tensor.numpy  # type: ignore[attr-defined]
 
 
 @dataclass
@@ -42,40 +39,34 @@ class Policy:
     options: Options | None
 
 
-class _Pass(torch.overrides.TorchFunctionMode):
+class _Pass(Rules):
     """The forward pass that a thread is in."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.frames: list[Frame] = []
         self.caller: FrameType | None = None
-        self.copies = Copies()
+        self.key = ""  # Of the innermost frame, for torch.compile to guard its code with.
+        self.keys: list[str] = []
+
+    @graphs.only_inlined
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            _trace_inside(self.key)
+            return func(*args, **(kwargs or {}))
+        return self._watch(func, types, args, kwargs or {})
 
     @torch.compiler.disable
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        frame, kwargs = self.frames[-1], kwargs or {}
+    def _watch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        frame = self.frames[-1]
+        if func in _BACK_DOORS and has_storage(args[0]):
+            frame.ledger.forget(args[0])
         # Other hooks mean that a checkpoint began in this module's own code. When that is run
         # again, only the modules inside it will be watched, and both runs must save alike.
         if not torch.is_grad_enabled() or outer_hooks() != frame.hooks:
             return func(*args, **kwargs)
-        if is_transformed() or self.was_interrupted():
+        if is_transformed() or torch.compiler.is_compiling() or self.was_interrupted():
             return func(*args, **kwargs)
-        # That layer is never called as a module.
-        if frame.projection and any(x is frame.module.out_proj.weight for x in args[1:2]):  # type: ignore[union-attr]
-            frame = replace(frame, drops=frame.projection[0], quantizes=frame.projection[1])
-        if func is functional.multi_head_attention_forward:
-            with self:
-                return look_inside(func, types, args, kwargs)
-        call, others = (
-            Call(func, args, dict(kwargs), frame, self.copies),
-            frame.options.other_layers,
-        )
-        rules = _QUANTIZE if frame.quantizes else layers.RULES if others == "keep" else _LOSSLESS
-        rule: Rule = rules.get(func, Call.run)
-        result = rule(call)
-        if others == "quantize":
-            follow_weights(call, result)
-        return result
+        return self.apply(func, types, args, kwargs)
 
     def was_interrupted(self) -> bool:
         """After KeyboardInterrupt, torch calls no hook that would end the pass."""
@@ -88,7 +79,9 @@ class _Pass(torch.overrides.TorchFunctionMode):
 
     def leave(self, depth: int) -> None:
         if depth == 0:
-            self.copies, self.caller = Copies(), None
+            self.caller = None
+        del self.keys[depth:]
+        self.key = self.keys[-1] if self.keys else ""
         while len(self.frames) > depth:
             try:
                 self.frames[-1].cleanup.close()
@@ -99,15 +92,21 @@ class _Pass(torch.overrides.TorchFunctionMode):
 class _Threads(threading.local):
     def __init__(self) -> None:
         self.current = _Pass()
-        self.depth = 0  # A plain number, which torch.compile can read without leaving its graph.
 
 
 _threads = _Threads()
 
 
-def end_pass(depth: int = 0) -> None:
-    _threads.depth = depth
-    _threads.current.leave(depth)
+def end_pass() -> None:
+    _threads.current.leave(0)
+
+
+@torch.compiler.assume_constant_result
+def _trace_inside(key: str) -> bool:
+    current = _threads.current
+    if outer_hooks(suspended=True) == current.frames[-1].hooks and not current.was_interrupted():
+        graphs.run_inside(current.frames[-1].role)
+    return True
 
 
 class Watcher:
@@ -115,61 +114,66 @@ class Watcher:
 
     def __init__(self, policy: Policy, module: nn.Module, name: str) -> None:
         self.policy, self._name = policy, name
-        self._options: Options | None = None
         self._handles = [
             module.register_forward_pre_hook(self._before),
             module.register_forward_hook(self._after, always_call=True),
         ]
+        self.read_policy()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.read_policy()
+
+    def read_policy(self) -> None:
+        self._key = key_of(self.policy.options, self._name) if self.policy.options else ""
 
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
 
+    @graphs.only_inlined
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if self.policy.options and (torch.is_grad_enabled() or _threads.depth):
-            self._enter(module, self.policy.options, args)
+        if self.policy.options is None:
+            return
+        if torch.compiler.is_dynamo_compiling():
+            graphs.enter(self._key, type(module))
+        elif torch.is_grad_enabled() or _threads.current.frames:
+            self._enter(module, args)
 
+    @graphs.only_inlined
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:
-        if _threads.depth:
+        if not torch.compiler.is_dynamo_compiling():
             self._exit(module)
+        elif self.policy.options is not None:
+            graphs.leave()
 
     @torch.compiler.disable
-    def _enter(self, module: nn.Module, options: Options, args: tuple[Any, ...]) -> None:
-        current = _threads.current
+    def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        current, hooks = _threads.current, outer_hooks()
         if current.was_interrupted():
             end_pass()
         if not current.frames:
             current.caller = calling_frame()
             watch(self.policy, module, self._name)  # Adapters, for one, may have been added since.
-        if options is not self._options:
-            self._options, self._role = options, role(module, self._name, options)
-        frame = Frame(module, options, *self._role)
-        if isinstance(module, nn.MultiheadAttention):
-            frame.projection = role(module.out_proj, f"{self._name}.out_proj", options)
-        current.frames.append(frame)
-        _threads.depth = len(current.frames)
+        # What a checkpoint stores must not depend on anything outside it.
+        shares = current.frames and current.frames[-1].hooks == hooks
+        ledger = current.frames[-1].ledger if shares else Ledger()
+        current.frames.append(frame := Frame(role_of(self._key, type(module)), ledger, module))
+        current.keys.append(self._key)
+        current.key = self._key
         if not torch.is_grad_enabled():
-            frame.cleanup.enter_context(stepping_aside(current))
+            frame.cleanup.enter_context(stepping_aside(_Pass))
         elif not is_entered(current):
             frame.cleanup.enter_context(current)
         if layers.has_opaque_linear(module) and args and is_plain(args[0]) and not is_transformed():
-            frame.cleanup.enter_context(layers.around_opaque_linear(frame, current.copies, args[0]))
+            frame.cleanup.enter_context(layers.around_opaque_linear(frame, args[0]))
         frame.hooks = outer_hooks()
 
     @torch.compiler.disable
     def _exit(self, module: nn.Module) -> None:
-        frames = _threads.current.frames
-        if frames[-1].module is module:
-            end_pass(len(frames) - 1)
-
-
-def role(module: nn.Module, name: str, options: Options) -> tuple[bool, bool]:
-    """Say whether DropIT thins a module's inputs, and whether it may be quantized."""
-    if matches(options.exclude, name) or isinstance(module, nn.modules.loss._Loss):
-        return False, False
-    chosen = not options.include or matches(options.include, name)
-    drops = chosen and options.drop > 0 and layers.is_layer(module)
-    return drops, options.other_layers == "quantize"
+        current = _threads.current
+        if current.frames and current.frames[-1].module is module:
+            current.leave(len(current.frames) - 1)
 
 
 def watch(policy: Policy, model: nn.Module, prefix: str = "") -> None:
@@ -177,6 +181,24 @@ def watch(policy: Policy, model: nn.Module, prefix: str = "") -> None:
     for name, module in model.named_modules(prefix=prefix):
         if not isinstance(module, torch.jit.ScriptModule) and not any(_watchers_of(module)):
             Watcher(policy, module, name)
+
+
+@contextmanager
+def changed(model: nn.Module, change: Callable[[Options], Options | None]) -> Iterator[None]:
+    """Give a model other settings for a while."""
+    before = [(watcher.policy, watcher.policy.options) for watcher in watchers(model)]
+
+    def adopt(choose: Callable[[Options], Options | None]) -> None:
+        for policy, options in before:
+            policy.options = options and choose(options)
+        for watcher in watchers(model):
+            watcher.read_policy()
+
+    try:
+        adopt(change)
+        yield
+    finally:
+        adopt(lambda options: options)
 
 
 def watchers(model: nn.Module) -> list[Watcher]:

@@ -1,0 +1,169 @@
+"""The rules under torch.compile, and the private names of Dynamo that this takes.
+
+Dynamo cannot trace the rules, so it traces the stock model, while the hooks only say which module
+is running. Before the backend gets the graph, each call in it is wrapped in its rule. The rules
+then run while the backend traces forward and backward, and their kernels become operators.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.eval_frame import skip_code
+from torch._dynamo.symbolic_convert import InstructionTranslator
+
+from slimgrad.dropit import head
+from slimgrad.dropit.call import Frame
+from slimgrad.dropit.ledger import Ledger
+from slimgrad.dropit.roles import Role, role_of
+from slimgrad.dropit.rules import Rules
+from slimgrad.dropit.saving import is_transformed, stepping_aside
+from slimgrad.dropit.weights import note_weight
+
+_ROLE = "slimgrad_role"
+
+
+def notice_hooks() -> None:
+    """By default, code that was compiled for a model without hooks also serves one with them."""
+    if torch._dynamo.config.skip_nnmodule_hook_guards:
+        torch._dynamo.config.skip_nnmodule_hook_guards = False
+        torch._dynamo.reset_code_caches()
+
+
+def only_inlined(function: Callable[..., Any]) -> Any:
+    """Dynamo may trace this as part of its caller. Called from plain Python, it is plain Python."""
+    skip_code(function.__code__)
+    return function
+
+
+class _Tracing:
+    """Stands in for the backend of the graph that Dynamo is building."""
+
+    def __init__(self, output: Any) -> None:
+        self._backend, self._output = output.compiler_fn, output
+        self.roles: list[Role] = []
+        self.outer: Role | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    def label(self) -> None:
+        """Give the calls since the last change of module to the one that is running."""
+        for node in reversed(self._output.current_tracer.graph.nodes):
+            if _ROLE in node.meta and node.op != "placeholder":
+                break
+            node.meta[_ROLE] = self.roles[-1] if self.roles else None
+
+    def __call__(self, module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+        _wrap(module, self.outer)
+        return self._backend(module, inputs, **options)
+
+
+def _tracing() -> _Tracing:
+    output: Any = InstructionTranslator.current_tx().output
+    if not isinstance(output.compiler_fn, _Tracing):
+        output.compiler_fn = _Tracing(output)
+    return output.compiler_fn
+
+
+# Dynamo runs such functions while it traces, and puts nothing into the graph.
+@torch.compiler.assume_constant_result
+def enter(key: str, kind: type) -> bool:
+    (tracing := _tracing()).label()
+    tracing.roles.append(role_of(key, kind))
+    return True
+
+
+@torch.compiler.assume_constant_result
+def leave() -> bool:
+    (tracing := _tracing()).label()
+    del tracing.roles[-1:]
+    return True
+
+
+def run_inside(role: Role) -> None:
+    """Say that the code being traced was called by a module that is not."""
+    _tracing().outer = role
+
+
+def _wrap(module: fx.GraphModule, outer: Role | None) -> None:
+    run, last = _Run(), None
+    for node in module.graph.nodes:
+        role = node.meta.get(_ROLE) or outer
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+                _wrap(getattr(module, node.args[0].target), role)
+        elif role and node.op in ("call_function", "call_method") and _gives_tensors(node):
+            last = _Ruled(node, role, run)
+            node.op, node.target = "call_function", last.function()
+    if last:
+        last.ends = True
+        module.recompile()
+
+
+def _gives_tensors(node: fx.Node) -> bool:
+    values = [each.meta.get("example_value") for each in node.all_input_nodes]
+    is_setter = getattr(node.target, "__name__", "") == "setitem"
+    result = isinstance(node.meta.get("example_value"), torch.Tensor | tuple | list) or is_setter
+    return result and any(isinstance(x, torch.Tensor) for x in values)
+
+
+def _is_weight(argument: object) -> bool:
+    if not (isinstance(argument, fx.Node) and argument.op in ("placeholder", "get_attr")):
+        return False
+    value = argument.meta.get("example_value")
+    return isinstance(value, torch.nn.Parameter) or "_buffers_" in argument.name
+
+
+def _only_feeds_a_loss(node: fx.Node) -> bool:
+    if len(node.users) != 1 or (user := next(iter(node.users))).args[:1] != (node,):
+        return False
+    is_view = user.target in head.VIEWS and _only_feeds_a_loss(user)
+    return is_view or user.target is torch.nn.functional.cross_entropy
+
+
+class _Run:
+    """What the calls of one graph share while it runs."""
+
+    def __init__(self) -> None:
+        self.rules, self.ledger = Rules(), Ledger()
+
+
+class _Ruled:
+    """One call of a graph, under its rule."""
+
+    def __init__(self, node: fx.Node, role: Role, run: _Run) -> None:
+        self._target, self._role, self._run, self.ends = node.target, role, run, False
+        self._weights = [at for at, x in enumerate(node.args) if _is_weight(x)]
+        is_upcast = node.target == "float" and role.options.head == "sliced"
+        self._defers = is_upcast and _only_feeds_a_loss(node)
+
+    def function(self) -> Callable[..., Any]:
+        def ruled(*args: Any, **kwargs: Any) -> Any:
+            with stepping_aside(Rules):
+                try:
+                    return self._call(args, kwargs)
+                finally:
+                    if self.ends:
+                        self._run.ledger = Ledger()
+
+        return ruled
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        target: Any = self._target
+        rules, given = self._run.rules, args
+        if isinstance(target, str):
+            target, given = getattr(args[0], target), args[1:]
+        if not torch.is_grad_enabled() or is_transformed():
+            return target(*given, **kwargs)
+        if self._defers:
+            return rules.upcasts.defer(args[0])
+        for at in self._weights:
+            note_weight(args[at])
+        rules.frames = [Frame(self._role, self._run.ledger)]
+        try:
+            with rules:
+                return target(*given, **kwargs)
+        finally:
+            rules.frames = []

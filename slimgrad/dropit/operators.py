@@ -1,0 +1,113 @@
+"""The kernels as torch operators, which a compiler can put into a graph."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from slimgrad import kernels
+from slimgrad.codecs.sparse import share_of
+from slimgrad.kernels import tiles
+from slimgrad.kernels.operands import WORD, IndexCode, ceil_div
+from slimgrad.kernels.tiles import Quantized
+
+REAL = Tensor, torch.nn.Parameter
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def operator(blank: Callable[..., Any]) -> Callable[[F], F]:
+    """`blank` gives the result's shape. Real tensors skip the dispatcher, which is slow."""
+
+    def decorate(function: F) -> F:
+        opaque = torch.library.custom_op(f"slimgrad::{function.__name__}", function, mutates_args=())
+        opaque.register_fake(blank)
+
+        @wraps(function)
+        def call(x: Tensor, *args: Any) -> Any:
+            return function(x, *args) if type(x) in REAL else opaque(x, *args)
+
+        return cast(F, call)
+
+    return decorate
+
+
+@operator(lambda flat: flat.new_empty(ceil_div(flat.shape[0], WORD), dtype=torch.int64))
+def pack_mask(flat: Tensor) -> Tensor:
+    return kernels.pack_mask(flat)
+
+
+@operator(lambda words, value, size, dtype: words.new_empty(size, dtype=dtype))
+def unpack_mask(words: Tensor, value: float, size: int, dtype: torch.dtype) -> Tensor:
+    return kernels.unpack_mask(words, value, size, dtype)
+
+
+@operator(lambda matrix, bits, *_: tuple(tiles.blank(matrix, bits)))
+def quantize(
+    matrix: Tensor, bits: int, centers: Tensor | None, by_column: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    codes, scales, grids = kernels.quantize(matrix, bits, centers, by_column)
+    return codes, scales, grids
+
+
+@operator(lambda *given: tiles.blank_matrix(Quantized(*given[:3]), given[-1]))
+def dequantize(
+    codes: Tensor,
+    scales: Tensor,
+    grids: Tensor,
+    bits: int,
+    centers: Tensor | None,
+    by_column: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    return kernels.dequantize(Quantized(codes, scales, grids), bits, centers, by_column, dtype)
+
+
+@operator(lambda matrix: matrix.new_empty(matrix.shape[1], dtype=torch.float32))
+def rough_means(matrix: Tensor) -> Tensor:
+    """Of each column, from a few dozen rows. An odd step avoids one place in each sequence."""
+    return matrix[:: len(matrix) // 32 | 1].mean(0, dtype=torch.float32)
+
+
+def _code(size: int, drop: float) -> IndexCode:
+    return IndexCode.smallest(size, share_of(size, 1 - drop))
+
+
+def _room(size: int, drop: float) -> tuple[int, int]:
+    """Bound the words and the values with whole numbers alone, since a size may be a symbol."""
+    count = size * (int((1 - drop) * 2**20) + 1) // 2**20 + 1
+    low = int(1 / (1 - drop)).bit_length() - 1
+    bitmap, elias_fano = size, count * (low + 1) + size // 2**low
+    return (bitmap if (1 - drop) * (low + 1) + 2**-low >= 1 else elias_fano) // WORD + 3, count
+
+
+def _blank_thinned(x: Tensor, drop: float, dtype: torch.dtype, *_: object) -> tuple[Tensor, Tensor]:
+    words, count = _room(x.numel(), drop)
+    return x.new_empty(words, dtype=torch.int64), x.new_empty(count, dtype=dtype)
+
+
+@operator(_blank_thinned)
+def thin(
+    x: Tensor, drop: float, dtype: torch.dtype, fair: bool, padded: bool
+) -> tuple[Tensor, Tensor]:
+    """In a graph, the results are `padded` to the sizes that it expects."""
+    words, values = kernels.thin(x, _code(x.numel(), drop), dtype, fair)
+    if not padded:
+        return words, values
+    room = _blank_thinned(x, drop, dtype)
+    room[0][: len(words)], room[1][: len(values)] = words, values
+    return room
+
+
+@operator(lambda words, values, size, drop, dtype: values.new_empty(size, dtype=dtype))
+def unthin(words: Tensor, values: Tensor, size: int, drop: float, dtype: torch.dtype) -> Tensor:
+    code = _code(size, drop)
+    return kernels.unthin(words[: code.words], values[: code.count], code, dtype)
+
+
+@operator(lambda x, dtype: torch.empty_like(x, dtype=dtype))
+def recast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A compiler would take a plain cast for the forward pass's, and save that."""
+    return x.to(dtype, copy=True)
