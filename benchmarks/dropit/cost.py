@@ -1,4 +1,4 @@
-"""Peak memory, saved bytes and step time of whole models at `auto`, and of its peers, on one thread.
+"""Peak memory, saved bytes and step time of whole models, at `auto` and for peers, on one thread.
 
 The peak is the process's, above the weights, their gradients and the batch. The step holds the
 model's output to its end, as ``output = model(**batch); output.loss.backward()`` does.

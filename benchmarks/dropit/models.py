@@ -21,7 +21,10 @@ def _text(words, rows, length):
 
 
 def _images(rows, side):
-    return {"pixel_values": torch.randn(rows, 3, side, side), "labels": torch.randint(1000, (rows,))}
+    return {
+        "pixel_values": torch.randn(rows, 3, side, side),
+        "labels": torch.randint(1000, (rows,)),
+    }
 
 
 def llama(small=False):

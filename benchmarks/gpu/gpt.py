@@ -26,7 +26,7 @@ SMALL = Size(64, 1, 16, 4, 20, 3e-3)
 
 
 def build(size: Size, device: torch.device, saving: str = "") -> ByteGPT:
-    """`saving` is "checkpointing", or DropIT's `other_layers`."""
+    """`saving` is "checkpointing", or a setting of DropIT."""
     torch.manual_seed(0)
     with device:
         model = ByteGPT(size.width, size.layers, size.width // 64, size.context)
@@ -34,7 +34,7 @@ def build(size: Size, device: torch.device, saving: str = "") -> ByteGPT:
         for block in model.blocks:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     elif saving:
-        slimgrad.apply_dropit(model, 0.9, saving)
+        slimgrad.apply_dropit(model, saving)
     return model
 
 

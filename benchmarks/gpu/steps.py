@@ -23,8 +23,8 @@ VARIANTS = {
     "`topk`": ("topk", ""),
     "`topk:bucket_size=33554432`": ("topk:bucket_size=33554432", ""),
     "checkpointing": ("", "checkpointing"),
-    "DropIT, `lossless`": ("", "lossless"),
-    "DropIT, `quantize`": ("", "quantize"),
+    "DropIT, `0.9`": ("", "0.9"),
+    "DropIT, `auto`": ("", "auto"),
     "stock, again": ("", ""),  # Shows the noise.
 }
 _CYCLE = 20  # Steps, within which every periodic cost falls due.

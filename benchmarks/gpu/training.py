@@ -38,5 +38,5 @@ CASES = {
     "stock": partial(train, "", ""),
     "auto": partial(train, "auto", ""),
     "topk": partial(train, "topk", ""),
-    "auto and DropIT": partial(train, "auto", "quantize"),
+    "auto and DropIT": partial(train, "auto", "auto"),
 }

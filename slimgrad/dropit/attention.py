@@ -98,5 +98,7 @@ def _rebuild_dropped(slots: list[Slot], noise: Slot, p: float) -> None:
         return
     for slot in slots[at + 1 :]:
         origin = (slot.tensor if slot.tensor._base is None else slot.tensor._base).grad_fn
-        if origin and any(node is slots[at - 1].tensor.grad_fn for node, _ in origin.next_functions):
+        if origin and any(
+            node is slots[at - 1].tensor.grad_fn for node, _ in origin.next_functions
+        ):
             slot.form = stored(with_noise(p), sources=[probabilities, noise.form])

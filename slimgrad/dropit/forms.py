@@ -40,7 +40,9 @@ def largest(x: torch.Tensor, features: int, drop: float, dtype: torch.dtype, fai
     """
     order, width = Order(x), x.shape[features]
     at = order.place(features)
-    first = min(order.place(dim) for dim in range(features, 0) if x.shape[dim] > 1 or dim == features)
+    first = min(
+        order.place(dim) for dim in range(features, 0) if x.shape[dim] > 1 or dim == features
+    )
     shape = -1, math.prod(order.sizes[first:at]), width, math.prod(order.sizes[at + 1 :])
     samples, padded = order.apply(x).contiguous().view(shape), type(x) not in operators.REAL
     if samples.numel() <= _SLAB:
@@ -96,24 +98,31 @@ def quantized(
         rows, columns = rows * (columns // WORD), WORD
     if rows < _FEW_ROWS:
         return None
-    matrix, centers = order.apply(x).reshape(rows, columns), []
+    matrix = order.apply(x).reshape(rows, columns)
     if matrix.stride(1) != 1:
         matrix = matrix.contiguous()
-    if means is not None:
+    has_means = means is not None
+    kept = (
+        [means.clone()]
+        if means is not None
+        else [operators.rough_means(matrix)]
+        if centered
+        else []
+    )
+
+    def centers(given: torch.Tensor | None = None) -> torch.Tensor | None:
+        if given is None or not has_means:
+            return given
         run = math.prod(order.sizes[order.place(1) + 1 :]) // (1 if by_column else columns)
-        times = (columns if by_column else rows) // (run * means.shape[0])
-        centers = [means.float()[None, :, None].repeat(times, 1, run).view(-1)]
-    elif centered:
-        centers = [operators.rough_means(matrix)]
+        times = (columns if by_column else rows) // (run * given.shape[0])
+        return given.float()[None, :, None].repeat(times, 1, run).view(-1)
 
-    def restore(
-        codes: torch.Tensor, scales: torch.Tensor, grids: torch.Tensor, centers: object = None
-    ) -> torch.Tensor:
-        form = bits, centers, by_column, dtype
-        return order.undo(operators.dequantize(codes, scales, grids, *form))  # type: ignore[arg-type]
+    def restore(*parts: torch.Tensor) -> torch.Tensor:
+        codes, scales, grids, *given = parts
+        form = bits, centers(*given), by_column, dtype
+        return order.undo(operators.dequantize(codes, scales, grids, *form))
 
-    packed = operators.quantize(matrix, bits, centers[0] if centers else None, by_column)
-    return stored(restore, *packed, *centers)
+    return stored(restore, *operators.quantize(matrix, bits, centers(*kept), by_column), *kept)
 
 
 def recast(x: torch.Tensor, dtype: torch.dtype) -> Stored:

@@ -16,6 +16,7 @@ from slimgrad.dropit.operators import REAL, operator
 
 _LEAST = 1 << 16  # Entries. With fewer, slices would save nothing.
 VIEWS = {"view", "reshape", "flatten", "contiguous"}
+_LAYOUT = Tensor.device.__get__, Tensor.shape.__get__, Tensor.size, Tensor.dim  # type: ignore[attr-defined]
 
 
 def _wide(x: Tensor) -> torch.dtype:
@@ -39,7 +40,10 @@ def row_losses(
             loss = (1 - smoothing) * loss - smoothing * (x * shares).mean(1)
             share = (1 - smoothing) * share + smoothing * shares.mean()
         total = exp_(x).sum(1)
-        losses[rows], peaks[rows] = (loss + share * total.log()).where(picked != ignored, 0), 1 / total
+        losses[rows], peaks[rows] = (
+            (loss + share * total.log()).where(picked != ignored, 0),
+            1 / total,
+        )
     return losses, tops, peaks
 
 
@@ -140,6 +144,8 @@ class Upcasts:
         if call.args and id(call.args[0]) in self.pending:
             if call.function is functional.cross_entropy:
                 return cross_entropy(call, widened=True)
+            if call.function in _LAYOUT:
+                return call.run()
             if name in VIEWS and not any(isinstance(x, torch.dtype) for x in call.args):
                 return self._mark(call.run())
         call.args, call.kwargs = tree_map_only(Tensor, self._real, (call.args, call.kwargs))

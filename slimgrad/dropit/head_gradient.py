@@ -66,7 +66,8 @@ def head_gradient(
 ) -> Tensor:
     """Return G, G @ other or G.T @ other, where
 
-    G[i, c] = factors[i] * exp(logits[i, c] - tops[i]) - hit[i] * (c == target[i]) - even[i] * weight[c]
+    G[i, c] = factors[i] * exp(logits[i, c] - tops[i])
+              - hit[i] * (c == target[i]) - even[i] * weight[c]
     """
     out = _blank(logits, other, transposed)
     sums = other is not None and not transposed
@@ -76,7 +77,9 @@ def head_gradient(
             piece = logits[:, part].to(tops.dtype, copy=True)
             exp_(piece.sub_(tops[:, None])).mul_(factors[:, None])
             place = (target - part.start).clamp_(0, piece.shape[1] - 1)
-            piece.scatter_add_(1, place[:, None], -hit.where(place + part.start == target, 0)[:, None])
+            piece.scatter_add_(
+                1, place[:, None], -hit.where(place + part.start == target, 0)[:, None]
+            )
             if even is not None:
                 piece.addr_(even, weight[part], alpha=-1)
             if other is None:
@@ -164,5 +167,6 @@ class Gradient(Tensor):
 
 
 # These read a tensor's memory with no operator.
-for _name in "numpy tolist data_ptr __array__ __repr__ __reduce_ex__ __deepcopy__".split():
+_READERS = "numpy", "tolist", "data_ptr", "__array__", "__repr__", "__reduce_ex__", "__deepcopy__"
+for _name in _READERS:
     setattr(Gradient, _name, partialmethod(Gradient._on_real, _name))

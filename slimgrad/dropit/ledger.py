@@ -44,7 +44,9 @@ class Ledger:
         """Return a way to get x from what is stored already, if there is one as precise."""
         for entry in self._current(x, Estimate):
             if entry.value.bits >= bits and (found := _view(entry, entry.value.form, x)):
-                return entry.value if found is entry.value.form else entry.value._replace(form=found)
+                return (
+                    entry.value if found is entry.value.form else entry.value._replace(form=found)
+                )
         return None
 
     def quantized(self, x: torch.Tensor, bits: int, **layout: Any) -> Stored | None:

@@ -22,7 +22,9 @@ def operator(blank: Callable[..., Any]) -> Callable[[F], F]:
     """`blank` gives the result's shape. Real tensors skip the dispatcher, which is slow."""
 
     def decorate(function: F) -> F:
-        opaque = torch.library.custom_op(f"slimgrad::{function.__name__}", function, mutates_args=())
+        opaque = torch.library.custom_op(
+            f"slimgrad::{function.__name__}", function, mutates_args=()
+        )
         opaque.register_fake(blank)
 
         @wraps(function)

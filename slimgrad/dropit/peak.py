@@ -24,7 +24,7 @@ class _Charge:
 
 
 class Meter(TorchDispatchMode):
-    """Charges for each storage that an operator returns. It cannot see an operator's own buffers."""
+    """Charges for each storage that an operator returns, but not for an operator's own buffers."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -58,7 +58,9 @@ def _of_input(bits: int | None, call: Call, **layout: Any) -> Any:
 
 def _is_cast_of(copy: torch.Tensor, x: torch.Tensor) -> bool:
     node = copy.grad_fn
-    return bool(node and node.name().startswith("ToCopy") and node.next_functions[0][0] is x.grad_fn)
+    return bool(
+        node and node.name().startswith("ToCopy") and node.next_functions[0][0] is x.grad_fn
+    )
 
 
 def _softmax(call: Call) -> Any:

@@ -85,7 +85,9 @@ def _cheap(rule: Rule, call: Call) -> Any:
 
 
 def _power(call: Call) -> Any:
-    return _cheap(quantize.RULES[call.function], call) if quantize.is_whole_power(call) else call.run()
+    return (
+        _cheap(quantize.RULES[call.function], call) if quantize.is_whole_power(call) else call.run()
+    )
 
 
 def _copy(call: Call) -> Any:

@@ -60,7 +60,9 @@ def memory_report(model: nn.Module, /, *inputs: Any, **keywords: Any) -> MemoryR
     saved, so this works on a batch that does not fit. The model is left as it was.
     """
     if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
-        raise ConfigError(f"memory_report: expected a module that is not scripted, got {type(model)}")
+        raise ConfigError(
+            f"memory_report: expected a module that is not scripted, got {type(model)}"
+        )
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ConfigError("memory_report: the model has lazy layers. Run it once first.")
     inputs, keywords = tree_map_only(torch.Tensor, _apart, (inputs, keywords))
@@ -109,7 +111,11 @@ def _forward(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
     inner, kinds = model, inspect.Parameter
     while True:  # A wrapper, such as DDP, passes everything on.
         parameters = inspect.signature(inner.forward).parameters
-        names = {k for k, p in parameters.items() if p.kind not in (kinds.VAR_POSITIONAL, kinds.VAR_KEYWORD)}
+        names = {
+            k
+            for k, p in parameters.items()
+            if p.kind not in (kinds.VAR_POSITIONAL, kinds.VAR_KEYWORD)
+        }
         if names or len(children := list(inner.children())) != 1:
             break
         (inner,) = children
@@ -185,7 +191,9 @@ def _stand_ins(model: nn.Module) -> Iterator[None]:
     twins = {p: nn.Parameter(p.detach()) for p in model.parameters() if p.requires_grad}
     for twin in twins.values():
         twin.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
-    places = [(m, name, p) for m in model.modules() for name, p in m._parameters.items() if p in twins]
+    places = [
+        (m, name, p) for m in model.modules() for name, p in m._parameters.items() if p in twins
+    ]
     try:
         for module, name, weights in places:
             setattr(module, name, twins[weights])

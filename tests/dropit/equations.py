@@ -25,6 +25,20 @@ def backward(model, x, run=None):
     return {"output": y.detach(), "input": x.grad, **copy.deepcopy(gradients)}
 
 
+def loss_and_gradients(model, batch, run=None, autocast=False):
+    """For a Hugging Face model. The gradients come as one vector."""
+    torch.manual_seed(0)
+    model.zero_grad()
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
+        loss = (run or model)(**batch).loss
+    loss.backward()
+    return loss.detach(), torch.cat([p.grad.flatten().float() for p in model.parameters()])
+
+
+def distance(found, wanted):
+    return (found - wanted).norm() / wanted.norm()
+
+
 def expected(model, x, drop, layers, run=None):
     """Stock results, but for each named layer's weight the gradient from its thinned input."""
     calls, hooks = [], []

@@ -7,7 +7,8 @@ import slimgrad
 from benchmarks.dropit.models import SHAPES
 from tests.dropit.equations import backward, expected
 from tests.dropit.test_layers import LAYERS
-from tests.dropit.test_other_layers import LOSSLESS, QUANTIZED, compare, data
+from tests.dropit.test_other_layers import LOSSLESS, QUANTIZED, check_a_whole_model, compare, data
+from tests.dropit.test_rebuild import CHAINS, check_a_chain
 from tests.models import assert_same, seeded
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")
@@ -30,7 +31,7 @@ def test_only_the_weights_gradient_changes(name, autocast):
     layer, x = make().to(GPU), torch.randn(shape, generator=seeded(1)).to(GPU)
     run = torch.autocast(GPU, enabled=autocast)(layer)
     wanted = expected(layer, x, 0.8, [""], run)
-    slimgrad.apply_dropit(layer, drop=0.8)
+    slimgrad.apply_dropit(layer, drop=0.8, select="paper")
     # The backward passes of some paddings add in no fixed order.
     tolerance = {"rtol": 0.01, "atol": 0.01} if autocast else {}
     torch.testing.assert_close(backward(layer, x, run), wanted, **tolerance)
@@ -55,19 +56,12 @@ def test_quantize(name, dtype):
     assert smaller > 0.8 * dtype.itemsize
 
 
-@pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("name", ["ViT", "GPT-2", "Llama", "ResNet-18"])
-def test_unmodified_hugging_face_models(name, autocast):
-    torch.manual_seed(0)
-    model, x = (part.to(GPU) for part in SHAPES[name](small=True)[:2])
+@pytest.mark.parametrize("name", CHAINS)
+def test_rebuild(name):
+    check_a_chain(name, data().to(GPU))
 
-    def gradients():
-        run = torch.autocast(GPU, torch.bfloat16, enabled=autocast)(lambda x: model(x)[0])
-        results = backward(model, x, run)
-        return torch.cat([results[name].flatten().float() for name in results if "." in name])
 
-    stock = gradients()
-    slimgrad.apply_dropit(model, drop=0)
-    assert (gradients() - stock).norm() <= (0.01 if autocast else 1e-5) * stock.norm()
-    slimgrad.apply_dropit(model, drop=0, other_layers="quantize")
-    assert 0 < (gradients() - stock).norm() < 0.15 * stock.norm()
+@pytest.mark.parametrize("precision", ["fp32", "autocast"])
+@pytest.mark.parametrize("name", SHAPES)
+def test_unmodified_hugging_face_models(name, precision):
+    check_a_whole_model(name, precision, GPU, noise=1e-5 if precision == "fp32" else 0.01)

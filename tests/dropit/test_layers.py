@@ -49,7 +49,7 @@ def test_only_the_weights_gradient_changes(name, precision):
     layer, x = make().to(dtype), torch.randn(shape, generator=seeded(1), dtype=dtype)
     run = torch.autocast("cpu", enabled=precision == "autocast")(layer)
     wanted = expected(layer, x, 0.8, [""], run)
-    slimgrad.apply_dropit(layer, drop=0.8)
+    slimgrad.apply_dropit(layer, drop=0.8, select="paper")
     assert_same(backward(layer, x, run), wanted)
 
 
@@ -64,7 +64,7 @@ def test_only_the_weights_gradient_changes(name, precision):
 def test_strided_inputs(layer, arrange):
     x = torch.randn(3, 4, 8, 8, generator=seeded(1))
     wanted = expected(layer, x, 0.7, [""], lambda x: layer(arrange(x)))
-    slimgrad.apply_dropit(layer, drop=0.7)
+    slimgrad.apply_dropit(layer, drop=0.7, select="paper")
     torch.testing.assert_close(backward(layer, x, lambda x: layer(arrange(x))), wanted)
 
 
@@ -97,7 +97,7 @@ def test_the_projections_of_multihead_attention_drop_too(older_torch, monkeypatc
 @pytest.mark.parametrize(("values", "least"), [("exact", 8.5), ("bf16", 14.9)])
 def test_one_layer_stores_little(values, least):
     layer, x = nn.Linear(256, 4), torch.randn(100, 256, generator=seeded(0))
-    slimgrad.apply_dropit(layer, drop=0.9, values=values)
+    slimgrad.apply_dropit(layer, drop=0.9, values=values, select="paper")
     assert x.nbytes / count_saved(layer, x)["Linear"] > least
     layer(x).sum().backward()
     kept = thinned(x, 0.9).to(torch.bfloat16 if values == "bf16" else x.dtype).float()
@@ -148,7 +148,40 @@ def test_a_non_finite_input_gives_a_non_finite_gradient(bad, values):
 def test_an_input_is_selected_from_in_slabs_past_the_limit_of_indices(monkeypatch):
     monkeypatch.setattr("slimgrad.dropit.forms._SLAB", 400)
     layer, x = nn.Linear(100, 1), torch.randn(10, 100)
-    slimgrad.apply_dropit(layer, drop=0.9)
+    slimgrad.apply_dropit(layer, drop=0.9, select="paper")
     layer(x).sum().backward()
     kept = torch.cat([thinned(slab, 0.9) for slab in x.split(4)])
     torch.testing.assert_close(layer.weight.grad[0], kept.sum(0))
+
+
+def weight_gradient(layer, x, **options):
+    """Later samples weigh more."""
+    handle = slimgrad.apply_dropit(layer, **options)
+    by_sample = layer(x).flatten(1).sum(1)
+    handle.remove()
+    return torch.autograd.grad(by_sample @ torch.linspace(0, 1, len(x)), layer.weight)[0]
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"), [(nn.Linear(48, 1), (300, 48)), (nn.Conv1d(48, 1, 1), (30, 48, 10))]
+)
+def test_features_in_small_units_get_their_share(layer, shape):
+    x = torch.randn(shape, generator=seeded(0)).abs()
+    x[:, :24] *= 1000
+    exact = weight_gradient(layer, x, drop=0)
+    assert (weight_gradient(layer, x, drop=0.7) / exact).min() > 0.3
+    assert not weight_gradient(layer, x, drop=0.7, select="paper")[:, 24:].any()
+
+
+def test_samples_in_small_units_get_their_share():
+    layer, x = nn.Linear(200, 1), torch.randn(40, 200, generator=seeded(0)).abs()
+    x[:20] *= 1000
+    slimgrad.apply_dropit(layer, drop=0.7)
+    (kept,) = torch.autograd.grad(layer(x)[20:].sum(), layer.weight)
+    assert kept.sum() > 0.4 * x[20:].sum()
+
+
+def test_ties_favour_no_part_of_a_batch():
+    layer, x = nn.Linear(48, 1), torch.ones(300, 48)
+    share = weight_gradient(layer, x, drop=0.7).sum() / weight_gradient(layer, x, drop=0).sum()
+    assert share.item() == pytest.approx(0.3, abs=0.02)

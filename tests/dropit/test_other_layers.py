@@ -1,5 +1,7 @@
 """`lossless` changes no gradient, and `quantize` changes them little."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -8,7 +10,7 @@ from torch.nn import functional as F
 import slimgrad
 from benchmarks.dropit.models import SHAPES
 from slimgrad.dropit.report import count_saved
-from tests.dropit.equations import backward
+from tests.dropit.equations import backward, distance, loss_and_gradients
 from tests.models import assert_same, seeded
 
 
@@ -120,10 +122,11 @@ def test_quantize(name, channels_last):
 
 @pytest.mark.parametrize("name", ["gelu", "layer_norm", "product", "batch_norm", "attention"])
 @pytest.mark.parametrize("bad", [torch.inf, torch.nan])
-def test_a_non_finite_activation_still_gives_a_non_finite_gradient(name, bad):
+@pytest.mark.parametrize("level", ["quantize", "rebuild"])
+def test_a_non_finite_activation_still_gives_a_non_finite_gradient(name, bad, level):
     x = data()
     x[1, 2, 3, 4] = bad
-    _, ours, _ = compare(QUANTIZED[name][0], "quantize", x)
+    _, ours, _ = compare(QUANTIZED[name][0], level, x)
     assert not ours["input"].isfinite().all()
 
 
@@ -161,21 +164,25 @@ def test_second_derivatives_work_or_are_refused():
         penalty(model)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "autocast"])
-@pytest.mark.parametrize("name", ["ViT", "GPT-2", "Llama", "ResNet-18"])
-def test_unmodified_hugging_face_models(name, precision):
+def check_a_whole_model(name, precision, device="cpu", noise=0):
     torch.manual_seed(0)
-    model, x, _ = SHAPES[name](small=True)
-    if precision == "bf16":
-        model, x = model.bfloat16(), x.bfloat16() if x.is_floating_point() else x
-
-    def gradients():
-        run = torch.autocast("cpu", enabled=precision == "autocast")(lambda x: model(x)[0])
-        results = backward(model, x, run)
-        return torch.cat([results[name].flatten().float() for name in results if "." in name])
-
-    stock = gradients()
+    model, batch = SHAPES[name](small=True)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    batch = {k: x.to(device, dtype if x.is_floating_point() else None) for k, x in batch.items()}
+    step = partial(
+        loss_and_gradients, model.to(device, dtype), batch, None, precision == "autocast"
+    )
+    loss, stock = step()
     slimgrad.apply_dropit(model, drop=0)
-    assert_same(gradients(), stock)
-    slimgrad.apply_dropit(model, drop=0, other_layers="quantize")
-    assert 0 < (gradients() - stock).norm() < 0.15 * stock.norm()
+    assert distance(step()[1], stock) <= noise
+    for setting in (0, "quantize"), ("auto",):
+        slimgrad.apply_dropit(model, *setting)
+        ours, gradients = step()
+        torch.testing.assert_close(ours, loss)
+        assert 0 < distance(gradients, stock) < 0.15
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "autocast"])
+@pytest.mark.parametrize("name", SHAPES)
+def test_unmodified_hugging_face_models(name, precision):
+    check_a_whole_model(name, precision)

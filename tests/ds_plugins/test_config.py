@@ -31,7 +31,7 @@ def test_auto_leaves_a_value_to_slimgrad_at_any_depth():
     jsonschema.validate(config, schema.generate())
     assert read_entry(config) == read_entry({ENTRY: "auto"})
     assert read_dropit(config) == read_dropit({"dropit": "auto"})
-    assert str(read_dropit(config)) == "drop=0.7,other_layers=quantize,values=exact"
+    assert (read_dropit(config).other_layers, read_dropit(config).values) == ("rebuild", "exact")
     assert read_dropit({"dropit": "auto,other_layers=keep"}).other_layers == "keep"
 
 

@@ -22,6 +22,7 @@ import ds_plugins
 from slimgrad import ConfigError
 from tests import launch
 from tests.contract.test_contract import held_back
+from tests.dropit import sharded
 from tests.dropit.equations import expected
 from tests.ds_plugins.running import (
     Real,
@@ -243,7 +244,7 @@ def dropit_follows_its_equations(stage, entry, ranks):
         assert (nn.functional.linear is torch._C._nn.linear) != initial
         for network in (model, plain):
             network[4].requires_grad_(False)
-        dropit = {"drop": 0.6, "exclude": ["5"]}
+        dropit = {"drop": 0.6, "exclude": ["5"], "select": "paper"}
         engine = build(model, entry, 3 if initial else stage, dropit=dropit)
         optimizer = sgd(plain)
         with deepspeed.zero.GatheredParameters(list(model.parameters())):
@@ -260,6 +261,22 @@ def dropit_follows_its_equations(stage, entry, ranks):
     torch.testing.assert_close(weights(engine), flat(plain.parameters()), rtol=0, atol=1e-5)
     with pytest.raises(ConfigError, match="'haed' matches no module"):
         build(Real(), None, 0, dropit={"exclude": "haed"})
+
+
+@cases((False,), (True,))
+def dropit_at_auto_saves_as_much_under_stage_3(initial, ranks):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(nn.functional, "linear", torch._C._nn.linear)
+        with deepspeed.zero.Init(config_dict_or_path=configure(None, 3), enabled=initial):
+            model = sharded.Decoder()
+        optimizer = {"type": "SGD", "params": {"lr": 1.0}}
+        engine = build(model, None, 3, optimizer=optimizer, dropit="auto")
+
+        def finish(loss):
+            engine.backward(loss)
+            engine.step()
+
+        sharded.check(engine, finish, partial(weights, engine), 1.0)
 
 
 @cases()

@@ -11,6 +11,7 @@ from torch.distributed.tensor import Shard
 
 import slimgrad
 from slimgrad import ConfigError
+from tests.dropit import sharded
 from tests.launch import check, plan, register
 from tests.models import adam, assert_same, flat, sgd
 from tests.nodes import common
@@ -143,6 +144,22 @@ def a_model_that_cannot_work_is_told_what_to_write(ranks):
     refused("node_size=4, but the mesh shards over 2", model, "topk:node_size=4")
     refused("Call slimgrad.register_fsdp_hook", model, call=slimgrad.register_ddp_hook)
     refused("the ranks differ", model, f"topk:density=0.{1 + ranks.rank}")
+
+
+@register(CASES)
+def dropit_at_auto_saves_as_much(ranks):
+    model = sharded.Decoder()
+    for module in (*model.blocks, model.head, model):
+        fully_shard(module, mesh=mesh_of(2))
+    slimgrad.apply_dropit(model, "auto")
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+
+    def finish(loss):
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    sharded.check(model, finish, lambda: flat(p.full_tensor() for p in model.parameters()), 1.0)
 
 
 PLAN = plan(CASES, common.on_four_or_six("ddp", f"{common.ON_SIX}|resumes"))

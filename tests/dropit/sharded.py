@@ -1,0 +1,47 @@
+"""A model whose weights are sharded must store what the whole model does, and learn the same."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional as F
+
+import slimgrad
+from slimgrad.dropit.peak import Meter
+from tests.models import flat, seeded
+
+WORDS, TOKENS = 4000, 256
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.head = nn.Embedding(WORDS, 32), nn.Linear(32, WORDS)
+        layers = (nn.LayerNorm(32), nn.Linear(32, 512), nn.GELU(), nn.Linear(512, 32))
+        self.blocks = nn.ModuleList([nn.Sequential(*layers), nn.LayerNorm(32)])
+
+    def forward(self, tokens):
+        x = self.words(tokens)
+        for block in self.blocks:
+            x = x + block(x)
+        return F.cross_entropy(self.head(x), tokens)
+
+
+def check(forward, backward_and_step, weights, rate):
+    """The arguments belong to a sharded Decoder at `auto`, with plain SGD."""
+    whole, tokens = Decoder(), torch.randint(WORDS, (TOKENS,), generator=seeded(dist.get_rank()))
+    nn.utils.vector_to_parameters(weights().clone(), whole.parameters())
+    slimgrad.apply_dropit(whole, "auto")
+    for _ in range(2):
+        before = weights().clone()
+        with Meter() as wanted:
+            whole(tokens).backward()
+        with Meter() as found:
+            backward_and_step(forward(tokens))
+        dist.all_reduce(gradient := flat(p.grad for p in whole.parameters()))
+        step = -rate * gradient / dist.get_world_size()
+        assert (weights() - before - step).norm() < 1e-3 * step.norm()
+        nn.utils.vector_to_parameters(weights().clone(), whole.parameters())
+        whole.zero_grad()
+    # Stock holds three tensors like the logits. Sharding adds buffers like the weights.
+    assert found.peak < wanted.peak + 3 * before.nbytes < 2.8 * 4 * WORDS * TOKENS

@@ -1,0 +1,132 @@
+"""Under torch.compile, a model keeps the same tensors and gets the same gradients."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import slimgrad
+from benchmarks.dropit.models import SHAPES
+from tests.dropit.equations import backward, distance, loss_and_gradients
+from tests.dropit.test_use import Model, X, ours
+from tests.launch import FULL
+
+
+@pytest.fixture(autouse=True)
+def forget_compiled_code():
+    torch.compiler.reset()
+    yield
+    assert not torch.overrides._get_current_function_mode_stack()
+
+
+def with_saved_bytes(model, function):
+    saved = {}
+
+    def note(x):
+        saved[torch._C._data_address(x)] = x.untyped_storage().nbytes()
+        return x.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        result = function()
+    for held in (*model.parameters(), *model.buffers()):
+        saved.pop(torch._C._data_address(held), None)
+    return result, sum(saved.values())
+
+
+def check(model, compiled, x=X):
+    (wanted, eager), (found, size) = (
+        with_saved_bytes(model, partial(backward, model, x, run)) for run in (model, compiled)
+    )
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
+    assert size < 1.05 * eager
+
+
+@pytest.mark.parametrize(
+    "options", [{"select": "fair"}, {"other_layers": "quantize"}, {"drop": "auto"}]
+)
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_one_graph_serves_every_step_and_every_batch_size(options, backend):
+    model, counter = ours(**options), CompileCounterWithBackend(backend)
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    for _ in range(2):
+        check(model, compiled)
+    assert counter.frame_count == 1
+    for size in (10, 12, 14):
+        check(model, compiled, torch.cat([X, -X])[:size])
+    assert counter.frame_count == 2
+
+
+def test_compiled_code_follows_the_settings():
+    model, stock = Model(), backward(Model(), X)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(backward(model, X, compiled), stock)
+    handle = slimgrad.apply_dropit(compiled, 0.9)
+    assert distance(backward(model, X, compiled)["head.weight"], stock["head.weight"]) > 0.1
+    handle.remove()
+    torch.testing.assert_close(backward(model, X, compiled), stock)
+
+
+def with_a_break(function, x):
+    torch._dynamo.graph_break()
+    return function(x)
+
+
+@pytest.mark.parametrize("through", [with_a_break, partial(checkpoint, use_reentrant=False)])
+def test_graph_breaks_and_checkpoints(through):
+    model = ours(Model(through), other_layers="quantize")
+    model.block.forward = partial(without_dropout, model.block)
+    check(model, torch.compile(model, backend="aot_eager"))
+
+
+def without_dropout(block, x):
+    return block.down(F.gelu(block.up(block.norm(x))))
+
+
+@pytest.mark.parametrize("what", ["module", "method"])
+def test_blocks_that_are_compiled_one_by_one_share_their_code(what):
+    def blocks():
+        torch.manual_seed(0)
+        parts = (nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 64), nn.GELU()) for _ in range(3))
+        return ours(nn.Sequential(*map(Residual, parts)), drop="auto")
+
+    model, counter, x = blocks(), CompileCounterWithBackend("aot_eager"), torch.randn(128, 64)
+    for block in model:
+        if what == "module":
+            block.compile(backend=counter, fullgraph=True)
+        else:
+            block.forward = torch.compile(block.forward, backend=counter, fullgraph=True)
+    torch.testing.assert_close(backward(model, x), backward(blocks(), x), rtol=1e-4, atol=1e-4)
+    assert counter.frame_count == 1
+
+
+class Residual(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return x + F.silu(self.inner(x))
+
+
+USUAL = [("Llama", "inductor", False), ("ResNet-50", "aot_eager", False), ("T5", "aot_eager", True)]
+EVERY = [(n, b, a) for n in SHAPES for b in ("aot_eager", "inductor") for a in (False, True)]
+
+
+@pytest.mark.parametrize(("name", "backend", "autocast"), EVERY if FULL else USUAL)
+def test_unmodified_hugging_face_models(name, backend, autocast):
+    torch.manual_seed(0)
+    model, batch = SHAPES[name](small=True)
+    _, stock = loss_and_gradients(model, batch, autocast=autocast)
+    slimgrad.apply_dropit(model, "auto")
+    with torch._inductor.config.patch(fallback_random=True):
+        (wanted, eager), (found, size) = (
+            with_saved_bytes(model, partial(loss_and_gradients, model, batch, run, autocast))
+            for run in (model, torch.compile(model, backend=backend, fullgraph=True))
+        )
+    assert distance(found[0], wanted[0]) < (0.01 if autocast else 1e-5)
+    assert distance(found[1], stock) < 1.2 * distance(wanted[1], stock)
+    assert size < 1.05 * eager

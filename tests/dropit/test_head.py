@@ -1,0 +1,149 @@
+"""With head="sliced", a cross-entropy is torch's, and only the logits have their size."""
+
+from itertools import product
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import slimgrad
+from benchmarks.dropit.models import SHAPES
+from slimgrad.dropit.peak import Meter
+from tests.dropit.equations import distance, loss_and_gradients
+from tests.models import seeded
+
+CLASSES = 3001
+X = torch.randn(4, 60, 8, generator=seeded(0))
+LABELS = torch.randint(CLASSES, (4, 60), generator=seeded(1))
+LABELS[:, :7] = 5
+WEIGHTS = torch.rand(CLASSES, generator=seeded(2))
+
+
+class Head(nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        torch.manual_seed(0)
+        self.linear, self.loss = nn.Linear(8, CLASSES), loss
+
+    def forward(self, x):
+        logits = self.linear(x)
+        return self.loss(logits), logits
+
+
+def plain(logits, **options):
+    return F.cross_entropy(logits.view(-1, CLASSES), LABELS.view(-1), **options)
+
+
+def step(model, after=lambda loss, logits: loss):
+    """Return every result, and the peak in units of the logits."""
+    x = X.clone().requires_grad_()
+    model.zero_grad()
+    with Meter() as meter:
+        loss, logits = model(x)
+        total = after(loss, logits)
+        total.backward(torch.rand(total.shape, generator=seeded(3)))
+    gradients = {name: p.grad for name, p in model.named_parameters()}
+    return {"loss": loss, "logits": logits, "input": x.grad} | gradients, meter.peak / logits.nbytes
+
+
+def sliced(loss):
+    slimgrad.apply_dropit(model := Head(loss), 0, "keep", head="sliced")
+    return model
+
+
+def check(loss, **options):
+    (stock, _), (ours, peak) = step(Head(loss), **options), step(sliced(loss), **options)
+    assert all(distance(ours[key], stock[key]) < 1e-5 for key in stock)
+    return peak
+
+
+@pytest.mark.parametrize(
+    ("reduction", "weight", "smoothing", "ignored"),
+    list(product(["mean", "sum", "none"], [None, WEIGHTS], [0.0, 0.2], [-100, 5])),
+)
+def test_every_option_is_exact_and_keeps_one_tensor(reduction, weight, smoothing, ignored):
+    options = {"reduction": reduction, "label_smoothing": smoothing, "ignore_index": ignored}
+    assert check(lambda logits: plain(logits, weight=weight, **options)) < 1.4
+
+
+def test_classes_may_be_the_second_of_three_dimensions_and_the_loss_a_module():
+    loss = nn.CrossEntropyLoss(reduction="none")
+    assert check(lambda logits: loss(logits.transpose(1, 2), LABELS)) < 1.4
+
+
+def hooked(logits):
+    logits.register_hook(lambda gradient: gradient.mul_(3).clamp(max=1e-5))
+    return plain(logits)
+
+
+USES = {
+    "a second loss": lambda z: plain(z) + 1e-2 * z.logsumexp(-1).square().mean(),
+    "two cross-entropies": lambda z: plain(z) + plain(z, label_smoothing=0.5),
+    "a soft cap": lambda z: plain(2 * (z / 2).tanh()),
+    "a shift": lambda z: F.cross_entropy(z[:, :-1].flatten(0, 1), LABELS[:, 1:].flatten()),
+    "probabilities": lambda z: F.cross_entropy(z.view(-1, CLASSES), WEIGHTS.expand(240, -1)),
+    "masked classes": lambda z: plain(z.index_fill(-1, torch.tensor([3]), -torch.inf)),
+    "large logits": lambda z: plain(z * 1e3),
+    "a hook": hooked,
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_other_uses_of_the_logits_stay_right(use):
+    check(USES[use])
+
+
+def test_the_script_may_use_or_overwrite_the_logits_that_it_gets():
+    def overwrite(loss, logits):
+        logits.detach().mul_(-2)
+        return loss
+
+    check(plain, after=overwrite)
+    check(plain, after=lambda loss, logits: loss + logits.square().mean())
+
+
+def test_the_logits_gradient_can_be_kept_and_differentiated():
+    def results(model):
+        loss, logits = model(X)
+        logits.retain_grad()
+        loss.backward(retain_graph=True)
+        kept = logits.grad.clone()
+        (asked,) = torch.autograd.grad(loss, logits, retain_graph=True)
+        (first,) = torch.autograd.grad(loss, model.linear.weight, create_graph=True)
+        (second,) = torch.autograd.grad(first.square().sum(), model.linear.bias)
+        return kept, torch.from_numpy(asked.numpy()), second
+
+    pairs = zip(results(sliced(plain)), results(Head(plain)), strict=True)
+    assert all(distance(*pair) < 1e-5 for pair in pairs)
+
+
+def test_no_labels_and_wrong_labels_do_as_in_torch():
+    def against(label):
+        return sliced(lambda z: F.cross_entropy(z.flatten(0, 1), torch.full((240,), label)))
+
+    results, _ = step(against(-100))
+    assert results["loss"].isnan()
+    assert not results["input"].any()
+    with pytest.raises(IndexError, match="out of bounds"):
+        step(against(CLASSES))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "autocast"])
+@pytest.mark.parametrize("name", ["Llama", "GPT-2", "T5"])
+def test_unmodified_hugging_face_models(name, precision):
+    torch.manual_seed(0)
+    config = SHAPES[name](small=True)[0].config
+    config.update({"vocab_size": 8000, "hidden_size": 8, "num_hidden_layers": 1})
+    config.update({"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 4})
+    config.update({"intermediate_size": 8, "d_ff": 8, "d_kv": 4})
+    model = type(SHAPES[name](small=True)[0])(config)
+    model.to(torch.bfloat16 if precision == "bf16" else torch.float32)
+    batch = {"input_ids": LABELS, "labels": LABELS.where(LABELS != 5, -100)}
+    stock = loss_and_gradients(model, batch, autocast=precision == "autocast")
+    slimgrad.apply_dropit(model, 0, "keep", head="sliced")
+    with Meter() as meter:
+        ours = loss_and_gradients(model, batch, autocast=precision == "autocast")
+    assert distance(ours[0], stock[0]) < (0.01 if stock[0].dtype is torch.bfloat16 else 1e-6)
+    assert distance(ours[1], stock[1]) < (1e-5 if precision == "fp32" else 0.01)
+    assert meter.peak < 2 * LABELS.numel() * 8000 * (4 if precision == "fp32" else 2)

@@ -1,0 +1,102 @@
+"""`rebuild` stores nothing for a result that follows cheaply from what is stored already."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import slimgrad
+from slimgrad.dropit.report import count_saved
+from tests.dropit.equations import backward, distance
+from tests.dropit.test_other_layers import Calls, batch_norm, compare, data
+from tests.models import assert_same, seeded
+
+
+def rms_norm(x, w):
+    return w[0] * (x * x.pow(2).mean(-1, keepdim=True).add(1e-6).rsqrt())
+
+
+def gelu_by_hand(x, _):
+    return 0.5 * x * (1.0 + torch.tanh(0.8 * (x + 0.044715 * torch.pow(x, 3.0))))
+
+
+def attention(x, _):
+    return F.scaled_dot_product_attention(x + 1, x.flip(0), -x, is_causal=True)
+
+
+# What precedes a linear layer, and the bits that both may keep for each entry of its input.
+CHAINS = {
+    "layer_norm": (lambda x, w: F.layer_norm(x, (64,), w[0], w[1]), 6),
+    "rms_norm": (lambda x, w: F.rms_norm(x, (64,), w[0]), 10),  # A CPU also saves x / rms.
+    "RMS norm by hand": (rms_norm, 6.5),
+    "gelu": (lambda x, _: F.gelu(x), 5),
+    "gelu by hand": (gelu_by_hand, 9),  # 0.5 * x comes before x is stored.
+    "silu in place": (lambda x, _: F.silu(x, inplace=True), 5),
+    "a gate": (lambda x, _: F.silu(x) * x.flip(0), 10),
+    "gelu and dropout": (lambda x, _: F.dropout(F.gelu(x), 0.2), 6),
+    "batch_norm and ReLU": (lambda x, w: batch_norm(True)(x, w).relu_(), 6.5),
+    "attention": (attention, 21),
+}
+
+
+def check_a_chain(name, x):
+    chain, bits = CHAINS[name]
+    model = Calls(lambda x, w: F.linear(chain(x, w), w))
+    stock, ours, _ = compare(model, "rebuild", x)
+    assert_same(ours.pop("output"), stock.pop("output"))
+    assert all(0 < distance(ours[key], stock[key]) < 0.2 for key in stock)
+    assert 8 * sum(count_saved(model, x.requires_grad_() * 1).values()) < bits * x.numel()
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_is_stored_once(name):
+    check_a_chain(name, data())
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_the_error_falls_with_each_bit(name):
+    """A recipe that were wrong would leave an error that no precision removes."""
+    model = Calls(lambda x, w: F.linear(CHAINS[name][0](x, w), w))
+    stock, errors = backward(model, data())["weight"], []
+    for bits in (2, 4, 8):
+        slimgrad.apply_dropit(model, "auto", bits=bits)
+        errors.append(distance(backward(model, data())["weight"], stock))
+    assert errors[0] > 2 * errors[1] > 4 * errors[2]
+    assert errors[2] < 0.02
+
+
+EDITS = {
+    "in place": lambda y: y.mul_(-3),
+    "through a view": lambda y: y[1:].neg_(),
+    "by index": lambda y: y.__setitem__(slice(2), 5.0),
+    "with gradients off": torch.no_grad()(lambda y: y.add_(4)),
+    "through data": lambda y: y.data.add_(4),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_result_that_the_script_changes_is_not_rebuilt(edit):
+    def function(x, w):
+        EDITS[edit](y := F.gelu(x))
+        return F.linear(y, w)
+
+    stock, ours, _ = compare(function, "rebuild", data())
+    assert distance(ours["weight"], stock["weight"]) < 0.2
+
+
+def test_large_attention_scores_do_not_blow_up_the_gradient():
+    """Trained models have keys with a large common part, which moves no probability."""
+    common = 40 * torch.randn(64, generator=seeded(5))
+    model = Calls(lambda x, _: F.scaled_dot_product_attention(2 * x, x.flip(0) + common, -x))
+    stock, ours, _ = compare(model, "rebuild", data())
+    assert distance(ours["input"], stock["input"]) < 0.15
+
+
+def test_autocasts_copies_of_weights_are_not_kept():
+    layer, x = nn.Linear(256, 256), torch.randn(8, 256, requires_grad=True)
+    run = torch.autocast("cpu")(layer)
+    stock = backward(layer, x, run)
+    slimgrad.apply_dropit(layer, "auto")
+    assert_same(backward(layer, x, run), stock)
+    with torch.autocast("cpu"):
+        assert count_saved(layer, x) == {"Linear": x.nbytes // 2}
