@@ -12,6 +12,7 @@ import torch
 from torch import fx
 from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch.utils.hooks import RemovableHandle
 
 from slimgrad.dropit import head
 from slimgrad.dropit.call import Frame
@@ -22,6 +23,7 @@ from slimgrad.dropit.saving import is_transformed, stepping_aside
 from slimgrad.dropit.weights import note_weight
 
 _ROLE = "slimgrad_role"
+_HOOK = -7451  # torch counts up from zero.
 
 
 def notice_hooks() -> None:
@@ -29,6 +31,15 @@ def notice_hooks() -> None:
     if torch._dynamo.config.skip_nnmodule_hook_guards:
         torch._dynamo.config.skip_nnmodule_hook_guards = False
         torch._dynamo.reset_code_caches()
+
+
+def renumbered(handle: RemovableHandle) -> RemovableHandle:
+    """Dynamo guards on a hook's number, so like blocks share code only if theirs are alike."""
+    for table in (ref() for ref in (handle.hooks_dict_ref, *handle.extra_dict_ref)):
+        if table is not None and handle.id in table:
+            table[_HOOK] = table.pop(handle.id)
+    handle.id = _HOOK
+    return handle
 
 
 def only_inlined(function: Callable[..., Any]) -> Any:

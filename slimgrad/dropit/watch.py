@@ -115,8 +115,8 @@ class Watcher:
     def __init__(self, policy: Policy, module: nn.Module, name: str) -> None:
         self.policy, self._name = policy, name
         self._handles = [
-            module.register_forward_pre_hook(self._before),
-            module.register_forward_hook(self._after, always_call=True),
+            graphs.renumbered(module.register_forward_pre_hook(self._before)),
+            graphs.renumbered(module.register_forward_hook(self._after, always_call=True)),
         ]
         self.read_policy()
 

@@ -30,7 +30,7 @@ def loss_and_gradients(model, batch, run=None, autocast=False):
     torch.manual_seed(0)
     model.zero_grad()
     with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
-        loss = (run or model)(**batch).loss
+        loss = (model if run is None else run)(**batch).loss
     loss.backward()
     return loss.detach(), torch.cat([p.grad.flatten().float() for p in model.parameters()])
 

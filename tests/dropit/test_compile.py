@@ -109,7 +109,7 @@ class Residual(nn.Module):
         self.inner = inner
 
     def forward(self, x):
-        return x + F.silu(self.inner(x))
+        return (x + F.silu(self.inner(x))).flip(0)  # Nothing is rebuilt across blocks.
 
 
 USUAL = [("Llama", "inductor", False), ("ResNet-50", "aot_eager", False), ("T5", "aot_eager", True)]
