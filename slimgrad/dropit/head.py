@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from slimgrad.dropit.call import Call, is_plain
 from slimgrad.dropit.head_gradient import Gradient, Terms, exp_, flows_into_a_product, slices
 from slimgrad.dropit.operators import REAL, operator
 
-_LEAST = 1 << 16  # Entries. With fewer, slices would save nothing.
+LEAST = 1 << 16  # Entries. With fewer, slices would save nothing.
 VIEWS = {"view", "reshape", "flatten", "contiguous"}
 _LAYOUT = Tensor.device.__get__, Tensor.shape.__get__, Tensor.size, Tensor.dim  # type: ignore[attr-defined]
 
@@ -86,43 +86,58 @@ class _Snapshot(torch.autograd.Function):
         return gradient
 
 
+class Loss(NamedTuple):
+    """The arguments of a cross-entropy."""
+
+    x: Any
+    target: Any
+    weight: Any
+    reduction: str
+    ignored: int
+    smoothing: float
+
+    def is_sliceable(self) -> bool:
+        """Anything else, wrong arguments too, is left to torch."""
+        x, target, weight = self[:3]
+        if not (is_plain(x) and x.requires_grad and x.dim() > 1 and x.numel() >= LEAST):
+            return False
+        if weight is not None and not (is_plain(weight) and not weight.requires_grad):
+            return False
+        return (
+            isinstance(target, Tensor)
+            and target.dtype is torch.int64
+            and target.shape == (x.shape[0], *x.shape[2:])
+            and (weight is None or weight.shape == x.shape[1:2])
+            and x.movedim(1, -1).is_contiguous()
+            and self.reduction in ("none", "sum", "mean")
+            and 0 <= self.smoothing <= 1
+        )
+
+    def sliced(self, widened: bool = False) -> Tensor:
+        x, target, weight, reduction, ignored, smoothing = self
+        logits = x if x.dim() == 2 else x.movedim(1, -1).view(-1, x.shape[1])
+        dtype = _wide(x) if widened or torch.is_autocast_enabled(x.device.type) else x.dtype
+        weight = weight if weight is None else weight.to(_wide(x))
+        settings = ignored, float(smoothing), flows_into_a_product(logits)
+        logits = _Snapshot.apply(logits) if type(x) in REAL else logits
+        losses = _Losses.apply(logits, target.reshape(-1), weight, *settings)
+        if reduction == "none":
+            return losses.view(target.shape).to(dtype)
+        if reduction == "sum":
+            return losses.sum().to(dtype)
+        counted = target != ignored
+        counts = counted if weight is None else weight[target.where(counted, 0)] * counted
+        return (losses.sum() / counts.sum()).to(dtype)
+
+
 def cross_entropy(call: Call, widened: bool = False) -> Any:
     """With `widened`, the logits stand for their fp32 copy."""
     x, target = call.leading("input", "target")
-    weight, reduction = call.kwargs.get("weight"), call.kwargs.get("reduction", "mean")
-    if not _is_sliceable(call, x, target, weight, reduction):
-        return call.function(x.float() if widened else x, *call.args[1:], **call.kwargs)
-    logits = x if x.dim() == 2 else x.movedim(1, -1).view(-1, x.shape[1])
-    dtype = _wide(x) if widened or torch.is_autocast_enabled(x.device.type) else x.dtype
-    ignored, smoothing = call.kwargs["ignore_index"], float(call.kwargs["label_smoothing"])
-    weight, lazy = weight if weight is None else weight.to(_wide(x)), flows_into_a_product(logits)
-    logits = _Snapshot.apply(logits) if type(x) in REAL else logits
-    losses = _Losses.apply(logits, target.reshape(-1), weight, ignored, smoothing, lazy)
-    if reduction == "none":
-        return losses.view(target.shape).to(dtype)
-    if reduction == "sum":
-        return losses.sum().to(dtype)
-    counted = target != ignored
-    counts = counted if weight is None else weight[target.where(counted, 0)] * counted
-    return (losses.sum() / counts.sum()).to(dtype)
-
-
-def _is_sliceable(call: Call, x: Any, target: Any, weight: Any, reduction: str) -> bool:
-    """Anything else, wrong arguments too, is left to torch."""
-    if not (is_plain(x) and x.requires_grad and x.dim() > 1 and x.numel() >= _LEAST):
-        return False
-    if weight is not None and not (is_plain(weight) and not weight.requires_grad):
-        return False
-    return (
-        isinstance(target, Tensor)
-        and target.dtype is torch.int64
-        and target.shape == (x.shape[0], *x.shape[2:])
-        and (weight is None or weight.shape == x.shape[1:2])
-        and x.movedim(1, -1).is_contiguous()
-        and reduction in ("none", "sum", "mean")
-        and call.kwargs["size_average"] is call.kwargs["reduce"] is None
-        and 0 <= call.kwargs["label_smoothing"] <= 1
-    )
+    names = "weight", "reduction", "ignore_index", "label_smoothing"
+    loss = Loss(x, target, *(call.kwargs[name] for name in names))
+    if call.kwargs["size_average"] is call.kwargs["reduce"] is None and loss.is_sliceable():
+        return loss.sliced(widened)
+    return call.function(x.float() if widened else x, *call.args[1:], **call.kwargs)
 
 
 class Upcasts:

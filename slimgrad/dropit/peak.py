@@ -8,6 +8,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from slimgrad.dropit.operators import REAL
+from slimgrad.dropit.saving import TRACED
+
 _LARGE = 1 << 20  # Bytes. Smaller saved tensors are really kept.
 
 
@@ -32,7 +35,7 @@ class Meter(TorchDispatchMode):
         self._charges: weakref.WeakKeyDictionary[Any, _Charge | None] = weakref.WeakKeyDictionary()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
+        if any(kind not in (*REAL, *TRACED) for kind in types):
             return NotImplemented  # The subclass goes first, and its own operators come here.
         result = func(*args, **(kwargs or {}))
         given = [x.untyped_storage() for x in tree_leaves(args) if _has_memory(x)]
@@ -57,7 +60,7 @@ class Meter(TorchDispatchMode):
         def unpack() -> torch.Tensor:
             with torch.utils._python_dispatch._disable_current_modes():
                 zeros = torch.empty_strided(*layout, **kind)  # type: ignore[arg-type]
-                zeros.untyped_storage().fill_(0)
+                zeros.untyped_storage().fill_(0)  # type: ignore[attr-defined]
             self._charges[zeros.untyped_storage()] = charge
             return zeros
 
@@ -65,4 +68,4 @@ class Meter(TorchDispatchMode):
 
 
 def _has_memory(x: object) -> bool:
-    return type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout is torch.strided  # type: ignore[attr-defined]
+    return type(x) in REAL and x.layout is torch.strided  # type: ignore[attr-defined]

@@ -92,7 +92,7 @@ def _power(call: Call) -> Any:
 
 def _copy(call: Call) -> Any:
     """A cast, or a change of layout."""
-    result, x = call.run(), call.args[0] if call.args else None
+    result, x = call.run(), call.argument(0, "input")
     if result is not x and is_plain(x) and is_plain(result) and result.device == x.device:
         shape = result.shape
         if result._base is None and (note := _replay(call, lambda y: y.reshape(shape), (x,), {})):

@@ -120,7 +120,8 @@ def _forward(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
             break
         (inner,) = children
     if len(inputs) == 1 and isinstance(inputs[0], Mapping) and names & inputs[0].keys():
-        inputs, keywords = (), {**inputs[0], **keywords}
+        keywords = {**inputs[0], **keywords}
+        inputs = ()
     takes_any = any(p.kind is kinds.VAR_KEYWORD for p in parameters.values())
     if "labels" not in keywords or "labels" in names or takes_any:
         return partial(model, *inputs, **keywords)

@@ -40,8 +40,12 @@ def key_of(options: Options, name: str) -> str:
     return json.dumps([str(replace(options, include=(), exclude=())), *flags])
 
 
-@lru_cache(maxsize=1024)
 def role_of(key: str, kind: type) -> Role:
+    return _role_of(key, kind)
+
+
+@lru_cache(maxsize=1024)
+def _role_of(key: str, kind: type) -> Role:
     text, own, projection = json.loads(key)
     options = parse_options(text)
 

@@ -92,7 +92,7 @@ class Slot:
         pack, self._unpack = hooks
         self._packed = {key: [*map(pack, parts)] for key, parts in form.payload.items()}
         self._recipe, self._shared = form.recipe, form.shared
-        self._shape, self._dtype = (None, None) if exact else (tensor.shape, tensor.dtype)
+        self._shape, self._dtype = None if exact else tensor.shape, tensor.dtype
         self._shared.waiting += 1
 
     @torch.compiler.disable

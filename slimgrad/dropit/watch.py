@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from slimgrad.dropit import graphs, layers
+from slimgrad.dropit import graphs, head_output, layers
 from slimgrad.dropit.call import Frame, is_plain
 from slimgrad.dropit.ledger import Ledger
 from slimgrad.dropit.options import Options
@@ -143,7 +143,7 @@ class Watcher:
     @graphs.only_inlined
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:
         if not torch.compiler.is_dynamo_compiling():
-            self._exit(module)
+            self._exit(module, output)
         elif self.policy.options is not None:
             graphs.leave()
 
@@ -170,10 +170,13 @@ class Watcher:
         frame.hooks = outer_hooks()
 
     @torch.compiler.disable
-    def _exit(self, module: nn.Module) -> None:
+    def _exit(self, module: nn.Module, output: object) -> None:
         current = _threads.current
         if current.frames and current.frames[-1].module is module:
+            slices = current.frames[-1].role.options.head == "sliced"
             current.leave(len(current.frames) - 1)
+            if slices and not current.frames:
+                head_output.follow(output)
 
 
 def watch(policy: Policy, model: nn.Module, prefix: str = "") -> None:

@@ -27,21 +27,20 @@ class Decoder(nn.Module):
         return F.cross_entropy(self.head(x), tokens)
 
 
-def check(forward, backward_and_step, weights, rate):
-    """The arguments belong to a sharded Decoder at `auto`, with plain SGD."""
+def check(forward, backward_and_step, weights):
+    """The arguments belong to a sharded Decoder at `auto`, with SGD at a rate of 1."""
     whole, tokens = Decoder(), torch.randint(WORDS, (TOKENS,), generator=seeded(dist.get_rank()))
-    nn.utils.vector_to_parameters(weights().clone(), whole.parameters())
     slimgrad.apply_dropit(whole, "auto")
     for _ in range(2):
-        before = weights().clone()
+        before = weights()
+        nn.utils.vector_to_parameters(before.clone(), list(whole.parameters())[::-1])
         with Meter() as wanted:
             whole(tokens).backward()
         with Meter() as found:
             backward_and_step(forward(tokens))
         dist.all_reduce(gradient := flat(p.grad for p in whole.parameters()))
-        step = -rate * gradient / dist.get_world_size()
+        step = -gradient / dist.get_world_size()
         assert (weights() - before - step).norm() < 1e-3 * step.norm()
-        nn.utils.vector_to_parameters(weights().clone(), whole.parameters())
         whole.zero_grad()
     # Stock holds three tensors like the logits. Sharding adds buffers like the weights.
     assert found.peak < wanted.peak + 3 * before.nbytes < 2.8 * 4 * WORDS * TOKENS

@@ -122,7 +122,7 @@ def test_unmodified_hugging_face_models(name, backend, autocast):
     model, batch = SHAPES[name](small=True)
     _, stock = loss_and_gradients(model, batch, autocast=autocast)
     slimgrad.apply_dropit(model, "auto")
-    with torch._inductor.config.patch(fallback_random=True):
+    with torch._inductor.config.patch(fallback_random=name in ("GPT-2", "T5")):  # Same dropout.
         (wanted, eager), (found, size) = (
             with_saved_bytes(model, partial(loss_and_gradients, model, batch, run, autocast))
             for run in (model, torch.compile(model, backend=backend, fullgraph=True))

@@ -1,5 +1,7 @@
 """With head="sliced", a cross-entropy is torch's, and only the logits have their size."""
 
+import gc
+import inspect
 from itertools import product
 
 import pytest
@@ -65,6 +67,27 @@ def check(loss, **options):
 def test_every_option_is_exact_and_keeps_one_tensor(reduction, weight, smoothing, ignored):
     options = {"reduction": reduction, "label_smoothing": smoothing, "ignore_index": ignored}
     assert check(lambda logits: plain(logits, weight=weight, **options)) < 1.4
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_a_loss_that_the_script_computes_is_sliced_too(reduction):
+    loss = nn.CrossEntropyLoss(WEIGHTS, ignore_index=5, reduction=reduction, label_smoothing=0.1)
+
+    def results(model):
+        with Meter() as meter:
+            logits = model(X)
+            assert type(logits) is torch.Tensor
+            found = loss(logits.view(-1, CLASSES), LABELS.view(-1))
+            (gradient,) = torch.autograd.grad(found.sum(), model.weight)
+        return found.detach(), gradient, meter.peak / logits.nbytes
+
+    *stock, before = results(model := Head(None).linear)
+    slimgrad.apply_dropit(model, 0, "keep", head="sliced")
+    *ours, after = results(model)
+    assert all(distance(*pair) < 1e-5 for pair in zip(ours, stock, strict=True))
+    assert after < 1.4 < 3 < before
+    gc.collect()
+    assert inspect.isbuiltin(torch._C._nn.cross_entropy_loss)
 
 
 def test_classes_may_be_the_second_of_three_dimensions_and_the_loss_a_module():

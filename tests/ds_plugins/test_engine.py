@@ -276,7 +276,7 @@ def dropit_at_auto_saves_as_much_under_stage_3(initial, ranks):
             engine.backward(loss)
             engine.step()
 
-        sharded.check(engine, finish, partial(weights, engine), 1.0)
+        sharded.check(engine, finish, partial(weights, engine))
 
 
 @cases()

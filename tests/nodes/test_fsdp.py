@@ -159,7 +159,7 @@ def dropit_at_auto_saves_as_much(ranks):
         optimizer.step()
         optimizer.zero_grad()
 
-    sharded.check(model, finish, lambda: flat(p.full_tensor() for p in model.parameters()), 1.0)
+    sharded.check(model, finish, lambda: flat(p.full_tensor() for p in model.parameters()))
 
 
 PLAN = plan(CASES, common.on_four_or_six("ddp", f"{common.ON_SIX}|resumes"))
