@@ -51,6 +51,8 @@ def run(command, timeout=300, cwd=ROOT, **env):
         "GLOO_SOCKET_IFNAME": "lo",
         "DS_ACCELERATOR": "cpu",
     } | env
+    paths = env.get("PYTHONPATH"), str(ROOT / "tests/startup")
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(command, cwd=cwd, env=env, stdout=log, stderr=log)
         try:

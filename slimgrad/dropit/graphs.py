@@ -14,8 +14,8 @@ from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.utils.hooks import RemovableHandle
 
-from slimgrad.dropit import head
 from slimgrad.dropit.call import Frame
+from slimgrad.dropit.head_graph import detach_logits, only_feeds_a_loss
 from slimgrad.dropit.ledger import Ledger
 from slimgrad.dropit.roles import Role, role_of
 from slimgrad.dropit.rules import Rules
@@ -67,8 +67,15 @@ class _Tracing:
             node.meta[_ROLE] = self.roles[-1] if self.roles else None
 
     def __call__(self, module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+        attach = detach_logits(module.graph, self._is_sliced)
         _wrap(module, self.outer)
-        return self._backend(module, inputs, **options)
+        module.recompile()
+        compiled = self._backend(module, inputs, **options)
+        return compiled if attach is None else lambda *args: attach(compiled(*args))
+
+    def _is_sliced(self, node: fx.Node) -> bool:
+        role = node.meta.get(_ROLE) or self.outer
+        return role is not None and role.options.head == "sliced"
 
 
 def _tracing() -> _Tracing:
@@ -127,13 +134,6 @@ def _is_weight(argument: object) -> bool:
     return isinstance(value, torch.nn.Parameter) or "_buffers_" in argument.name
 
 
-def _only_feeds_a_loss(node: fx.Node) -> bool:
-    if len(node.users) != 1 or (user := next(iter(node.users))).args[:1] != (node,):
-        return False
-    is_view = user.target in head.VIEWS and _only_feeds_a_loss(user)
-    return is_view or user.target is torch.nn.functional.cross_entropy
-
-
 class _Run:
     """What the calls of one graph share while it runs."""
 
@@ -148,7 +148,7 @@ class _Ruled:
         self._target, self._role, self._run, self.ends = node.target, role, run, False
         self._weights = [at for at, x in enumerate(node.args) if _is_weight(x)]
         is_upcast = node.target == "float" and role.options.head == "sliced"
-        self._defers = is_upcast and _only_feeds_a_loss(node)
+        self._defers = is_upcast and only_feeds_a_loss(node)
 
     def function(self) -> Callable[..., Any]:
         def ruled(*args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import slimgrad
 from benchmarks.dropit.models import SHAPES
+from tests.dropit import test_head as heads
 from tests.dropit.equations import backward, distance, loss_and_gradients
 from tests.dropit.test_use import Model, X, ours
 from tests.launch import FULL
@@ -110,6 +111,27 @@ class Residual(nn.Module):
 
     def forward(self, x):
         return (x + F.silu(self.inner(x))).flip(0)  # Nothing is rebuilt across blocks.
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_compiled_head_keeps_one_tensor_and_its_logits_stay_usable(autocast):
+    def uses(loss, logits):
+        return loss + logits.float().mul_(2).square().mean()
+
+    def cast(model):
+        model.forward = torch.autocast("cpu", enabled=autocast)(model.forward)
+        return model
+
+    compiled = torch.compile(cast(heads.sliced(heads.plain)), backend="aot_eager", fullgraph=True)
+    for after in (uses, lambda loss, _: loss):
+        stock = heads.step(cast(heads.Head(heads.plain)), after)
+        results = heads.step(compiled, after)
+        for found, wanted in zip(results.values(), stock.values(), strict=True):
+            assert distance(found, wanted) < (0.01 if autocast else 1e-5)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        loss, logits = compiled(heads.X)
+        loss.backward()
+    assert sum(event.self_cpu_memory_usage >= logits.nbytes for event in profile.events()) == 1
 
 
 USUAL = [("Llama", "inductor", False), ("ResNet-50", "aot_eager", False), ("T5", "aot_eager", True)]

@@ -38,15 +38,13 @@ def plain(logits, **options):
 
 
 def step(model, after=lambda loss, logits: loss):
-    """Return every result, and the peak in units of the logits."""
     x = X.clone().requires_grad_()
     model.zero_grad()
-    with Meter() as meter:
-        loss, logits = model(x)
-        total = after(loss, logits)
-        total.backward(torch.rand(total.shape, generator=seeded(3)))
+    loss, logits = model(x)
+    total = after(loss, logits)
+    total.backward(torch.rand(total.shape, generator=seeded(3)))
     gradients = {name: p.grad for name, p in model.named_parameters()}
-    return {"loss": loss, "logits": logits, "input": x.grad} | gradients, meter.peak / logits.nbytes
+    return {"loss": loss, "logits": logits, "input": x.grad} | gradients
 
 
 def sliced(loss):
@@ -55,9 +53,12 @@ def sliced(loss):
 
 
 def check(loss, **options):
-    (stock, _), (ours, peak) = step(Head(loss), **options), step(sliced(loss), **options)
+    """Return the peak, in units of the logits."""
+    stock, model = step(Head(loss), **options), sliced(loss)
+    with Meter() as meter:
+        ours = step(model, **options)
     assert all(distance(ours[key], stock[key]) < 1e-5 for key in stock)
-    return peak
+    return meter.peak / ours["logits"].nbytes
 
 
 @pytest.mark.parametrize(
@@ -145,7 +146,7 @@ def test_no_labels_and_wrong_labels_do_as_in_torch():
     def against(label):
         return sliced(lambda z: F.cross_entropy(z.flatten(0, 1), torch.full((240,), label)))
 
-    results, _ = step(against(-100))
+    results = step(against(-100))
     assert results["loss"].isnan()
     assert not results["input"].any()
     with pytest.raises(IndexError, match="out of bounds"):
