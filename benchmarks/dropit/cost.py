@@ -74,15 +74,23 @@ def measure(run: tuple[str, str, str, int]) -> dict[str, float]:
     torch.set_flush_denormal(True)
     torch.manual_seed(0)
     model, batch = SHAPES[shape]()
+    for weights in model.parameters():
+        weights.grad = torch.zeros_like(weights)
     steps, found = {}, {}
     for name in GROUPS[group]:
-        steps[name] = partial(step, variant(name, model.train()), batch, dtype)
-        steps[name](saved := {})  # It also compiles, and makes the gradients.
+        steps[name], saved = partial(step, variant(name, model.train()), batch, dtype), {}
+        if rounds or "compile" in name:  # Compiling and loading kernels must not count.
+            steps[name]()
+        else:
+            small, few = SHAPES[shape](small=True)
+            step(variant(name, small), few, dtype)
         libc.malloc_trim(0)
         before = resident("VmRSS")
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        steps[name]()
+        steps[name](saved)
         found |= {f"peak {name}": resident("VmHWM") - before, f"saved {name}": sum(saved.values())}
+    if not rounds:
+        return found
     # Page faults would flatter whoever uses less.
     libc.mallopt(_MMAP_MAX, 0)
     libc.mallopt(_TRIM, -1)
@@ -111,9 +119,10 @@ def misses(shape: str, dtype: str, found: dict[str, float]) -> list[str]:
         "peak at most checkpointing's": lower >= peer,
         "together lower than either": together > max(lower, peer),
         "saved 10x smaller": found["saved stock"] >= 10 * found["saved auto"] or dtype != "fp32",
-        "time within +15%": found["time auto"] <= 1.15,
-        "faster than checkpointing": found["time auto"] < found["time checkpointing"],
     }
+    if "time auto" in found:
+        targets["time within +15%"] = found["time auto"] <= 1.15
+        targets["faster than checkpointing"] = found["time auto"] < found["time checkpointing"]
     return [f"{shape}, {dtype}: {target}" for target, met in targets.items() if not met]
 
 
@@ -122,7 +131,7 @@ def main() -> None:
     parser.add_argument("--model", choices=SHAPES, action="append", help="default: all")
     parser.add_argument("--dtype", choices=DTYPES, action="append", help="default: both")
     parser.add_argument("--group", choices=GROUPS, default="eager")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=5, help="of timing; 0 gives memory alone")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results/dropit"))
     args = parser.parse_args()
     cases = [(shape, dtype) for dtype in args.dtype or DTYPES for shape in args.model or SHAPES]
@@ -132,7 +141,7 @@ def main() -> None:
         for run in runs:  # Each in a new process.
             journal.complete([run], bar)
     results = {run: journal.results[run] for run in runs}
-    for kind in ("peak", "saved", "time"):
+    for kind in ("peak", "saved", "time")[: 3 if args.rounds else 2]:
         table(kind, GROUPS[args.group], results)
     if args.group == "eager":
         missed = [miss for run, found in results.items() for miss in misses(*run[:2], found)]

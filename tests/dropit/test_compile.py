@@ -7,10 +7,12 @@ import torch
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import slimgrad
 from benchmarks.dropit.models import SHAPES
+from benchmarks.gpu.steps import alone
 from tests.dropit import test_head as heads
 from tests.dropit.equations import backward, distance, loss_and_gradients
 from tests.dropit.test_use import Model, X, ours
@@ -132,6 +134,22 @@ def test_a_compiled_head_keeps_one_tensor_and_its_logits_stay_usable(autocast):
         loss, logits = compiled(heads.X)
         loss.backward()
     assert sum(event.self_cpu_memory_usage >= logits.nbytes for event in profile.events()) == 1
+
+
+def test_ddp_cuts_the_graph_at_its_buckets():
+    torch.manual_seed(0)
+    model, batch = SHAPES["Llama"](small=True)
+    _, stock = loss_and_gradients(model, batch)
+    slimgrad.apply_dropit(model, "auto")
+    (_, wanted), eager = with_saved_bytes(model, partial(loss_and_gradients, model, batch))
+    counter = CompileCounterWithBackend("aot_eager")
+    with alone(model.device):
+        compiled = torch.compile(DistributedDataParallel(model, bucket_cap_mb=1), backend=counter)
+        run = partial(loss_and_gradients, model, batch, compiled)
+        (_, found), size = with_saved_bytes(model, run)
+    assert counter.frame_count > 1
+    assert distance(found, stock) < 1.2 * distance(wanted, stock)
+    assert size < 1.3 * eager  # Nothing is rebuilt across a cut.
 
 
 USUAL = [("Llama", "inductor", False), ("ResNet-50", "aot_eager", False), ("T5", "aot_eager", True)]
