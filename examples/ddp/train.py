@@ -40,7 +40,7 @@ pixels, order = pixels.float() / 16, torch.randperm(len(labels))
 testing, training = order[:360], order[360:]
 
 model = nn.Sequential(nn.Linear(64, 512), nn.ReLU(), nn.Linear(512, 10))
-slimgrad.apply_dropit(model)
+slimgrad.apply_dropit(model, "auto")
 ddp = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.003)
 hook = slimgrad.register_ddp_hook(ddp, optimizer, args.compression)

@@ -106,7 +106,7 @@ def _parser(runner: Runner) -> argparse.ArgumentParser:
         "--dropit",
         metavar="DROP",
         type=_argument_type(parse_options),
-        help="keep less for backward: auto, a share such as 0.9, or 0.9,other_layers=quantize",
+        help="keep less for backward: auto, a share such as 0.9, or either with keys: auto,bits=3",
     )
     parser.add_argument(
         "--state",
