@@ -11,7 +11,14 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from slimgrad.dropit.call import Call, is_plain
-from slimgrad.dropit.head_gradient import Gradient, Terms, exp_, flows_into_a_product, slices
+from slimgrad.dropit.head_gradient import (
+    Gradient,
+    Terms,
+    exp_,
+    product_behind,
+    slices,
+    sum_in_place,
+)
 from slimgrad.dropit.operators import REAL, operator
 
 LEAST = 1 << 16  # Entries. With fewer, slices would save nothing.
@@ -118,7 +125,9 @@ class Loss(NamedTuple):
         logits = x if x.dim() == 2 else x.movedim(1, -1).view(-1, x.shape[1])
         dtype = _wide(x) if widened or torch.is_autocast_enabled(x.device.type) else x.dtype
         weight = weight if weight is None else weight.to(_wide(x))
-        settings = ignored, float(smoothing), flows_into_a_product(logits)
+        if product := product_behind(logits):
+            sum_in_place(product)
+        settings = ignored, float(smoothing), product is not None
         logits = _Snapshot.apply(logits) if type(x) in REAL else logits
         losses = _Losses.apply(logits, target.reshape(-1), weight, *settings)
         if reduction == "none":

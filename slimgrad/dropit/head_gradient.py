@@ -38,11 +38,23 @@ def exp_(x: Tensor) -> Tensor:
     return x.mul_(1 / math.log(2)).exp2_() if x.is_cpu else x.exp_()
 
 
-def flows_into_a_product(logits: Tensor) -> bool:
+def product_behind(logits: Tensor) -> Any:
+    """Return the node of the matrix product that their gradient flows into, or None."""
     node: Any = logits.grad_fn
     while node and node.name().startswith(_PASSES) and len(node.next_functions) == 1:
         node = node.next_functions[0][0]
-    return bool(node and node.name().startswith(_PRODUCTS))
+    return node if node and node.name().startswith(_PRODUCTS) else None
+
+
+def sum_in_place(product: Any) -> None:
+    """Let autograd add a tied embedding's gradient into the head's, as it will not into a view."""
+    for node, _ in product.next_functions:
+        if node and node.name().startswith("TBackward"):
+            node.register_hook(_no_views)
+
+
+def _no_views(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+    return tuple(x if x is None or x.requires_grad else x.detach() for x in gradients)
 
 
 def _blank(logits: Tensor, *given: Any) -> Tensor:

@@ -41,7 +41,7 @@ class Meter(TorchDispatchMode):
         given = [x.untyped_storage() for x in tree_leaves(args) if _has_memory(x)]
         for storage in (x.untyped_storage() for x in tree_leaves(result) if _has_memory(x)):
             if storage not in self._charges and not any(storage is each for each in given):
-                shares = func is torch.ops.aten._lazy_clone.default
+                shares = func is torch.ops.aten._lazy_clone.default or _accumulates(func, args)
                 charge = self._charges.get(given[0]) if shares else _Charge(self, storage.nbytes())
                 self._charges[storage] = charge
         return result
@@ -65,6 +65,14 @@ class Meter(TorchDispatchMode):
             return zeros
 
         return unpack
+
+
+def _accumulates(func: Any, args: Any) -> bool:
+    """Autograd sums a tensor's gradients in place, except under a mode such as the meter."""
+    if func is not torch.ops.aten.add.Tensor or torch.is_grad_enabled():
+        return False
+    alike = all(_has_memory(x) and x.shape == args[0].shape for x in args)
+    return alike and args[0]._base is None and torch._C._current_autograd_node() is not None
 
 
 def _has_memory(x: object) -> bool:

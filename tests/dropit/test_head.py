@@ -91,6 +91,24 @@ def test_a_loss_that_the_script_computes_is_sliced_too(reduction):
     assert inspect.isbuiltin(torch._C._nn.cross_entropy_loss)
 
 
+def test_a_tied_embedding_adds_its_gradient_into_the_heads():
+    def results(model):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            (gradient,) = torch.autograd.grad(plain(model(LABELS)), model[0].weight)
+        made = [event.self_cpu_memory_usage for event in profile.events() if "add" in event.name]
+        return gradient, max(made) / gradient.nbytes
+
+    model = nn.Sequential(nn.Embedding(CLASSES, 512), nn.Linear(512, CLASSES))
+    model[0].weight = model[1].weight
+    stock, before = results(model)
+    slimgrad.apply_dropit(model, 0, "keep", head="sliced")
+    ours, after = results(model)
+    assert distance(ours, stock) < 1e-5
+    assert after < 1 == before
+    peak = slimgrad.memory_report(model, LABELS, labels=LABELS).peak["auto"]
+    assert 2 < peak / ours.nbytes < 2.7
+
+
 def test_classes_may_be_the_second_of_three_dimensions_and_the_loss_a_module():
     loss = nn.CrossEntropyLoss(reduction="none")
     assert check(lambda logits: loss(logits.transpose(1, 2), LABELS)) < 1.4
