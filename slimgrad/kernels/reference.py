@@ -188,7 +188,7 @@ def quantize(
     """Round to 2 to 8 bits, after subtracting each feature's center. `tiles` has the format.
 
     The features are the columns, or else the rows. An inf or NaN comes back as one of the two, and
-    so do the entries that share its scale.
+    spoils its tile's other entries in those 64 columns.
     """
     (rows, columns), depth, top = matrix.shape, 32 // bits, 2**bits - 1
     x, height = matrix.float(), tiles.WORDS * depth
@@ -196,7 +196,12 @@ def quantize(
         x = x - (centers if by_column else centers[:, None])
     x = pad(x, (0, -columns % WORD, 0, -rows % height)).contiguous()
     x = x.view(len(x) // height, height, -1, WORD)
-    peaks = _magnitude_bits(x).amax(1 if by_column else (1, 3), keepdim=True).expand_as(x[:, :1])
+    keys = _magnitude_bits(x)
+    tops = keys.amax(3, keepdim=True)
+    levels, used = (y.sum(1, keepdim=True) for y in (tops >> tiles.LEVEL_SHIFT, tops > 0))
+    typical = (levels // used.clamp(min=1) << tiles.LEVEL_SHIFT).int()
+    keys = keys + (tops.amax(1, keepdim=True) - tops.maximum(typical))
+    peaks = keys.amax(1 if by_column else (1, 3), keepdim=True).expand_as(x[:, :1])
     scales = (peaks.clamp(tiles.LEAST_SCALE, tiles.MOST_SCALE) + 0xFFFF) & ~0xFFFF
     scales = scales.where(peaks < tiles.INFINITY, tiles.INFINITY).view(torch.float32)
     x = (x * scales.reciprocal()).where(scales.isfinite(), 0).flatten(0, 1)

@@ -1,9 +1,14 @@
 """The format of a quantized matrix.
 
-A tile is the rows that fill `WORDS` rows of codes. Each of its columns is divided by its largest
-magnitude, so that a feature in small units is not lost beside a large one. Then each group of 64
-entries in a row gets an even grid that passes through zero, so that a small sample is not lost
-either. With features along the rows, the 64 columns of a group share one scale.
+A tile is the rows that fill `WORDS` rows of codes. Each of its columns is divided by a scale, so
+that a feature in small units is not lost beside a large one. Then each group of 64 entries in a row
+gets an even grid that passes through zero, so that a small sample is not lost either. With features
+along the rows, the 64 columns of a group share one scale.
+
+A scale is the column's largest magnitude once the rows are evened: a row counts as if its peak in
+that group were the tile's, and one below the typical peak as if it had the typical one. Otherwise a
+few tokens with huge activations would set the scales, and distort all other tokens. Magnitudes are
+read as integers, which are nearly their logarithms.
 """
 
 from typing import NamedTuple
@@ -16,6 +21,7 @@ WORDS = 16
 # As the bits of an fp32 number. Within these limits, a scale's inverse is a normal number.
 LEAST_SCALE, MOST_SCALE, INFINITY = 1 << 23, 252 << 23, 255 << 23
 LEAST_SPAN = 99 << 23  # 2**-28.
+LEVEL_SHIFT = 16  # Peaks are averaged without these bits, so that their sum fits.
 SPAN_SHIFT = 20  # A span keeps 3 bits of its mantissa.
 
 

@@ -256,6 +256,25 @@ def test_quantizing_serves_small_features_and_samples_alike_and_keeps_zeros(bits
     assert ((back - x).abs() <= 4.5 / (2**bits - 1) * x.abs()).all()
 
 
+@pytest.mark.parametrize("kind", ["tokens", "a few entries of tokens", "a feature", "padding"])
+def test_huge_activations_do_not_distort_the_others(kind):
+    """Trained language models have tokens that are a hundred times the size of the rest."""
+    x, ordinary = torch.randn(256, 128, generator=seeded(0)), torch.ones(256, 128, dtype=torch.bool)
+    huge = {
+        "tokens": (slice(None, None, 50),),
+        "a few entries of tokens": (slice(None, None, 50), slice(None, None, 9)),
+        "a feature": (slice(None), 5),
+        "padding": (slice(20, None),),
+    }[kind]
+    x[huge] *= 0 if kind == "padding" else 1000
+    ordinary[huge if kind == "a feature" else huge[0]] = False
+    errors = cpu.dequantize(cpu.quantize(x, 4, None, True), 4, None, True, x.dtype) - x
+    assert (
+        errors.where(ordinary, 0).square().sum(0).div(ordinary.sum(0).clamp(min=1)).max() < 0.3**2
+    )
+    assert errors[ordinary].square().mean() < 0.15**2
+
+
 def test_a_packed_matrix_of_another_shape_is_refused():
     packed = cpu.quantize(torch.ones(20, 70), 4, None, True)
     for bits, centers in (8, None), (4, torch.ones(20)), (4, torch.ones(70).double()):

@@ -16,6 +16,7 @@ from slimgrad.kernels.tiles import (
     INFINITY,
     LEAST_SCALE,
     LEAST_SPAN,
+    LEVEL_SHIFT,
     MOST_SCALE,
     SPAN_SHIFT,
     WORDS,
@@ -133,7 +134,7 @@ def _span(code: int) -> np.float32:
 
 @inline
 def _fetch(matrix: Matrix, packed: Packed, start: int, height: int, column: int, strip: int) -> Any:
-    """Copy 64 columns of a tile, centered and as fp32, and return their peaks."""
+    """Copy 64 columns of a tile, centered and as fp32, and return the largest key."""
     peaks, count = integers.splat(0), matrix[3] - column
     for i in range(height):
         lanes = narrow.load(_address(matrix, start + i, column), count, matrix[1])
@@ -142,7 +143,21 @@ def _fetch(matrix: Matrix, packed: Packed, start: int, height: int, column: int,
             lanes = narrow.difference(lanes, _center(packed, start + i, column, count))
         simd.store(strip + _ROW * i, lanes, LANES)
         peaks = simd.larger(peaks, lanes)
-    return peaks if packed[5] else integers.splat(simd.largest_key(peaks))
+    return simd.largest_key(peaks)
+
+
+@inline
+def _evened_peaks(strip: int, height: int, highest: int, tops: int) -> Any:
+    levels = used = 0
+    for i in range(height):
+        simd.int32s(tops)[i] = top = simd.largest_key(simd.load(strip + _ROW * i, LANES))
+        levels, used = levels + (top >> LEVEL_SHIFT), used + (top > 0)
+    typical, peaks = levels // max(used, 1) << LEVEL_SHIFT, integers.splat(0)
+    for i in range(height):
+        lift = integers.splat(highest - max(simd.read_index(tops + 4 * i), typical))
+        keys = simd.magnitude(simd.load(strip + _ROW * i, LANES))
+        peaks = integers.maximum(peaks, integers.add(keys, lift))
+    return peaks
 
 
 @inline
@@ -184,7 +199,7 @@ def _fit_grids(reaches: int, height: int, top: int, grids: int, inverses: int) -
 def _quantize(first: int, last: int, matrix: Matrix, packed: Packed) -> None:
     """Each stage runs over all rows of a strip, so that no row waits for its own grid."""
     _, kind, rows, columns, stride = matrix
-    codes, scales, grids, _, bits, _ = packed
+    codes, scales, grids, _, bits, by_column = packed
     groups, depth, top = -(-columns // LANES), 32 // bits, (1 << bits) - 1
     scratch = np.empty(_HEIGHT * (LANES + simd.RUN + 2) + simd.RUN, np.float32)
     strip = (np.int64(scratch.ctypes.data) + 63) & -64
@@ -196,7 +211,11 @@ def _quantize(first: int, last: int, matrix: Matrix, packed: Packed) -> None:
         height = min(WORDS * depth, rows - start)
         for column in range(0, columns, LANES):
             count = columns - column
-            scale = _scales(_fetch(matrix, packed, start, height, column, strip))
+            highest = _fetch(matrix, packed, start, height, column, strip)
+            if by_column:
+                scale = _scales(_evened_peaks(strip, height, highest, fitted))
+            else:
+                scale = _scales(integers.splat(highest))
             narrow.store(scales + 2 * (tile * columns + column), scale, count, narrow.BF16)
             factors = narrow.quotient(np.float32(1), scale)
             # The next strip is asked for bit by bit, so that memory works while this one is coded.

@@ -7,6 +7,7 @@ import triton.language as tl
 from slimgrad.kernels import tiles
 from slimgrad.kernels.cuda import launch
 from slimgrad.kernels.cuda.launch import as_flags, as_word, kernel
+from slimgrad.kernels.cuda.levels import magnitude
 from slimgrad.kernels.operands import WORD, ceil_div
 from slimgrad.kernels.reference import check_groups
 from slimgrad.kernels.tiles import Quantized
@@ -14,6 +15,7 @@ from slimgrad.kernels.tiles import Quantized
 _GROUPS = tl.constexpr(16)  # Of a mask, for one program.
 _WORDS, _INFINITY = tl.constexpr(tiles.WORDS), tl.constexpr(tiles.INFINITY)
 _LEAST_SCALE, _MOST_SCALE = tl.constexpr(tiles.LEAST_SCALE), tl.constexpr(tiles.MOST_SCALE)
+_LEVEL_SHIFT = tl.constexpr(tiles.LEVEL_SHIFT)
 _LEAST_SPAN, _SPAN_SHIFT = tl.constexpr(tiles.LEAST_SPAN), tl.constexpr(tiles.SPAN_SHIFT)
 
 
@@ -122,6 +124,25 @@ def _center(
 
 
 @triton.jit
+def _read(
+    x: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    stride: tl.tensor,
+    centers: tl.tensor,
+    column: tl.tensor,
+    row: tl.tensor,
+    CENTERED: tl.constexpr,
+    BY_COLUMN: tl.constexpr,
+) -> tl.tensor:
+    inside = (row < rows) & (column < columns)
+    y = tl.load(x + row * stride + column, inside, other=0).to(tl.float32)
+    if CENTERED:
+        y -= _center(centers, row, column, inside, BY_COLUMN)
+    return y
+
+
+@triton.jit
 def _span(code: tl.tensor) -> tl.tensor:
     return ((code << _SPAN_SHIFT) + _LEAST_SPAN).to(tl.float32, bitcast=True)
 
@@ -144,28 +165,30 @@ def _quantize(
     DEPTH: tl.constexpr = 32 // BITS
     TOP: tl.constexpr = (1 << BITS) - 1
     tile, group, word, column = _tile(columns)
-    keys = tl.zeros([_WORDS, 64], tl.int32)
+    source = x, rows, columns, stride, centers, column
+    highest, levels = tl.zeros([_WORDS], tl.int32), tl.zeros([_WORDS], tl.int32)
+    used = tl.zeros([_WORDS], tl.int32)
     for place in range(DEPTH):
-        row = word * DEPTH + place
-        inside = (row < rows) & (column < columns)
-        y = tl.load(x + row * stride + column, inside, other=0).to(tl.float32)
-        if CENTERED:
-            y -= _center(centers, row, column, inside, BY_COLUMN)
-        keys = tl.maximum(keys, y.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
-    peaks = tl.max(keys, axis=0)[None, :]
-    if not BY_COLUMN:
-        peaks = tl.zeros_like(peaks) + tl.max(peaks)
+        top = tl.max(magnitude(_read(*source, word * DEPTH + place, CENTERED, BY_COLUMN)), axis=1)
+        highest, levels = tl.maximum(highest, top), levels + (top >> _LEVEL_SHIFT)
+        used += (top > 0).to(tl.int32)
+    peaks = tl.zeros([1, 64], tl.int32) + tl.max(highest)
+    if BY_COLUMN:  # The tile is in the cache by now.
+        typical = tl.sum(levels) // tl.maximum(tl.sum(used), 1) << _LEVEL_SHIFT
+        evened = tl.zeros([_WORDS, 64], tl.int32)
+        for place in range(DEPTH):
+            keys = magnitude(_read(*source, word * DEPTH + place, CENTERED, BY_COLUMN))
+            lift = peaks - tl.maximum(tl.max(keys, axis=1), typical)[:, None]
+            evened = tl.maximum(evened, keys + lift)
+        peaks = tl.max(evened, axis=0)[None, :]
     scale = (tl.minimum(tl.maximum(peaks, _LEAST_SCALE), _MOST_SCALE) + 0xFFFF) & -0x10000
     scale = tl.where(peaks < _INFINITY, scale, _INFINITY)
     tl.store(scales + tile * columns + column, (scale >> 16).to(tl.int16), column < columns)
     factor = tl.div_rn(tl.full([1, 64], 1, tl.float32), scale.to(tl.float32, bitcast=True))
     words = tl.zeros([_WORDS, 64], tl.int32)
-    for place in range(DEPTH):  # The tile is in the cache by now.
+    for place in range(DEPTH):
         row = word * DEPTH + place
-        inside = (row < rows) & (column < columns)
-        y = tl.load(x + row * stride + column, inside, other=0).to(tl.float32)
-        if CENTERED:
-            y -= _center(centers, row, column, inside, BY_COLUMN)
+        y = _read(*source, row, CENTERED, BY_COLUMN)
         y = tl.where(factor > 0, y, 0.0) * factor
         low = tl.minimum(tl.min(y, axis=1), 0.0)[:, None]
         high = tl.maximum(tl.max(y, axis=1), 0.0)[:, None]
