@@ -5,6 +5,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from types import MethodType
 from typing import Any
 
 import torch
@@ -91,12 +92,18 @@ def intercept(owner: object, name: str, around: Around) -> Undo:
             del _patches[owner, name]
             patch.undo()
 
-    reference = weakref.WeakMethod(around, undo) if inspect.ismethod(around) else lambda: around
+    reference = _weakly(around, undo) if inspect.ismethod(around) else lambda: around
     if (owner, name) not in _patches:
         _patches[owner, name] = _Patch(owner, name)
     patch = _patches[owner, name]
     patch.arounds[undo] = reference
     return undo
+
+
+def _weakly(method: MethodType, gone: Callable[..., None]) -> Callable[[], Around | None]:
+    """A WeakMethod prints a traceback at exit, if it is collected together with its object."""
+    owner, function = weakref.ref(method.__self__, gone), method.__func__
+    return lambda: None if (alive := owner()) is None else MethodType(function, alive)
 
 
 class _Patch:

@@ -15,8 +15,8 @@ from torch import nn
 from torch.nn import functional as F
 from tqdm import tqdm
 
+import slimgrad
 from benchmarks.convergence.tasks import Block, _text, fashion
-from benchmarks.dropit.models import with_dropit
 from benchmarks.journal import Journal
 
 SETTINGS = ("stock", "auto", "auto,bits=3", "auto,bits=2", "0.7", "0.9")
@@ -113,14 +113,18 @@ class Task(NamedTuple):
     settings: tuple[str, ...] = SETTINGS
 
 
-GPT2 = "distilbert/distilgpt2"
-_distilgpt2 = partial(hf.AutoModelForCausalLM.from_pretrained, GPT2)
+def _fine_tuning(name: str, context: int, tested: int, rate: float) -> Task:
+    model = partial(hf.AutoModelForCausalLM.from_pretrained, name, dtype=torch.float32)
+    return Task(model, Text(name, context, tested), 60, 2, rate, SETTINGS[:2])
+
+
 TASKS = {
     "small ViT": Task(SmallViT, Images(10_000), 1200, 64, 4e-3),
     "CNN": Task(small_cnn, Images(10_000), 1200, 64, 6e-3),
     "small Llama": Task(small_llama, Text(None, 64, 800), 800, 8, 3e-3),
     "DINOv2 fine-tune": Task(FineTuned, Images(2000), 80, 16, 4e-5, SETTINGS[:2]),
-    "distilgpt2 fine-tune": Task(_distilgpt2, Text(GPT2, 128, 32), 60, 2, 2e-4, SETTINGS[:2]),
+    "distilgpt2 fine-tune": _fine_tuning("distilbert/distilgpt2", 128, 32, 2e-4),
+    "SmolLM2 fine-tune": _fine_tuning("HuggingFaceTB/SmolLM2-135M-Instruct", 64, 64, 1e-4),
 }
 
 
@@ -142,7 +146,7 @@ def measure(run: tuple[str, str, int, float]) -> dict[str, float]:
         optimizer, lambda done: min(1, 10 * (done + 1) / steps) * (1 - done / steps)
     )
     if setting != "stock":
-        with_dropit(model, setting)
+        slimgrad.apply_dropit(model, setting)
     for _ in range(steps):
         optimizer.zero_grad()
         task.data.loss(model, task.batch, generator).backward()

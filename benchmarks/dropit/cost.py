@@ -18,7 +18,8 @@ from torch import nn
 from torch._inductor.compile_fx import compile_fx
 from tqdm import tqdm
 
-from benchmarks.dropit.models import SHAPES, with_dropit
+import slimgrad
+from benchmarks.dropit.models import SHAPES
 from benchmarks.journal import Journal
 from benchmarks.memory import resident
 from slimgrad.dropit.checkpointing import checkpoint_blocks
@@ -41,7 +42,7 @@ def variant(name: str, model: nn.Module) -> nn.Module:
         if part == "checkpointing":
             checkpoint_blocks(twin)
         elif part.startswith(("auto", "0.")):
-            with_dropit(twin, part)
+            slimgrad.apply_dropit(twin, part)
     if "budget" in name:
         return torch.compile(twin, fullgraph=True, backend=partial(_budgeted, name.split()[-1]))
     return torch.compile(twin, fullgraph=True) if name.startswith("compile") else twin

@@ -6,14 +6,6 @@ Each function returns a model and a batch with labels. `small` is for tests.
 import torch
 import transformers as hf
 
-import slimgrad
-
-
-def with_dropit(model, setting):
-    """Apply a setting such as ``auto,bits=3``."""
-    drop, *keys = setting.split(",")
-    slimgrad.apply_dropit(model, drop, **dict(key.split("=") for key in keys))
-
 
 def _text(words, rows, length):
     tokens = torch.randint(words, (rows, length))

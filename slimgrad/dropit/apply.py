@@ -49,6 +49,7 @@ def apply_dropit(
     Args:
         drop: the share of each linear or convolution layer's input, the smallest entries, that
             its weight's gradient goes without. Or "auto", which picks every setting not given.
+            Text may hold other settings too, as in "auto,bits=3".
         other_layers: "keep"; "lossless", the default (ReLU, dropout and max-pool, with the same
             gradients); "quantize" (also norms, activation functions, attention and products, in
             few bits); or "rebuild" (also recompute what is cheap, and store nothing for it).
@@ -65,7 +66,8 @@ def apply_dropit(
     keys: dict[str, object]
     keys = {"other_layers": other_layers, "values": values, "select": select, "bits": bits}
     keys |= {"head": head, "include": include or None, "exclude": exclude or None}
-    options = parse_options({"drop": drop} | {k: v for k, v in keys.items() if v is not None})
+    given = drop if isinstance(drop, str) else {"drop": drop}
+    options = parse_options(given, **{k: v for k, v in keys.items() if v is not None})
     check(options, survey(model))
     return Handle(model, options)
 

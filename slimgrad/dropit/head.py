@@ -20,10 +20,12 @@ from slimgrad.dropit.head_gradient import (
     sum_in_place,
 )
 from slimgrad.dropit.operators import REAL, operator
+from slimgrad.dropit.saving import is_batched
 
 LEAST = 1 << 16  # Entries. With fewer, slices would save nothing.
 VIEWS = {"view", "reshape", "flatten", "contiguous"}
 _LAYOUT = Tensor.device.__get__, Tensor.shape.__get__, Tensor.size, Tensor.dim  # type: ignore[attr-defined]
+_snapshots: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
 
 
 def _wide(x: Tensor) -> torch.dtype:
@@ -58,7 +60,7 @@ class _Losses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, target: Tensor, weight: Any, *settings: Any) -> Tensor:
         losses, tops, peaks = row_losses(logits.detach(), target, weight, *settings[:2])
-        ctx.ignored, ctx.smoothing, ctx.lazy = settings
+        ctx.ignored, ctx.smoothing, ctx.product = settings
         ctx.save_for_backward(logits, target, weight, tops, peaks)
         return losses
 
@@ -71,13 +73,15 @@ class _Losses(torch.autograd.Function):
         even = upstream * (ctx.smoothing / classes)
         weight = tops.new_ones(classes) if weight is None else weight
         total = hit + even * weight.sum()
-        if torch.is_grad_enabled():  # For create_graph=True.
+        if torch.is_grad_enabled() or is_batched(upstream):  # Only torch's operators serve these.
             gradient = logits.softmax(1, dtype=tops.dtype) * total[:, None] - even.outer(weight)
             gradient = gradient.scatter_add(1, target[:, None], -hit[:, None]).to(logits.dtype)
         else:
             smooth = even if ctx.smoothing else None
-            terms = Terms(logits.detach(), tops, total * peaks, target, hit, smooth, weight)
-            gradient = Gradient.of(terms) if ctx.lazy else terms.whole()
+            factors = tops, total * peaks, target, hit, smooth, weight
+            terms = Terms(logits.detach(), *factors, logits.dtype)
+            lazy = ctx.product is not None and torch._C._will_engine_execute_node(ctx.product)
+            gradient = Gradient.of(terms) if lazy else terms.whole()
         return gradient, None, None, None, None, None
 
 
@@ -86,7 +90,14 @@ class _Snapshot(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor) -> Tensor:
-        return torch._lazy_clone(logits)
+        storage = logits.untyped_storage()
+        if not storage.resizable():  # NumPy has the address, and can write there unseen.
+            return logits.clone()
+        snapshot = torch._lazy_clone(logits)
+        # A write moves the logits, so whoever else has their old address needs it to stay valid.
+        if not (logits if logits._base is None else logits._base).is_leaf:
+            _snapshots.setdefault(storage, snapshot)
+        return snapshot.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
@@ -127,7 +138,7 @@ class Loss(NamedTuple):
         weight = weight if weight is None else weight.to(_wide(x))
         if product := product_behind(logits):
             sum_in_place(product)
-        settings = ignored, float(smoothing), product is not None
+        settings = ignored, float(smoothing), product
         logits = _Snapshot.apply(logits) if type(x) in REAL else logits
         losses = _Losses.apply(logits, target.reshape(-1), weight, *settings)
         if reduction == "none":

@@ -6,15 +6,17 @@ slice, and anything else that looks at it, such as a hook or a second loss, gets
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partialmethod
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
 
 from slimgrad.dropit.operators import operator
+from slimgrad.dropit.saving import is_batched
 from slimgrad.kernels.operands import ceil_div
 
 _SLICES = 16
@@ -54,7 +56,9 @@ def sum_in_place(product: Any) -> None:
 
 
 def _no_views(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
-    return tuple(x if x is None or x.requires_grad else x.detach() for x in gradients)
+    return tuple(
+        x if x is None or x.requires_grad or is_batched(x) else x.detach() for x in gradients
+    )
 
 
 def _blank(logits: Tensor, *given: Any) -> Tensor:
@@ -112,6 +116,7 @@ class Terms:
     hit: Tensor
     even: Tensor | None
     weight: Tensor
+    dtype: torch.dtype
     made: Tensor | None = None  # Once it exists, a hook may have changed it.
 
     def times(self, other: Tensor | None, transposed: bool) -> Tensor:
@@ -120,7 +125,7 @@ class Terms:
 
     def whole(self) -> Tensor:
         if self.made is None:
-            self.made = self.times(None, False)
+            self.made = self.times(None, False).to(self.dtype)
         return self.made
 
 
@@ -135,9 +140,9 @@ class Gradient(Tensor):
         return cls._viewing(terms, terms.logits)
 
     @classmethod
-    def _viewing(cls, terms: Terms, like: Tensor, dtype: torch.dtype | None = None) -> "Gradient":
+    def _viewing(cls, terms: Terms, like: Tensor) -> "Gradient":
         made: Any = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), dtype=dtype or like.dtype, device=like.device
+            cls, like.shape, like.stride(), dtype=terms.dtype, device=like.device
         )
         made._terms = terms
         return made
@@ -146,7 +151,7 @@ class Gradient(Tensor):
         return self._terms.logits.as_strided(self.shape, self.stride())
 
     def _real(self) -> Tensor:
-        return self._terms.whole().as_strided(self.shape, self.stride()).to(self.dtype)
+        return self._terms.whole().as_strided(self.shape, self.stride())
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -154,17 +159,20 @@ class Gradient(Tensor):
         lazy = isinstance(self, cls) and self._terms.made is None
         if lazy and (result := self._lazily(func, args[1:], kwargs)) is not None:
             return result
-        real, kwargs = tree_map_only(cls, cls._real, (args, kwargs))
-        return func(*real, **kwargs)
+        real, keywords = tree_map_only(cls, cls._real, (args, kwargs))
+        result = func(*real, **keywords)
+        if torch.Tag.inplace_view in func.tags:
+            return return_and_correct_aliasing(func, args, kwargs, result)
+        return result
 
     def _lazily(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         terms, (rows, classes) = self._terms, self._terms.logits.shape
         if func in (*_VIEWS, aten.t.default, aten.transpose.int, aten.permute.default):
-            return self._viewing(terms, func(self._like(), *args), self.dtype)
+            return self._viewing(terms, func(self._like(), *args))
         if func is aten._to_copy.default and kwargs.get("device", self.device) == self.device:
             dtype = kwargs.get("dtype", self.dtype)
             narrows = dtype.is_floating_point and dtype.itemsize < self.dtype.itemsize
-            return self._viewing(terms, self, dtype) if narrows else None
+            return self._viewing(replace(terms, dtype=dtype), self) if narrows else None
         plain = self.shape == (rows, classes) and self.stride() == (classes, 1)
         transposed = self.shape == (classes, rows) and self.stride() == (1, classes)
         if func is aten.mm.default and (plain or transposed) and not isinstance(args[0], Gradient):
@@ -179,6 +187,6 @@ class Gradient(Tensor):
 
 
 # These read a tensor's memory with no operator.
-_READERS = "numpy", "tolist", "data_ptr", "__array__", "__repr__", "__reduce_ex__", "__deepcopy__"
-for _name in _READERS:
+_READERS = "numpy", "tolist", "data_ptr", "__array__", "__dlpack__"
+for _name in (*_READERS, "__repr__", "__reduce_ex__", "__deepcopy__"):
     setattr(Gradient, _name, partialmethod(Gradient._on_real, _name))

@@ -13,9 +13,17 @@ OTHER_LAYERS = ("keep", "lossless", "quantize", "rebuild")
 _AUTO: dict[str, Any] = {"other_layers": "rebuild", "head": "sliced"}
 
 
+class _Share(Fraction):
+    def parse(self, raw: object) -> float:
+        try:
+            return super().parse(raw)
+        except ValueError as error:
+            raise ValueError(f"{error}, or else auto") from None
+
+
 @dataclass(frozen=True)
 class Options:
-    drop: float = setting(DROP, Fraction())
+    drop: float = setting(DROP, _Share())
     other_layers: str = setting("lossless", Choice(*OTHER_LAYERS))
     values: str = setting("exact", Choice("exact", "bf16"))
     include: tuple[str, ...] = setting((), Patterns())
@@ -28,7 +36,7 @@ class Options:
         return spell(self, fields(self))
 
 
-def parse_options(given: object) -> Options:
+def parse_options(given: object, **more: object) -> Options:
     """Read a dict, auto, a share such as 0.9, or text such as ``0.9,other_layers=quantize``."""
     if isinstance(given, Mapping):
         items = [(str(key), raw) for key, raw in given.items()]
@@ -39,6 +47,7 @@ def parse_options(given: object) -> Options:
         items = [] if given is True else [("drop", given)]
     else:
         raise ConfigError(f'dropit: give a share such as 0.9, or {{"drop": 0.9}}; got {given!r}')
+    items = [*items, *more.items()]
     rest = [(key, raw) for key, raw in items if (fold(key), fold(str(raw))) != ("drop", "auto")]
     keys = parse_keys("dropit", rest, fields(Options))
     if len(rest) < len(items):

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from slimgrad.dropit.operators import REAL
-from slimgrad.dropit.saving import TRACED
+from slimgrad.dropit.saving import TRACED, untraced
 
 _LARGE = 1 << 20  # Bytes. Smaller saved tensors are really kept.
 
@@ -58,7 +58,7 @@ class Meter(TorchDispatchMode):
         layout, kind = (x.shape, x.stride()), {"dtype": x.dtype, "device": x.device}
 
         def unpack() -> torch.Tensor:
-            with torch.utils._python_dispatch._disable_current_modes():
+            with untraced():
                 zeros = torch.empty_strided(*layout, **kind)  # type: ignore[arg-type]
                 zeros.untyped_storage().fill_(0)  # type: ignore[attr-defined]
             self._charges[zeros.untyped_storage()] = charge

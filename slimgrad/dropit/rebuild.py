@@ -73,7 +73,7 @@ def _pure(call: Call) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, An
 
 
 def _cheap(rule: Rule, call: Call) -> Any:
-    if "out" in call.kwargs:
+    if "out" in call.kwargs or "alpha" in call.kwargs:
         return rule(call)
     pure = _pure(call)
     in_place = pure[0] is not call.function or call.kwargs.get("inplace")
@@ -160,7 +160,8 @@ def _around(rules: dict[Any, Rule], *names: str) -> dict[Any, Rule]:
     return {f: partial(_cheap, rules.get(f, Call.run)) for f in spellings(Call.run, *names)}
 
 
-_SUMS = "add", "add_", "__add__", "__radd__", "sub", "sub_", "__sub__", "__rsub__", "neg"
+# Not differences: that of two close tensors would be all rounding error.
+_SUMS = "add", "add_", "__add__", "__radd__"
 
 RULES = {
     **_around({}, *_SUMS),

@@ -81,7 +81,7 @@ def memory_report(model: nn.Module, /, *inputs: Any, **keywords: Any) -> MemoryR
                     variant.callback(undo)
                 variant.enter_context(watch.changed(model, partial(_settings, column)))
                 with _undisturbed(model):
-                    saved[column] = _count(model, forward)
+                    saved[column] = count_saved(model, forward)
                 try:
                     with _undisturbed(model):
                         peak[column] = 0 if obstacle else _peak(model, forward)
@@ -119,16 +119,19 @@ def _forward(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
         if names or len(children := list(inner.children())) != 1:
             break
         (inner,) = children
-    if len(inputs) == 1 and isinstance(inputs[0], Mapping) and names & inputs[0].keys():
-        keywords = {**inputs[0], **keywords}
-        inputs = ()
     takes_any = any(p.kind is kinds.VAR_KEYWORD for p in parameters.values())
-    if "labels" not in keywords or "labels" in names or takes_any:
+    # A dict with other keys is a batch that the model takes whole.
+    batch = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], Mapping) else {}
+    if batch.keys() & names and (takes_any or batch.keys() <= names | {"labels"}):
+        inputs, keywords = (), {**batch, **keywords}
+    if "labels" not in keywords or "labels" in names:
         return partial(model, *inputs, **keywords)
-    labels = keywords.pop("labels")
+    labels = keywords["labels"] if takes_any else keywords.pop("labels")
 
-    def with_loss() -> torch.Tensor:
-        logits = model(*inputs, **keywords)
+    def with_loss() -> Any:
+        ends = _ends(output := model(*inputs, **keywords))
+        if not ends or not (logits := ends[0]).dim():
+            return output
         if logits.shape[:-1] == labels.shape:
             return nn.functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
         return nn.functional.cross_entropy(logits, labels)
@@ -136,11 +139,15 @@ def _forward(model: nn.Module, inputs: tuple[Any, ...], keywords: dict[str, Any]
     return with_loss
 
 
-def count_saved(model: nn.Module, /, *inputs: Any, **keywords: Any) -> dict[str, int]:
-    return _count(model, partial(model, *inputs, **keywords))
+def _ends(output: Any) -> list[torch.Tensor]:
+    """Return the losses, or else all results that have a gradient."""
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    ends = tree_leaves(output if loss is None else loss)
+    ends = [x for x in ends if isinstance(x, torch.Tensor) and x.requires_grad]
+    return [x for x in ends if not x.dim()] or ends
 
 
-def _count(model: nn.Module, forward: Forward) -> dict[str, int]:
+def count_saved(model: nn.Module, forward: Forward) -> dict[str, int]:
     """Count each storage once, for the type of module that saves it first. Weights are free."""
     weights = (*model.parameters(), *model.buffers())
     seen = weakref.WeakSet(x.untyped_storage() for x in weights if x.layout is torch.strided)
@@ -177,10 +184,7 @@ def _peak(model: nn.Module, forward: Forward) -> int:
         with meter.hollow():
             output = forward()
         torch.clear_autocast_cache()  # As on leaving autocast.
-        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-        ends = tree_leaves(output if loss is None else loss)
-        ends = [x for x in ends if isinstance(x, torch.Tensor) and x.requires_grad]
-        ends = [x for x in ends if not x.dim()] or ends
+        ends = _ends(output)
         with torch.autocast(ends[0].device.type if ends else "cpu", enabled=False):
             torch.autograd.backward(ends, [*map(torch.ones_like, ends)])
     return meter.peak

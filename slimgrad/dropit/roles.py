@@ -41,7 +41,7 @@ def key_of(options: Options, name: str) -> str:
 
 
 def role_of(key: str, kind: type) -> Role:
-    return _role_of(key, kind)
+    return _role_of(key, kind)  # lru_cache loses the signature.
 
 
 @lru_cache(maxsize=1024)

@@ -59,6 +59,11 @@ def is_transformed() -> bool:
     return dual or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
 
 
+def is_batched(gradient: torch.Tensor) -> bool:
+    """Say whether it is several, as under vmap or with ``is_grads_batched=True``."""
+    return torch._C._functorch.is_legacy_batchedtensor(gradient) or is_transformed()
+
+
 def calling_frame() -> FrameType | None:
     """Return the Python frame in which the current module was called."""
     frame = inspect.currentframe()

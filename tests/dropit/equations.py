@@ -4,6 +4,7 @@ import copy
 
 import torch
 
+from slimgrad.dropit import report
 from tests.models import seeded
 
 
@@ -62,3 +63,7 @@ def expected(model, x, drop, layers, run=None):
         key = f"{name}.weight".lstrip(".")
         thin[key] = thin.get(key, 0) + torch.autograd.grad(y, layer.weight, gradient)[0]
     return results | thin
+
+
+def count_saved(model, *inputs, **keywords):
+    return report.count_saved(model, lambda: model(*inputs, **keywords))

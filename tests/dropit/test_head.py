@@ -2,8 +2,10 @@
 
 import gc
 import inspect
+from functools import partial
 from itertools import product
 
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -158,6 +160,64 @@ def test_the_logits_gradient_can_be_kept_and_differentiated():
 
     pairs = zip(results(sliced(plain)), results(Head(plain)), strict=True)
     assert all(distance(*pair) < 1e-5 for pair in pairs)
+
+
+def test_a_gradient_that_is_asked_for_is_a_plain_tensor():
+    loss, logits = sliced(plain)(X)
+    assert type(torch.autograd.grad(loss, logits)[0]) is torch.Tensor
+
+
+def narrowed(gradient):
+    copy = gradient.bfloat16()
+    gradient.zero_()
+    return copy.mul_(1), copy.neg_(), copy
+
+
+@pytest.mark.parametrize(
+    "use", [narrowed, lambda g: [torch.from_dlpack(g)], lambda g: [g.transpose_(0, 1), g]]
+)
+def test_a_hook_may_treat_the_logits_gradient_as_any_tensor(use):
+    def seen(model):
+        loss, logits = model(X)
+        found = []
+        logits.register_hook(lambda g: found.extend(use(g.view_as(g))))
+        loss.backward()
+        return [x.float() for x in found]
+
+    torch.testing.assert_close(seen(sliced(plain)), seen(Head(plain)), rtol=0.01, atol=1e-9)
+
+
+def test_gradients_may_be_batched():
+    def results(model):
+        loss, rows = model(X)[0], torch.eye(240)[:3]
+        return torch.autograd.grad(loss, model.linear.weight, rows, is_grads_batched=True)[0]
+
+    loss = partial(plain, reduction="none")
+    assert distance(results(sliced(loss)), results(Head(loss))) < 1e-5
+
+
+@pytest.mark.parametrize("view", [torch.Tensor.numpy, numpy.from_dlpack])
+def test_an_array_on_the_logits_memory_stays_valid(view):
+    slimgrad.apply_dropit(model := Head(None).linear, "auto")
+    array = view((logits := model(X)).detach())
+    before, loss = array.copy(), plain(logits)
+    logits.detach().mul_(1)
+    loss.backward()
+    others = [torch.full_like(logits, 7) for _ in range(8)]
+    assert not any(x.data_ptr() == array.ctypes.data for x in others)
+    assert (array == before).all()
+
+
+def test_the_script_may_write_into_the_logits_through_numpy():
+    def gradient(model):
+        array = (logits := model(X)).detach().numpy()
+        loss = plain(logits)
+        array *= 50
+        return torch.autograd.grad(loss, model.weight)[0]
+
+    stock = gradient(model := Head(None).linear)
+    slimgrad.apply_dropit(model, "auto")
+    assert distance(gradient(model), stock) < 1e-5
 
 
 def test_no_labels_and_wrong_labels_do_as_in_torch():

@@ -6,8 +6,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import slimgrad
-from slimgrad.dropit.report import count_saved
-from tests.dropit.equations import backward, expected, thinned
+from tests.dropit.equations import backward, count_saved, expected, thinned
 from tests.models import assert_same, seeded
 
 

@@ -9,8 +9,7 @@ from torch.nn import functional as F
 
 import slimgrad
 from benchmarks.dropit.models import SHAPES
-from slimgrad.dropit.report import count_saved
-from tests.dropit.equations import backward, distance, loss_and_gradients
+from tests.dropit.equations import backward, count_saved, distance, loss_and_gradients
 from tests.models import assert_same, seeded
 
 

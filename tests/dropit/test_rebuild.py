@@ -6,8 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import slimgrad
-from slimgrad.dropit.report import count_saved
-from tests.dropit.equations import backward, distance
+from tests.dropit.equations import backward, count_saved, distance
 from tests.dropit.test_other_layers import Calls, batch_norm, compare, data
 from tests.models import assert_same, seeded
 
@@ -82,6 +81,16 @@ def test_a_result_that_the_script_changes_is_not_rebuilt(edit):
 
     stock, ours, _ = compare(function, "rebuild", data())
     assert distance(ours["weight"], stock["weight"]) < 0.2
+
+
+@pytest.mark.parametrize("minus", [torch.sub, lambda u, v: u + -v, lambda u, v: u.add(v, alpha=-1)])
+def test_the_difference_of_two_close_tensors_is_not_rebuilt(minus):
+    def function(x, w):
+        u, v = x + 1, x + 1 + 0.01 * x.flip(0)
+        return 0 * (F.linear(u, w) + F.linear(v, w)) + minus(u, v).square()
+
+    stock, ours, _ = compare(function, "rebuild", data())
+    assert distance(ours["input"], stock["input"]) < 0.2
 
 
 def test_large_attention_scores_do_not_blow_up_the_gradient():

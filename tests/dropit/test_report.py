@@ -49,6 +49,28 @@ def test_labels_add_a_loss_to_a_model_that_has_none():
     assert slimgrad.memory_report(model, {"input": x, "labels": labels}) == report
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x, **_: nn.Linear.forward(self, x),
+        lambda self, x: (nn.Linear.forward(self, x), x),
+    ],
+)
+def test_labels_add_a_loss_whatever_the_model_takes_or_returns(forward):
+    model, labels = type("Own", (nn.Linear,), {"forward": forward})(8, 500), torch.zeros(30).long()
+    report = slimgrad.memory_report(model, torch.randn(30, 8), labels=labels)
+    assert report.saved["stock"]["loss"] >= 4 * 30 * 500
+
+
+def test_a_model_that_takes_a_whole_dict_gets_it():
+    class Whole(nn.Linear):
+        def forward(self, x):
+            return super().forward(x["x"]) - x["y"]
+
+    batch = {"x": torch.randn(30, 8), "y": torch.randn(30, 5)}
+    assert slimgrad.memory_report(Whole(8, 5), batch).saved["stock"] == {"Whole": 4 * 30 * 8}
+
+
 def real_peak(model, batch):
     hooks = [
         p.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))

@@ -17,8 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import slimgrad
 from slimgrad import ConfigError
 from slimgrad.dropit.options import Options, parse_options
-from slimgrad.dropit.report import count_saved
-from tests.dropit.equations import backward, expected
+from tests.dropit.equations import backward, count_saved, expected
 from tests.models import assert_same, seeded
 
 LAYERS = ["stem", "block.up", "block.down", "head"]
@@ -75,6 +74,8 @@ def test_a_whole_model_follows_the_equations(options, layers):
     ("options", "message"),
     [
         ({"drop": 1}, "at least 0 and below 1"),
+        ({"drop": "atuo"}, "or else auto"),
+        ({"drop": "auto,bits=3", "bits": 4}, "twice"),
         ({"drop": 90}, "such as 0.9 or 90%"),
         ({"other_layers": "quantise"}, "did you mean 'quantize'"),
         ({"values": "int8"}, "one of exact, bf16"),
