@@ -67,15 +67,11 @@ class _Tracing:
             node.meta[_ROLE] = self.roles[-1] if self.roles else None
 
     def __call__(self, module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
-        attach = detach_logits(module.graph, self._is_sliced)
+        attach = detach_logits(module.graph, lambda node: node.meta.get(_ROLE) or self.outer)
         _wrap(module, self.outer)
         module.recompile()
         compiled = self._backend(module, inputs, **options)
         return compiled if attach is None else lambda *args: attach(compiled(*args))
-
-    def _is_sliced(self, node: fx.Node) -> bool:
-        role = node.meta.get(_ROLE) or self.outer
-        return role is not None and role.options.head == "sliced"
 
 
 def _tracing() -> _Tracing:

@@ -18,6 +18,7 @@ from slimgrad.dropit.head_gradient import (
     product_behind,
     slices,
     sum_in_place,
+    will_run,
 )
 from slimgrad.dropit.operators import REAL, operator
 from slimgrad.dropit.saving import is_batched
@@ -80,7 +81,7 @@ class _Losses(torch.autograd.Function):
             smooth = even if ctx.smoothing else None
             factors = tops, total * peaks, target, hit, smooth, weight
             terms = Terms(logits.detach(), *factors, logits.dtype)
-            lazy = ctx.product is not None and torch._C._will_engine_execute_node(ctx.product)
+            lazy = ctx.product is not None and will_run(ctx.product)
             gradient = Gradient.of(terms) if lazy else terms.whole()
         return gradient, None, None, None, None, None
 

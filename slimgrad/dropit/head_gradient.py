@@ -48,6 +48,15 @@ def product_behind(logits: Tensor) -> Any:
     return node if node and node.name().startswith(_PRODUCTS) else None
 
 
+def will_run(product: Any) -> bool:
+    """If it will not, torch.autograd.grad hands the logits' gradient to the script."""
+    nodes = (node for node, _ in product.next_functions if node)
+    try:
+        return any(map(torch._C._will_engine_execute_node, nodes))
+    except RuntimeError:  # Torch refuses to say it of a leaf whose gradient is asked for.
+        return True
+
+
 def sum_in_place(product: Any) -> None:
     """Let autograd add a tied embedding's gradient into the head's, as it will not into a view."""
     for node, _ in product.next_functions:

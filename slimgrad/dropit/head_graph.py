@@ -11,7 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from slimgrad.dropit import forms
+from slimgrad.dropit.call import is_large_activation
 from slimgrad.dropit.head import VIEWS
+from slimgrad.dropit.roles import Role
+from slimgrad.dropit.saving import saving
 
 Attach = Callable[[Any], Any]
 
@@ -46,30 +50,34 @@ class _Attached(torch.autograd.Function):
         return found[: len(ctx.needs_input_grad)]
 
 
-def detach_logits(graph: fx.Graph, is_sliced: Callable[[fx.Node], bool]) -> Attach | None:
+def detach_logits(graph: fx.Graph, role_of: Callable[[fx.Node], Role | None]) -> Attach | None:
     """If the graph returns logits, change its outputs, and return what changes them back."""
     end: Any = graph.output_node()
     outputs, count = list(end.args[0]), len(end.args[0])
     operands = {}
     for at, node in enumerate(outputs[:count]):
         is_linear = isinstance(node, fx.Node) and node.target is torch._C._nn.linear
-        if is_linear and not node.kwargs and is_sliced(node) and _reaches_a_loss(node):
+        role = role_of(node) if is_linear and not node.kwargs else None
+        if role and role.options.head == "sliced" and _reaches_a_loss(node):
             value = node.meta["example_value"]
             if value.requires_grad and not value._version:
                 with graph.inserting_before(end):
                     outputs[at] = graph.call_function(torch.detach, (node,))
                 outputs[at].meta["example_value"] = value.detach()
                 given = [x for x in node.args if x is not None]
-                operands[at] = slice(len(outputs), len(outputs) + len(given))
+                operands[at] = role, slice(len(outputs), len(outputs) + len(given))
                 outputs += given
     if not operands:
         return None
     end.args = (tuple(outputs),)
 
     def attach(results: Any) -> Any:
-        return tuple(
-            _Attached.apply(x, *results[operands[at]]) if at in operands else x
-            for at, x in enumerate(results[:count])
-        )
+        returned = list(results[:count])
+        for at, (role, given) in operands.items():
+            with saving() as slots:
+                returned[at] = _Attached.apply(results[at], *results[given])
+                if role.quantizes and is_large_activation(x := slots[0].tensor):
+                    slots[0].form = forms.quantized(x.detach(), role.options.bits)
+        return tuple(returned)
 
     return attach

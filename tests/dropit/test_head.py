@@ -162,8 +162,9 @@ def test_the_logits_gradient_can_be_kept_and_differentiated():
     assert all(distance(*pair) < 1e-5 for pair in pairs)
 
 
-def test_a_gradient_that_is_asked_for_is_a_plain_tensor():
-    loss, logits = sliced(plain)(X)
+@pytest.mark.parametrize("x", [X, X.flatten(0, 1)])
+def test_a_gradient_that_is_asked_for_is_a_plain_tensor(x):
+    loss, logits = sliced(plain)(x)
     assert type(torch.autograd.grad(loss, logits)[0]) is torch.Tensor
 
 
