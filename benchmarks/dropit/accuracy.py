@@ -1,4 +1,4 @@
-"""Quality with DropIT, over 3 seeds. Stock's rates and schedules are used throughout."""
+"""Quality with DropIT. Stock's rates and schedules are used throughout."""
 
 import argparse
 import math
@@ -20,7 +20,6 @@ from benchmarks.convergence.tasks import Block, _text, fashion
 from benchmarks.journal import Journal
 
 SETTINGS = ("stock", "auto", "auto,bits=3", "auto,bits=2", "0.7", "0.9")
-SEEDS = (0, 1, 2)
 
 
 class SmallViT(nn.Module):
@@ -160,6 +159,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.dropit.accuracy", description=__doc__)
     parser.add_argument("--task", choices=TASKS, action="append", help="default: all")
     parser.add_argument("--setting", action="append", help="stock, or as for --dropit")
+    parser.add_argument("--seeds", type=int, default=3, help="at least 2")
     parser.add_argument("--length", type=float, default=1.0, help="a factor on the steps")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results/dropit"))
@@ -167,7 +167,7 @@ def main() -> None:
 
     names, settings = args.task or list(TASKS), args.setting or SETTINGS
     cases = [(n, s) for s in settings for n in names if args.setting or s in TASKS[n].settings]
-    runs = [(*case, seed, args.length) for case in cases for seed in SEEDS]
+    runs = [(*case, seed, args.length) for case in cases for seed in range(args.seeds)]
     journal = Journal(args.out / "quality.jsonl", measure, args.workers)
     with tqdm(total=len(runs), unit="run") as bar:
         journal.complete(runs, bar)
@@ -175,7 +175,9 @@ def main() -> None:
     def cell(name: str, setting: str) -> str:
         if (name, setting) not in cases:
             return ""
-        found = [journal.results[name, setting, seed, args.length]["score"] for seed in SEEDS]
+        found = [
+            journal.results[name, setting, seed, args.length]["score"] for seed in range(args.seeds)
+        ]
         digits = 2 if isinstance(TASKS[name].data, Images) else 3
         return f"{mean(found):.{digits}f} ± {stdev(found):.{digits}f}"
 
