@@ -78,6 +78,7 @@ def quantized(
     tokens: int | None = None,
     means: torch.Tensor | None = None,
     centered: bool = False,
+    dithered: bool = False,
 ) -> Stored | None:
     """A few bits an entry, or None for a shape at which that saves nothing.
 
@@ -119,10 +120,11 @@ def quantized(
 
     def restore(*parts: torch.Tensor) -> torch.Tensor:
         codes, scales, grids, *given = parts
-        form = bits, centers(*given), by_column, dtype
+        form = bits, centers(*given), by_column, dithered, dtype
         return order.undo(operators.dequantize(codes, scales, grids, *form))
 
-    return stored(restore, *operators.quantize(matrix, bits, centers(*kept), by_column), *kept)
+    packed = operators.quantize(matrix, bits, centers(*kept), by_column, dithered)
+    return stored(restore, *packed, *kept)
 
 
 def recast(x: torch.Tensor, dtype: torch.dtype) -> Stored:

@@ -48,9 +48,9 @@ def unpack_mask(words: Tensor, value: float, size: int, dtype: torch.dtype) -> T
 
 @operator(lambda matrix, bits, *_: tuple(tiles.blank(matrix, bits)))
 def quantize(
-    matrix: Tensor, bits: int, centers: Tensor | None, by_column: bool
+    matrix: Tensor, bits: int, centers: Tensor | None, by_column: bool, dithered: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    codes, scales, grids = kernels.quantize(matrix, bits, centers, by_column)
+    codes, scales, grids = kernels.quantize(matrix, bits, centers, by_column, dithered)
     return codes, scales, grids
 
 
@@ -62,9 +62,11 @@ def dequantize(
     bits: int,
     centers: Tensor | None,
     by_column: bool,
+    dithered: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    return kernels.dequantize(Quantized(codes, scales, grids), bits, centers, by_column, dtype)
+    packed = Quantized(codes, scales, grids)
+    return kernels.dequantize(packed, bits, centers, by_column, dithered, dtype)
 
 
 @operator(lambda matrix: matrix.new_empty(matrix.shape[1], dtype=torch.float32))

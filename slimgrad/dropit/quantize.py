@@ -43,7 +43,11 @@ def _power(call: Call) -> Any:
 
 
 def _of_input(bits: int | None, call: Call, **layout: Any) -> Any:
-    """For a call that saves its input, or autocast's copy. Its statistics stay exact."""
+    """For a call that saves its input, or autocast's copy. Its statistics stay exact.
+
+    A norm's gradient has no part along its input. An error that all tokens share would give it one,
+    the same in each step, so the rounding is dithered.
+    """
     (x,) = call.leading("input")
     if not is_large_activation(x):
         return call.run()
@@ -52,7 +56,8 @@ def _of_input(bits: int | None, call: Call, **layout: Any) -> Any:
         for slot in slots:
             if slot.tensor.numel() == x.numel() and is_large_activation(slot.tensor):
                 own = x if _is_cast_of(slot.tensor, x) else slot.tensor
-                slot.form = call.ledger.quantized(own, bits or call.role.options.bits, **layout)
+                precision = bits or call.role.options.bits
+                slot.form = call.ledger.quantized(own, precision, dithered=True, **layout)
     return result
 
 

@@ -127,12 +127,19 @@ def unpack_mask(words: torch.Tensor, value: float, size: int, dtype: torch.dtype
 
 
 def quantize(
-    matrix: torch.Tensor, bits: int, centers: torch.Tensor | None, by_column: bool
+    matrix: torch.Tensor, bits: int, centers: torch.Tensor | None, by_column: bool, dithered: bool
 ) -> Quantized:
-    return _backend(matrix.device).quantize(matrix, bits, centers, by_column)
+    return _backend(matrix.device).quantize(matrix, bits, centers, by_column, dithered)
 
 
 def dequantize(
-    packed: Quantized, bits: int, centers: torch.Tensor | None, by_column: bool, dtype: torch.dtype
+    packed: Quantized,
+    bits: int,
+    centers: torch.Tensor | None,
+    by_column: bool,
+    dithered: bool,
+    dtype: torch.dtype,
 ) -> torch.Tensor:
-    return _backend(packed.codes.device).dequantize(packed, bits, centers, by_column, dtype)
+    return _backend(packed.codes.device).dequantize(
+        packed, bits, centers, by_column, dithered, dtype
+    )

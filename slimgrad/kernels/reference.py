@@ -183,7 +183,7 @@ def unpack_mask(words: torch.Tensor, value: float, size: int, dtype: torch.dtype
 
 
 def quantize(
-    matrix: torch.Tensor, bits: int, centers: torch.Tensor | None, by_column: bool
+    matrix: torch.Tensor, bits: int, centers: torch.Tensor | None, by_column: bool, dithered: bool
 ) -> Quantized:
     """Round to 2 to 8 bits, after subtracting each feature's center. `tiles` has the format.
 
@@ -209,8 +209,10 @@ def quantize(
     above = (_magnitude_bits(high - low) - LEAST_SPAN).clamp(min=0)
     spans = (above + (1 << SPAN_SHIFT) - 1) >> SPAN_SHIFT
     inverse = torch.full_like(low, top) / _span(spans)
-    origins = (-low * inverse).round()
-    codes = ((x * inverse).round() + origins).clamp(0, top).int().view(-1, depth, x[0].numel())
+    shifts = _dither(x, dithered)[:, None, None]
+    origins = (-low * inverse - shifts).round()
+    codes = ((x * inverse + shifts).round() + origins).clamp(0, top)
+    codes = codes.int().view(-1, depth, x[0].numel())
     words = (codes << bits * torch.arange(depth, device=x.device)[:, None]).sum(1).int()
     return Quantized(
         words[: ceil_div(rows, depth), :columns].contiguous(),
@@ -220,15 +222,26 @@ def quantize(
 
 
 def dequantize(
-    packed: Quantized, bits: int, centers: torch.Tensor | None, by_column: bool, dtype: torch.dtype
+    packed: Quantized,
+    bits: int,
+    centers: torch.Tensor | None,
+    by_column: bool,
+    dithered: bool,
+    dtype: torch.dtype,
 ) -> torch.Tensor:
     out, depth, top = tiles.blank_matrix(packed, dtype), 32 // bits, 2**bits - 1
     tiles.check(out, packed, bits, centers, by_column)
     row = torch.arange(len(out), device=out.device)
     codes = packed.codes[row // depth] >> (row % depth * bits).int()[:, None] & top
     spans, origins = packed.grids.int().repeat_interleave(WORD, 1)[:, : out.shape[1]].unbind(2)
-    x = (codes - origins) * (_span(spans) * (1 / top)) * packed.scales[row // depth // tiles.WORDS]
+    x = codes - origins - _dither(out, dithered)[:, None]
+    x = x * (_span(spans) * (1 / top)) * packed.scales[row // depth // tiles.WORDS]
     return out.copy_(x if centers is None else x + (centers if by_column else centers[:, None]))
+
+
+def _dither(x: torch.Tensor, dithered: bool) -> torch.Tensor:
+    turns = torch.arange(len(x), device=x.device) * tiles.DITHER * dithered
+    return turns.short().float() * tiles.DITHER_UNIT
 
 
 def _span(codes: torch.Tensor) -> torch.Tensor:

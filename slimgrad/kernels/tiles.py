@@ -9,6 +9,9 @@ A scale is the column's largest magnitude once the rows are evened: a row counts
 that group were the tile's, and one below the typical peak as if it had the typical one. Otherwise a
 few tokens with huge activations would set the scales, and distort all other tokens. Magnitudes are
 read as integers, which are nearly their logarithms.
+
+If it is dithered, each row's grid is shifted by its own part of a step. Zeros then do not stay, but
+rows that are much alike no longer err alike.
 """
 
 from typing import NamedTuple
@@ -22,6 +25,8 @@ WORDS = 16
 LEAST_SCALE, MOST_SCALE, INFINITY = 1 << 23, 252 << 23, 255 << 23
 LEAST_SPAN = 99 << 23  # 2**-28.
 LEVEL_SHIFT = 16  # Peaks are averaged without these bits, so that their sum fits.
+# A row's shift is its index times the golden ratio, as int16, in units that keep it below a half.
+DITHER, DITHER_UNIT = 40503, 255 / 2**24
 SPAN_SHIFT = 20  # A span keeps 3 bits of its mantissa.
 
 

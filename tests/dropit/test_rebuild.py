@@ -93,6 +93,17 @@ def test_the_difference_of_two_close_tensors_is_not_rebuilt(minus):
     assert distance(ours["input"], stock["input"]) < 0.2
 
 
+@pytest.mark.parametrize("name", ["RMS norm by hand", "layer_norm"])
+def test_a_norm_does_not_push_like_tokens_to_grow_or_shrink(name):
+    """Early in training, a large common vector is most of each token."""
+    rows = torch.randn(2048, 64, generator=seeded(5))
+    model, x = Calls(CHAINS[name][0]), (rows[0] + 0.05 * rows).requires_grad_()
+    slimgrad.apply_dropit(model, "auto", bits=3)
+    (gradient,) = torch.autograd.grad(model(x * 1), x, rows[1].expand_as(x))
+    along = F.cosine_similarity(gradient, x)
+    assert along.mean().abs() < 0.1 * along.std()
+
+
 def test_large_attention_scores_do_not_blow_up_the_gradient():
     """Trained models have keys with a large common part, which moves no probability."""
     common = 40 * torch.randn(64, generator=seeded(5))

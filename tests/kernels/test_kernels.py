@@ -233,7 +233,7 @@ def packings(backend, x, seed):
         stride, by_column = min(width + 1, len(x)), i % 3 > 0
         matrix = x[: len(x) // stride * stride].view(-1, stride)[:400, :width]
         centers = torch.randn(matrix.shape[by_column], generator=seeded(i)).to(x.device)
-        form = 2 + i % 7, centers if i % 2 else None, by_column
+        form = 2 + i % 7, centers if i % 2 else None, by_column, i % 4 > 1
         packed = backend.quantize(matrix, *form)
         found[width] = packed._asdict() | {"x": backend.dequantize(packed, *form, x.dtype)}
     return found
@@ -251,7 +251,9 @@ def test_quantizing_serves_small_features_and_samples_alike_and_keeps_zeros(bits
     x = torch.rand(192, 192, generator=seeded(0)).add(1) * size[units]
     x[::2, ::3] *= -1
     x[7, 5] = 0
-    back = cpu.dequantize(cpu.quantize(x, bits, None, True), bits, None, True, x.dtype)
+    back = cpu.dequantize(
+        cpu.quantize(x, bits, None, True, False), bits, None, True, False, x.dtype
+    )
     # Scaled, a row spans 4 times its smallest entry each way, and a span rounds up by an eighth.
     assert ((back - x).abs() <= 4.5 / (2**bits - 1) * x.abs()).all()
 
@@ -268,18 +270,31 @@ def test_huge_activations_do_not_distort_the_others(kind):
     }[kind]
     x[huge] *= 0 if kind == "padding" else 1000
     ordinary[huge if kind == "a feature" else huge[0]] = False
-    errors = cpu.dequantize(cpu.quantize(x, 4, None, True), 4, None, True, x.dtype) - x
+    errors = (
+        cpu.dequantize(cpu.quantize(x, 4, None, True, False), 4, None, True, False, x.dtype) - x
+    )
     assert (
         errors.where(ordinary, 0).square().sum(0).div(ordinary.sum(0).clamp(min=1)).max() < 0.3**2
     )
     assert errors[ordinary].square().mean() < 0.15**2
 
 
+@pytest.mark.parametrize("bits", [2, 4])
+def test_dithering_takes_the_bias_out_of_like_rows_and_adds_no_error(bits):
+    rows = torch.randn(1024, 128, generator=seeded(0))
+    x = rows[0] + 0.05 * rows
+    forms = [(bits, None, True, dithered) for dithered in (False, True)]
+    plain, dithered = (cpu.dequantize(cpu.quantize(x, *f), *f, x.dtype) - x for f in forms)
+    by_chance = dithered.norm() / len(x)
+    assert dithered.mean(0).norm() < 1.5 * by_chance < plain.mean(0).norm() / 3
+    assert dithered.norm() < 1.2 * plain.norm()
+
+
 def test_a_packed_matrix_of_another_shape_is_refused():
-    packed = cpu.quantize(torch.ones(20, 70), 4, None, True)
+    packed = cpu.quantize(torch.ones(20, 70), 4, None, True, False)
     for bits, centers in (8, None), (4, torch.ones(20)), (4, torch.ones(70).double()):
         with pytest.raises(ValueError, match="does not fit 20 rows of 70"):
-            cpu.dequantize(packed, bits, centers, True, torch.float32)
+            cpu.dequantize(packed, bits, centers, True, False, torch.float32)
 
 
 @given(st.integers(2, 5000) | st.just(2**28), st.floats(0, 1), st.integers(0, 99), st.booleans())

@@ -13,6 +13,8 @@ from slimgrad.kernels.cpu.launch import share
 from slimgrad.kernels.cpu.narrow import KINDS
 from slimgrad.kernels.operands import ceil_div
 from slimgrad.kernels.tiles import (
+    DITHER,
+    DITHER_UNIT,
     INFINITY,
     LEAST_SCALE,
     LEAST_SPAN,
@@ -30,8 +32,8 @@ _ROW, _HEIGHT = 4 * LANES, 16 * WORDS  # A strip's bytes in a row, and its rows 
 
 # The address, the kind, the rows, the columns, and the entries from one row to the next.
 Matrix = tuple[int, int, int, int, int]
-# The addresses of the codes, scales, grids and centers or 0; the bits; whether by column.
-Packed = tuple[int, int, int, int, int, int]
+# The addresses of the codes, scales, grids and centers or 0; the bits; whether by column; dithered.
+Packed = tuple[int, int, int, int, int, int, int]
 
 
 def pack_mask(flat: torch.Tensor) -> torch.Tensor:
@@ -59,21 +61,26 @@ def _over_words(
 
 
 def quantize(
-    matrix: torch.Tensor, bits: int, centers: torch.Tensor | None, by_column: bool
+    matrix: torch.Tensor, bits: int, centers: torch.Tensor | None, by_column: bool, dithered: bool
 ) -> Quantized:
     packed = tiles.blank(matrix, bits)
     matrix = matrix if matrix.dtype in KINDS else matrix.float()
     tiles.check_matrix(matrix, centers, by_column)
-    _over_tiles(_quantize, matrix, packed, bits, centers, by_column)
+    _over_tiles(_quantize, matrix, packed, bits, centers, by_column, dithered)
     return packed
 
 
 def dequantize(
-    packed: Quantized, bits: int, centers: torch.Tensor | None, by_column: bool, dtype: torch.dtype
+    packed: Quantized,
+    bits: int,
+    centers: torch.Tensor | None,
+    by_column: bool,
+    dithered: bool,
+    dtype: torch.dtype,
 ) -> torch.Tensor:
     out = tiles.blank_matrix(packed, dtype if dtype in KINDS else torch.float32)
     tiles.check(out, packed, bits, centers, by_column)
-    _over_tiles(_dequantize, out, packed, bits, centers, by_column)
+    _over_tiles(_dequantize, out, packed, bits, centers, by_column, dithered)
     return out if dtype in KINDS else out.to(dtype)
 
 
@@ -84,11 +91,13 @@ def _over_tiles(
     bits: int,
     centers: torch.Tensor | None,
     by_column: bool,
+    dithered: bool,
 ) -> None:
     matrix = x.data_ptr(), KINDS[x.dtype], *x.shape, x.stride(0)
     codes, scales, grids = packed
     addresses = codes.data_ptr(), scales.data_ptr(), grids.data_ptr()
-    form = *addresses, 0 if centers is None else centers.data_ptr(), bits, int(by_column)
+    flags = int(by_column), int(dithered)
+    form = *addresses, 0 if centers is None else centers.data_ptr(), bits, *flags
     share(lambda first, last: work(first, last, matrix, form), scales.shape[0], x.numel())
 
 
@@ -119,7 +128,7 @@ def _address(matrix: Matrix, row: int, column: int) -> int:
 
 @inline
 def _center(packed: Packed, row: int, column: int, count: int) -> object:
-    _, _, _, centers, _, by_column = packed
+    _, _, _, centers, _, by_column, _ = packed
     if by_column:
         return simd.load(centers + 4 * column, count)
     return simd.masked(
@@ -130,6 +139,11 @@ def _center(packed: Packed, row: int, column: int, count: int) -> object:
 @inline
 def _span(code: int) -> np.float32:
     return np.int32((code << SPAN_SHIFT) + LEAST_SPAN).view(np.float32)
+
+
+@inline
+def _dither(packed: Packed, row: int) -> np.float32:
+    return np.float32(np.int16(row * DITHER * packed[6])) * np.float32(DITHER_UNIT)
 
 
 @inline
@@ -170,7 +184,7 @@ def _scales(peaks: Any) -> Any:
 
 
 @inline
-def _fit_grids(reaches: int, height: int, top: int, grids: int, inverses: int) -> None:
+def _fit_grids(reaches: int, height: int, top: int, shifts: int, grids: int, inverses: int) -> None:
     """From each row's `narrow.reaches`, store its grid, and the steps in a unit."""
     zero = integers.splat(0)
     for first in range(0, height, LANES):
@@ -189,7 +203,8 @@ def _fit_grids(reaches: int, height: int, top: int, grids: int, inverses: int) -
         spans = integers.add(integers.maximum(spans, zero), integers.splat((1 << SPAN_SHIFT) - 1))
         spans = integers.both(spans, integers.splat(-1 << SPAN_SHIFT))
         inverse = narrow.quotient(np.float32(top), integers.add(spans, integers.splat(LEAST_SPAN)))
-        origins = narrow.rounded(narrow.product(down, inverse), 0)
+        shift = simd.load(shifts + 4 * first, LANES)
+        origins = narrow.rounded(narrow.difference(narrow.product(down, inverse), shift), 0)
         spans = integers.shift_right(spans, integers.splat(SPAN_SHIFT))
         simd.store(grids + 4 * first, narrow.with_field(spans, origins, 8), LANES)
         simd.store(inverses + 4 * first, inverse, LANES)
@@ -199,16 +214,18 @@ def _fit_grids(reaches: int, height: int, top: int, grids: int, inverses: int) -
 def _quantize(first: int, last: int, matrix: Matrix, packed: Packed) -> None:
     """Each stage runs over all rows of a strip, so that no row waits for its own grid."""
     _, kind, rows, columns, stride = matrix
-    codes, scales, grids, _, bits, by_column = packed
+    codes, scales, grids, _, bits, by_column, _ = packed
     groups, depth, top = -(-columns // LANES), 32 // bits, (1 << bits) - 1
-    scratch = np.empty(_HEIGHT * (LANES + simd.RUN + 2) + simd.RUN, np.float32)
+    scratch = np.empty(_HEIGHT * (LANES + simd.RUN + 3) + simd.RUN, np.float32)
     strip = (np.int64(scratch.ctypes.data) + 63) & -64
     reaches = strip + _ROW * _HEIGHT
     fitted = reaches + 4 * simd.RUN * _HEIGHT
-    inverses = fitted + 4 * _HEIGHT
+    inverses, shifts = fitted + 4 * _HEIGHT, fitted + 8 * _HEIGHT
     for tile in range(first, last):
         start = tile * WORDS * depth
         height = min(WORDS * depth, rows - start)
+        for i in range(height):
+            simd.write_float(shifts + 4 * i, _dither(packed, start + i))
         for column in range(0, columns, LANES):
             count = columns - column
             highest = _fetch(matrix, packed, start, height, column, strip)
@@ -227,7 +244,7 @@ def _quantize(first: int, last: int, matrix: Matrix, packed: Packed) -> None:
                 lanes = narrow.scaled(simd.load(strip + _ROW * i, LANES), factors)
                 simd.store(strip + _ROW * i, lanes, LANES)
                 simd.store_run(reaches + 4 * simd.RUN * i, narrow.reaches(lanes))
-            _fit_grids(reaches, height, top, fitted, inverses)
+            _fit_grids(reaches, height, top, shifts, fitted, inverses)
             for word in range(-(-height // depth)):
                 words = integers.splat(0)
                 for i in range(word * depth, min(word * depth + depth, height)):
@@ -237,6 +254,7 @@ def _quantize(first: int, last: int, matrix: Matrix, packed: Packed) -> None:
                     simd.uint16s(grids)[(start + i) * groups + column // LANES] = grid
                     lanes = simd.load(strip + _ROW * i, LANES)
                     lanes = simd.times(lanes, simd.read_float(inverses + 4 * i))
+                    lanes = simd.add(lanes, simd.splat(simd.read_float(shifts + 4 * i)))
                     lanes = integers.minimum(narrow.rounded(lanes, grid >> 8), integers.splat(top))
                     words = narrow.with_field(words, lanes, (i - word * depth) * bits)
                 simd.store(codes + 4 * ((tile * WORDS + word) * columns + column), words, count)
@@ -246,17 +264,18 @@ def _quantize(first: int, last: int, matrix: Matrix, packed: Packed) -> None:
 @kernel
 def _dequantize(first: int, last: int, matrix: Matrix, packed: Packed) -> None:
     _, kind, rows, columns, _ = matrix
-    codes, scales, grids, centers, bits, _ = packed
+    codes, scales, grids, centers, bits, _, _ = packed
     groups, depth, top = -(-columns // LANES), 32 // bits, (1 << bits) - 1
     part = np.float32(1 / top)
     word, place = first * WORDS, 0
     for row in range(first * WORDS * depth, min(last * WORDS * depth, rows)):
+        shift = simd.splat(_dither(packed, row))
         for column in range(0, columns, LANES):
             count, at = columns - column, _address(matrix, row, column)
             simd.prefetch(at + _AHEAD)
             grid = np.int64(simd.uint16s(grids)[row * groups + column // LANES])
             words = simd.load(codes + 4 * (word * columns + column), count)
-            lanes = narrow.field_of(words, place * bits, top, grid >> 8)
+            lanes = narrow.difference(narrow.field_of(words, place * bits, top, grid >> 8), shift)
             lanes = simd.times(lanes, _span(grid & 255) * part)
             scale = narrow.load(scales + 2 * (word // WORDS * columns + column), count, narrow.BF16)
             lanes = narrow.product(lanes, scale)

@@ -15,7 +15,7 @@ from slimgrad.kernels.tiles import Quantized
 _GROUPS = tl.constexpr(16)  # Of a mask, for one program.
 _WORDS, _INFINITY = tl.constexpr(tiles.WORDS), tl.constexpr(tiles.INFINITY)
 _LEAST_SCALE, _MOST_SCALE = tl.constexpr(tiles.LEAST_SCALE), tl.constexpr(tiles.MOST_SCALE)
-_LEVEL_SHIFT = tl.constexpr(tiles.LEVEL_SHIFT)
+_LEVEL_SHIFT, _DITHER_UNIT = tl.constexpr(tiles.LEVEL_SHIFT), tl.constexpr(tiles.DITHER_UNIT)
 _LEAST_SPAN, _SPAN_SHIFT = tl.constexpr(tiles.LEAST_SPAN), tl.constexpr(tiles.SPAN_SHIFT)
 
 
@@ -38,18 +38,23 @@ def unpack_mask(words: torch.Tensor, value: float, size: int, dtype: torch.dtype
 
 
 def quantize(
-    matrix: torch.Tensor, bits: int, centers: torch.Tensor | None, by_column: bool
+    matrix: torch.Tensor, bits: int, centers: torch.Tensor | None, by_column: bool, dithered: bool
 ) -> Quantized:
     packed = tiles.blank(matrix, bits)
-    _over_tiles(_quantize, matrix, packed, bits, centers, by_column)
+    _over_tiles(_quantize, matrix, packed, bits, centers, by_column, dithered)
     return packed
 
 
 def dequantize(
-    packed: Quantized, bits: int, centers: torch.Tensor | None, by_column: bool, dtype: torch.dtype
+    packed: Quantized,
+    bits: int,
+    centers: torch.Tensor | None,
+    by_column: bool,
+    dithered: bool,
+    dtype: torch.dtype,
 ) -> torch.Tensor:
     out = tiles.blank_matrix(packed, dtype)
-    _over_tiles(_dequantize, out, packed, bits, centers, by_column)
+    _over_tiles(_dequantize, out, packed, bits, centers, by_column, dithered)
     return out
 
 
@@ -60,13 +65,14 @@ def _over_tiles(
     bits: int,
     centers: torch.Tensor | None,
     by_column: bool,
+    dithered: bool,
 ) -> None:
     """One program has 64 columns of a tile."""
     tiles.check(x, packed, bits, centers, by_column)
     codes, scales, grids = packed
     parts = codes, scales.view(torch.int16), grids, codes if centers is None else centers
     programs, form = len(scales) * grids.shape[1], (bits, centers is not None, by_column)
-    launch.run(work, programs, x, *x.shape, x.stride(0), *parts, *form)
+    launch.run(work, programs, x, *x.shape, x.stride(0), *parts, tiles.DITHER * dithered, *form)
 
 
 def _programs(flat: torch.Tensor) -> int:
@@ -143,6 +149,11 @@ def _read(
 
 
 @triton.jit
+def _shift(row: tl.tensor, dither: tl.tensor) -> tl.tensor:
+    return (row * dither).to(tl.int16).to(tl.float32) * _DITHER_UNIT
+
+
+@triton.jit
 def _span(code: tl.tensor) -> tl.tensor:
     return ((code << _SPAN_SHIFT) + _LEAST_SPAN).to(tl.float32, bitcast=True)
 
@@ -158,6 +169,7 @@ def _quantize(
     scales: tl.tensor,
     grids: tl.tensor,
     centers: tl.tensor,
+    dither: tl.int32,
     BITS: tl.constexpr,
     CENTERED: tl.constexpr,
     BY_COLUMN: tl.constexpr,
@@ -195,12 +207,13 @@ def _quantize(
         above = tl.maximum(((high - low).to(tl.int32, bitcast=True) & 0x7FFFFFFF) - _LEAST_SPAN, 0)
         span = ((above - 1) >> _SPAN_SHIFT) + 1
         inverse = tl.div_rn(tl.full([_WORDS, 1], TOP, tl.float32), _span(span))
-        origin = rounded(-low * inverse)
+        shift = _shift(row, dither)
+        origin = rounded(-low * inverse - shift)
         grid = grids + 2 * (row * tl.cdiv(columns, 64) + group)
         tl.store(grid, span.to(tl.uint8), row < rows)
         tl.store(grid + 1, origin.to(tl.int32).to(tl.uint8), row < rows)
-        code = tl.minimum(tl.maximum((rounded(y * inverse) + origin).to(tl.int32), 0), TOP)
-        words |= code << (place * BITS)
+        code = (rounded(y * inverse + shift) + origin).to(tl.int32)
+        words |= tl.minimum(tl.maximum(code, 0), TOP) << (place * BITS)
     tl.store(codes + word * columns + column, words, (word * DEPTH < rows) & (column < columns))
 
 
@@ -214,6 +227,7 @@ def _dequantize(
     scales: tl.tensor,
     grids: tl.tensor,
     centers: tl.tensor,
+    dither: tl.int32,
     BITS: tl.constexpr,
     CENTERED: tl.constexpr,
     BY_COLUMN: tl.constexpr,
@@ -229,7 +243,7 @@ def _dequantize(
         grid = grids + 2 * (row * tl.cdiv(columns, 64) + group)
         step = _span(tl.load(grid, row < rows).to(tl.int32)) * (1 / TOP)
         code = ((words >> (place * BITS)) & TOP) - tl.load(grid + 1, row < rows).to(tl.int32)
-        y = code.to(tl.float32) * step * scale.to(tl.float32, bitcast=True)
+        y = (code.to(tl.float32) - _shift(row, dither)) * step * scale.to(tl.float32, bitcast=True)
         if CENTERED:
             y += _center(centers, row, column, inside, BY_COLUMN)
         tl.store(x + row * stride + column, y, inside)
