@@ -123,7 +123,7 @@ def compile_for_gpus():
             assert triton.compile(source, target, {"enable_fp_fusion": False}).asm["cubin"]
         compiled.add(function)
 
-    def record(function, programs, *args):
+    def record(function, programs, *args, warps=4):
         pairs = list(zip(function.params, args, strict=True))
         kinds = (
             "constexpr" if p.is_constexpr else p.annotation_type or mangle_type(x) for p, x in pairs

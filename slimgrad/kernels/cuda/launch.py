@@ -18,12 +18,12 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=counts)
 
 
-def run(function: Any, programs: int, *args: Any) -> None:
+def run(function: Any, programs: int, *args: Any, warps: int = 4) -> None:
     device = args[0].device
     if programs:
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             # A fused multiply-add would round differently from the reference.
-            function[(programs,)](*args, enable_fp_fusion=False)
+            function[(programs,)](*args, num_warps=warps, enable_fp_fusion=False)
 
 
 def upload(table: np.ndarray, device: torch.device) -> torch.Tensor:
