@@ -20,7 +20,10 @@ import tarfile
 import tempfile
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+
+from hvd_compress.toolkit import InstallError, cuda_settings, find_toolkit, loaded_nccl, uses_nccl
 
 VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
@@ -44,6 +47,27 @@ EDITS = (
         'project(horovod CXX)\nset(CMAKE_CXX_FLAGS_RELWITHDEBINFO "-O2 -DNDEBUG")',
     ),
 )
+CUDA_EDITS = (
+    # The library of GCC 14 does not compile as C++11 under nvcc. CUDA 11 stops at C++17.
+    (
+        "horovod/common/ops/cuda/CMakeLists.txt",
+        "set(CMAKE_CUDA_STANDARD 11)",
+        "set(CMAKE_CUDA_STANDARD 17)",
+    ),
+    # The list of architectures would come from the nvcc on the PATH, which may be another one.
+    ("cmake/build_utils.py", "in ['nvcc', cuda_nvcc]", "in [cuda_nvcc]"),
+    # NCCL's wheel has no libnccl.so.
+    ("cmake/Modules/FindNCCL.cmake", 'NCCL_LIBNAME "nccl"', 'NCCL_LIBNAME "libnccl.so.2"'),
+)
+# Horovod has no such switch: it builds for CUDA whenever torch has it and sees a toolkit.
+WITHOUT_CUDA_EDITS = (
+    (
+        "cmake/Modules/FindPytorch.cmake",
+        'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)',
+        "set(Pytorch_CUDA FALSE)",
+    ),
+    ("CMakeLists.txt", "if(CMAKE_CUDA_COMPILER)", "if(FALSE)"),
+)
 
 # Variables that change the wheel, unlike run-time ones such as HOROVOD_TIMELINE.
 _BUILD_VARIABLE = re.compile(
@@ -52,8 +76,19 @@ _BUILD_VARIABLE = re.compile(
 _PIP = (sys.executable, "-m", "pip")
 
 
-class InstallError(Exception):
-    """A failure whose message is all that the user needs."""
+@dataclass(frozen=True)
+class Recipe:
+    """All that makes one wheel differ from another, for one Python and torch."""
+
+    settings: Mapping[str, str]
+    edits: tuple[tuple[str, str, str], ...] = EDITS
+    cuda: str | None = None  # The toolkit's version.
+
+    def features(self) -> list[str]:
+        """Return what Horovod must report as built in, beyond the CPU's collectives."""
+        if self.cuda is None:
+            return []
+        return ["CUDA", "NCCL"] if uses_nccl(self.settings) else ["CUDA"]
 
 
 def build_settings(environ: Mapping[str, str]) -> dict[str, str]:
@@ -69,12 +104,29 @@ def build_settings(environ: Mapping[str, str]) -> dict[str, str]:
     return chosen
 
 
-def cache_directory(settings: Mapping[str, str], torch_version: str) -> Path:
-    """Return the folder for the wheel of this Python, torch and set of build variables."""
+def choose_recipe(environ: Mapping[str, str], torch_cuda: str | None) -> Recipe:
+    """Build for CUDA and NCCL if torch is built for CUDA, unless the user says otherwise."""
+    settings = build_settings(environ)
+    without_cuda = settings.pop("HOROVOD_WITHOUT_CUDA", None) == "1"
+    if torch_cuda is None:
+        return Recipe(settings)
+    if without_cuda:
+        if asked := [key for key in settings if key.startswith("HOROVOD_GPU") and settings[key]]:
+            raise InstallError(f"HOROVOD_WITHOUT_CUDA=1 contradicts {asked[0]}. Unset one of them.")
+        return Recipe(settings, EDITS + WITHOUT_CUDA_EDITS)
+    toolkit = find_toolkit(environ, torch_cuda)
+    settings = cuda_settings(settings, toolkit, loaded_nccl())
+    return Recipe(settings, EDITS + CUDA_EDITS, toolkit.version)
+
+
+def cache_directory(recipe: Recipe, torch_version: str) -> Path:
+    """Return the folder for the wheel of this Python, torch and recipe."""
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    recipe = hashlib.sha256(json.dumps([EDITS, sorted(settings.items())]).encode()).hexdigest()
+    steps = json.dumps([recipe.edits, sorted(recipe.settings.items())])
+    digest = hashlib.sha256(steps.encode()).hexdigest()[:10]
     python = f"{sys.implementation.cache_tag}-{platform.machine()}"
-    return root / "slimgrad" / f"horovod-{VERSION}-{python}-torch{torch_version}-{recipe[:10]}"
+    cuda = f"-cuda{recipe.cuda}" if recipe.cuda else ""
+    return root / "slimgrad" / f"horovod-{VERSION}-{python}-torch{torch_version}{cuda}-{digest}"
 
 
 def check_tools(environ: Mapping[str, str]) -> None:
@@ -83,7 +135,7 @@ def check_tools(environ: Mapping[str, str]) -> None:
     cmake = environ.get("HOROVOD_CMAKE") or "cmake"
     tools = {
         compiler: "a C++20 compiler (apt install g++, or set CXX)",
-        cmake: "CMake 3.13 or newer (apt install cmake, or set HOROVOD_CMAKE)",
+        cmake: "CMake 3.18 or newer (apt install cmake, or set HOROVOD_CMAKE)",
         "make": "make (apt install make)",
     }
     missing = [
@@ -95,7 +147,7 @@ def check_tools(environ: Mapping[str, str]) -> None:
         raise InstallError("\n".join(missing))
 
 
-def unpack(archive: Path, folder: Path) -> Path:
+def unpack(archive: Path, folder: Path, recipe: Recipe) -> Path:
     """Check the release's hash, unpack it and apply the edits."""
     digest = hashlib.sha256(archive.read_bytes()).hexdigest()
     if digest != SHA256:
@@ -107,7 +159,7 @@ def unpack(archive: Path, folder: Path) -> Path:
         tar.extraction_filter = getattr(tarfile, "data_filter", None)
         tar.extractall(folder)
     source = folder / f"horovod-{VERSION}"
-    for name, old, new in EDITS:
+    for name, old, new in recipe.edits:
         path = source / name
         path.write_text(path.read_text().replace(old, new))
     return source
@@ -153,7 +205,8 @@ def _download(folder: Path, log: Path) -> Path:
     return folder / f"horovod-{VERSION}.tar.gz"
 
 
-def _build(cache: Path, settings: Mapping[str, str], archive: Path | None, log: Path) -> Path:
+def _build(cache: Path, recipe: Recipe, archive: Path | None, log: Path) -> Path:
+    settings = recipe.settings
     check_tools(os.environ)
     _pip(log, "install", *BUILD_PACKAGES)
     with tempfile.TemporaryDirectory(prefix="horovod-") as scratch:
@@ -161,7 +214,7 @@ def _build(cache: Path, settings: Mapping[str, str], archive: Path | None, log: 
         if archive is None:
             _say(f"fetching Horovod {VERSION}")
             archive = _download(folder, log)
-        source = unpack(archive, folder)
+        source = unpack(archive, folder, recipe)
         _say("building, for some minutes, with " + " ".join(map("=".join, settings.items())))
         env = {
             "MAKEFLAGS": f"-j{min(os.cpu_count() or 1, 8)}",
@@ -169,6 +222,8 @@ def _build(cache: Path, settings: Mapping[str, str], archive: Path | None, log: 
             **os.environ,
             **settings,
         }
+        if recipe.cuda:  # Horovod asks torch for the CUDA runtime, and torch reads only this.
+            env["CUDA_HOME"] = settings["HOROVOD_CUDA_HOME"]
         options = ("--verbose", "--no-deps", "--no-build-isolation", "--no-cache-dir")
         _pip(log, "wheel", *options, "--wheel-dir", folder, source, env=env)
         wheel = next(folder.glob("horovod-*.whl"))
@@ -184,6 +239,21 @@ def _is_installed(wheel: Path) -> bool:
     return bool(json.loads(origin or "{}").get("url") == wheel.resolve().as_uri())
 
 
+def check_installed(features: list[str]) -> None:
+    """Import Horovod in a new process, and ask it for the features that it was built for."""
+    code = "import sys, horovod.torch as hvd; hvd.DistributedOptimizer; " + "".join(
+        f"hvd.{name.lower()}_built() or sys.exit('It was built without {name}.'); "
+        for name in features
+    )
+    probe = [sys.executable, "-c", code]
+    result = subprocess.run(probe, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise InstallError(
+            "the installed Horovod does not work. Run this again to rebuild it.\n"
+            f"{result.stdout}{result.stderr}"
+        )
+
+
 def install(archive: Path | None = None, force: bool = False) -> None:
     """Install Horovod from the cached wheel, building that first if need be."""
     if importlib.util.find_spec("pip") is None:
@@ -194,36 +264,37 @@ def install(archive: Path | None = None, force: bool = False) -> None:
     except ImportError as error:
         raise InstallError(f"{error}. Install torch and slimgrad first.") from error
 
-    settings = build_settings(os.environ)
-    cache = cache_directory(settings, torch.__version__)
+    recipe = choose_recipe(os.environ, torch.version.cuda)
+    target = f"torch {torch.__version__}, with {' and '.join(recipe.features()) or 'no CUDA'}"
+    cache = cache_directory(recipe, torch.__version__)
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / "lock"):
         wheel = None if force else next(cache.glob("horovod-*.whl"), None)
         if wheel and _is_installed(wheel):
-            _say(f"Horovod {VERSION} is already installed for torch {torch.__version__}")
+            _say(f"Horovod {VERSION} is already installed for {target}")
             return
         log = cache / "build.log"
         log.write_text("")
-        wheel = wheel or _build(cache, settings, archive, log)
+        wheel = wheel or _build(cache, recipe, archive, log)
         _say(f"installing {wheel}")
         # Builds for different torch versions share a version number, so pip must be forced.
         _pip(log, "install", "--force-reinstall", "--no-deps", wheel)
         _pip(log, "install", wheel)
-    probe = [sys.executable, "-c", "from horovod.torch import DistributedOptimizer"]
-    result = subprocess.run(probe, capture_output=True, text=True, check=False)
-    if result.returncode:
-        raise InstallError(
-            f"the installed Horovod does not import. Rebuild it with --force.\n{result.stderr}"
-        )
-    _say(f"Horovod {VERSION} is ready for torch {torch.__version__}")
+        try:
+            check_installed(recipe.features())
+        except InstallError:
+            wheel.unlink()  # The next run would take it for done.
+            raise
+    _say(f"Horovod {VERSION} is ready for {target}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m hvd_compress.install",
         description=f"Build Horovod {VERSION} for the installed torch, and install it.",
-        epilog="HOROVOD_* build variables are honoured, such as HOROVOD_GPU_OPERATIONS=NCCL "
-        "and HOROVOD_WITH_MPI=1.",
+        epilog="Beside a CUDA build of torch, it builds for CUDA and NCCL, unless "
+        "HOROVOD_WITHOUT_CUDA=1 is set. Horovod's own build variables are honoured, such as "
+        "HOROVOD_BUILD_CUDA_CC_LIST=80,90 and HOROVOD_WITH_MPI=1.",
     )
     parser.add_argument("--source", type=Path, help=f"a local horovod-{VERSION}.tar.gz")
     parser.add_argument("--force", action="store_true", help="rebuild even if a wheel is cached")
