@@ -3,8 +3,10 @@
 import re
 import shutil
 import sys
+from importlib.metadata import version
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.launch import ROOT, launcher, run
 
@@ -58,6 +60,11 @@ def contents(site):
 )
 def test_an_adapter_imports_only_its_own_engine(adapter, other):
     succeed([sys.executable, "-c", f"import sys, {adapter}; assert '{other}' not in sys.modules"])
+
+
+def test_the_tested_triton_is_the_one_that_torch_pins():
+    log = succeed([ROOT / "scripts/triton-pin", sys.executable, version("torch").split("+")[0]])
+    assert version("triton") in Requirement(log.splitlines()[-1]).specifier
 
 
 def test_the_core_imports_no_engine():
