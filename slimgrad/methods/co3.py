@@ -1,22 +1,19 @@
 """CO3: conversion to a small float, entropy coding, and decayed error feedback."""
 
-import importlib
+import math
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
 import torch
 
 from slimgrad import kernels
-from slimgrad.codecs.values import FORMATS
 from slimgrad.config.settings import Between, Choice, Spec, setting
-from slimgrad.errors import ConfigError, MessageError
-from slimgrad.kernels.operands import Vector, ceil_div
-from slimgrad.methods.opaque import Opaque
+from slimgrad.kernels.operands import Exchange, Vector
+from slimgrad.kernels.small_floats import BLOCK, SmallFloat, expand, round_to
+from slimgrad.methods.opaque import Opaque, Sealed
 from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.work.gradient import GradientWork
 
-_BLOCK = 1024  # Entries that share a scale: their mean magnitude.
-_FORMATS = {"fp4": (2, 1), "fp8": (5, 2)}  # Bits of exponent and of mantissa.
+_FORMATS = {"fp4": SmallFloat(exponent=2, mantissa=1), "fp8": SmallFloat(exponent=5, mantissa=2)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,73 +28,44 @@ class CO3(Opaque[CO3Spec]):
 
         t = g + decay*e;   q = t, rounded;   e = t - q;   gradient = mean(q)
 
-    A message holds which levels occur and how often, the levels under an ANS code, and the scales.
+    `compress` and `expand` round in plain torch, on any device. A CPU has fused kernels for that.
     """
 
     spec_type = CO3Spec
 
     def __init__(self, spec: CO3Spec, optimizers: Optimizers) -> None:
+        # These import numba, which takes a while, so only those who use it pay.
+        from slimgrad.codecs import small_floats as codec
+        from slimgrad.kernels.cpu import small_floats as fused
+
         super().__init__(spec, optimizers)
-        try:
-            self._stream = importlib.import_module("constriction").stream
-        except ImportError:
-            raise ConfigError("co3 needs an entropy coder. Run: pip install constriction") from None
-        self.decay, self._levels = spec.decay, _levels(*_FORMATS[spec.values])
-        # Every boundary between levels is a bf16 number, so a value's upper half decides.
-        halves = (np.arange(1 << 15, dtype=np.int32) << 16).view(np.float32)
-        zero = len(self._levels) // 2
-        steps = np.searchsorted(
-            (self._levels[zero:-1] + self._levels[zero + 1 :]) / 2, halves, "right"
-        )
-        self._nearest = np.concatenate([zero + steps, zero - steps]).astype(np.int32)
+        self.decay, self._form = spec.decay, _FORMATS[spec.values]
+        self._codec, self._fused = codec, fused
 
     def compress(self, a: Vector) -> tuple[torch.Tensor, torch.Tensor]:
-        # Within these limits, neither a quotient nor a product is infinite.
-        means = kernels.signs(a, _BLOCK).scales.clamp(1e-30, 1e33).cpu()
-        scales = FORMATS["bf16"].encode(means)
-        spread = _spread(scales, a)
-        symbols = self._nearest.take((a.joined().cpu().numpy() / spread).view(np.uint16)[1::2])
-        counts = np.bincount(symbols, minlength=len(self._levels)).astype(np.uint32)
-        coder = self._stream.stack.AnsCoder()
-        coder.encode_reverse(symbols, self._model(counts))
-        present = np.packbits(np.pad(counts > 0, (0, -len(counts) % 32)))
-        sections = present, counts[counts > 0], coder.get_compressed(), scales.numpy()
-        data = np.concatenate([section.view(np.uint8) for section in sections])
-        rounded = torch.from_numpy(self._levels.take(symbols) * spread)
-        return torch.from_numpy(data).to(a.device), rounded.to(a.device)
+        rounded = round_to(self._form, a, kernels.signs(a, BLOCK).scales)
+        return self._codec.pack(self._form, rounded), expand(self._form, rounded, a)
 
     def expand(self, data: torch.Tensor, shape: Vector) -> torch.Tensor:
-        head, tail = (
-            4 * ceil_div(len(self._levels), 32),
-            2 * sum(ceil_div(size, _BLOCK) for size in shape.sizes),
-        )
-        data, counts = data.cpu(), np.zeros(len(self._levels), np.uint32)
-        try:
-            present = np.unpackbits(data[:head].numpy(), count=len(counts)).nonzero()[0]
-            counts[present], words = np.split(
-                data[head:-tail].numpy().view(np.uint32), [len(present)]
-            )
-            if counts.sum() != shape.size:
-                raise ValueError(f"it counts {counts.sum()} entries")
-            symbols = self._stream.stack.AnsCoder(words).decode(self._model(counts), shape.size)
-        except ValueError as error:
-            raise MessageError(f"a message does not hold {shape.size} levels: {error}") from None
-        rounded = self._levels.take(symbols) * _spread(data[-tail:], shape)
-        return torch.from_numpy(rounded).to(shape.device)
+        return expand(self._form, self._codec.unpack(self._form, data, shape), shape)
 
-    def _model(self, counts: np.ndarray) -> Any:
-        return self._stream.model.Categorical(counts.astype(np.float64), perfect=False)
+    def extract(self, work: GradientWork, residual: Vector) -> Sealed:
+        if residual.device.type != "cpu":
+            return super().extract(work, residual)
+        total = work.accumulate(residual, self.decay)
+        rounded, peak = self._fused.extract(self._form, total)
+        like = residual.parts[0]
+        if math.isnan(peak):
+            return Sealed(like.new_tensor([peak]), like.new_empty(0, dtype=torch.uint8))
+        if not isinstance(total, Exchange):  # Else the kernel has amended the residual.
+            sent = work.bucket.cut(like.new_empty(residual.size))
+            self._fused.add(self._form, sent, rounded, 1.0, first=True)
+            work.amend(residual, sent)
+        return Sealed(like.new_tensor([peak]), self._codec.pack(self._form, rounded))
 
-
-def _levels(exponent: int, mantissa: int) -> np.ndarray:
-    """Return the values of a float with these bits and with subnormals, in rising order."""
-    powers, fractions = np.divmod(np.arange(1 << exponent + mantissa), 1 << mantissa)
-    bias = (1 << exponent - 1) - 1
-    magnitudes = ((powers > 0) + fractions / (1 << mantissa)) * 2.0 ** (powers.clip(1) - bias)
-    return np.concatenate([-magnitudes[:0:-1], magnitudes]).astype(np.float32)
-
-
-def _spread(scales: torch.Tensor, shape: Vector) -> np.ndarray:
-    """Give each entry its block's scale. Each parameter starts a new block."""
-    lengths = [np.minimum(size - np.arange(0, size, _BLOCK), _BLOCK) for size in shape.sizes]
-    return FORMATS["bf16"].decode(scales, len(scales) // 2).numpy().repeat(np.concatenate(lengths))
+    def add(self, out: Vector, data: torch.Tensor, weight: float, first: bool) -> None:
+        if out.device.type != "cpu":
+            super().add(out, data, weight, first)
+        else:
+            rounded = self._codec.unpack(self._form, data, out)
+            self._fused.add(self._form, out, rounded, weight, first)

@@ -46,23 +46,30 @@ class Opaque(GradientMethod[S, OneWay]):
     def expand(self, data: torch.Tensor, shape: Vector) -> torch.Tensor:
         raise NotImplementedError
 
-    def reduce(self, work: GradientWork, state: OneWay) -> Collectives[Commit]:
-        residual, shape = state.residual, work.gradient
-        flat = work.scratch.take(shape.size, shape.device, "sum")
+    def extract(self, work: GradientWork, residual: Vector) -> Sealed:
+        """Compress the gradient and the residual, and leave the error in the residual."""
+        flat = work.scratch.take(residual.size, work.gradient.device, "sum")
         kernels.assign(a := work.bucket.cut(flat), work.accumulate(residual, self.decay))
-        data, peak = flat.new_empty(0, dtype=torch.uint8), flat.new_full((1,), torch.nan)
-        if all_finite(flat):
-            data, p = self.compress(a)
-            peak = torch.stack(p.aminmax()).abs().max().view(1)
-            work.amend(residual, work.bucket.cut(p))
-        packet = Packet(framing.frame(len(data), [peak, data]), Sealed(peak, data))
+        if not all_finite(flat):
+            return Sealed(flat.new_full((1,), torch.nan), flat.new_empty(0, dtype=torch.uint8))
+        data, p = self.compress(a)
+        work.amend(residual, work.bucket.cut(p))
+        return Sealed(torch.stack(p.aminmax()).abs().max().view(1), data)
+
+    def add(self, out: Vector, data: torch.Tensor, weight: float, first: bool) -> None:
+        """``out += weight * expand(data)``, where the `first` term finds zeros."""
+        term = Vector(self.expand(data, out).split(out.sizes)) * weight
+        kernels.assign(out, term if first else out + term)
+
+    def reduce(self, work: GradientWork, state: OneWay) -> Collectives[Commit]:
+        own = self.extract(work, state.residual)
+        packet = Packet(framing.frame(len(own.data), [own.peak, own.data]), own)
         received = yield from share(work, _Envelope(), packet)
 
         def commit(gradient: Vector) -> None:
             for rank, sealed in enumerate(received):
                 assert isinstance(sealed, Sealed)
-                term = work.bucket.cut(self.expand(sealed.data, shape)) * (1 / len(received))
-                kernels.assign(gradient, gradient + term if rank else term)
+                self.add(gradient, sealed.data, 1 / len(received), first=not rank)
 
         return commit
 

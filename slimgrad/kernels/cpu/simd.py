@@ -222,6 +222,12 @@ def write_word(builder: Builder, address: Value, word: Value) -> None:
     builder.store(word, builder.inttoptr(address, I64.as_pointer()), align=1)
 
 
+@operation(types.void, types.int64, types.int64)
+def write_index(builder: Builder, address: Value, number: Value) -> None:
+    """Write the low 32 bits."""
+    builder.store(builder.trunc(number, I32), builder.inttoptr(address, I32.as_pointer()), align=1)
+
+
 def _array(kind: Any, llvm_type: Any) -> Any:
     """Loops that index an address this way can be vectorized."""
 
@@ -233,6 +239,7 @@ def _array(kind: Any, llvm_type: Any) -> Any:
 
 floats = _array(types.float32, F32)
 int8s = _array(types.int8, ir.IntType(8))
+uint8s = _array(types.uint8, ir.IntType(8))
 uint16s = _array(types.uint16, ir.IntType(16))
 int32s = _array(types.int32, I32)
 int64s = _array(types.int64, I64)

@@ -106,7 +106,7 @@ def read_indices(message: int, shard: simd.Pointer, indices: int, spare: int) ->
 
 
 @inline
-def _bf16(bits: int) -> int:
+def bf16(bits: int) -> int:
     """Round to the nearest even, but never to inf."""
     key = min(bits & _KEY, _LARGEST_BF16)
     rounded = (key + 0x7FFF + (key >> 16 & 1)) >> 16 | (bits >> 16 & 0x8000)
@@ -122,7 +122,7 @@ def write_values(data: int, form: int, values: int, count: int) -> None:
             simd.int32s(data)[i] = bits[i] if bits[i] & _KEY < _INFINITY else NAN_BITS
     elif form == BF16:
         for i in range(count):
-            simd.uint16s(data)[i] = _bf16(bits[i])
+            simd.uint16s(data)[i] = bf16(bits[i])
     elif form == INT8:
         for group in range(groups):
             lanes = simd.load(values + 4 * LANES * group, LANES)
@@ -143,13 +143,13 @@ def write_values(data: int, form: int, values: int, count: int) -> None:
             word, sizes = simd.sign_bits(lanes), simd.magnitude(lanes)
             length, moving = min(count - LANES * group, LANES), simd.reaching(lanes, 1)
             if simd.count_bits(moving) == length or simd.reaching(lanes, _INFINITY):
-                code = _bf16(float32(simd.total(sizes) / float32(length)).view(int32))
+                code = bf16(float32(simd.total(sizes) / float32(length)).view(int32))
             else:
                 up = simd.total(simd.only(moving & ~word, sizes))
                 down = simd.total(simd.only(moving & word, sizes))
                 word = moving & (word if down > up else ~word)
                 mean = float32(max(up, down) / float32(max(simd.count_bits(word), 1)))
-                code = _bf16(mean.view(int32)) & ~1 | SOME | int64(down > up)
+                code = bf16(mean.view(int32)) & ~1 | SOME | int64(down > up)
             simd.write_word(data + 8 * group, word)
             simd.uint16s(data + 8 * groups)[group] = code
 
