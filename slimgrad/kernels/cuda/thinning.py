@@ -1,4 +1,4 @@
-"""Keeping the entries of an activation that rank highest. The cutoff is found as in `selection`."""
+"""Keeping the entries of an activation that rank highest. The cutoff is found a byte at a time."""
 
 import torch
 import triton
@@ -9,7 +9,6 @@ from slimgrad.kernels.cuda import indices, launch, levels
 from slimgrad.kernels.cuda.indices import decode, encode
 from slimgrad.kernels.cuda.launch import as_word, kernel
 from slimgrad.kernels.cuda.levels import GOLDEN, fair_ranks, magnitude
-from slimgrad.kernels.cuda.selection import find_cutoff
 from slimgrad.kernels.operands import IndexCode, ceil_div
 
 _TILE = tl.constexpr(2048)
@@ -44,6 +43,19 @@ def unthin(
     layout = *indices.layout(code), ends, len(ends), code.size, indices.WORDS
     launch.run(_expand, ceil_div(len(ends), indices.WORDS), words, values, out, *layout)
     return out
+
+
+@triton.jit
+def _find_cutoff(histograms: tl.tensor, k: tl.tensor, known: tl.tensor) -> tl.tensor:
+    """Return the first bytes of the k-th key, and how many of the k largest begin with them."""
+    bins, prefix = tl.arange(0, 256), k * 0
+    for byte in range(known):
+        counts = tl.load(histograms + byte * 256 + bins)
+        above = tl.sum(counts) - tl.cumsum(counts)
+        chosen = tl.sum((above >= k).to(tl.int32))
+        k -= tl.sum(tl.where(bins == chosen, above, 0))
+        prefix = prefix * 256 + chosen
+    return prefix, k
 
 
 @triton.jit
@@ -87,7 +99,7 @@ def _count(
 ) -> None:
     """Count the values of the next byte or, once all are known, each tile's hits and ties."""
     _, ranks = _ranked(x, size, table, length, each, samples, features, odds, fair, BYTES)
-    prefix, _k = find_cutoff(histograms, k, known)
+    prefix, _k = _find_cutoff(histograms, k, known)
     if known < BYTES:
         leading = ranks >> (8 * (BYTES - 1 - known))
         found = tl.histogram(leading & 255, 256, mask=leading >> 8 == prefix)
@@ -126,7 +138,7 @@ def _collect(
     BYTES: tl.constexpr,
 ) -> None:
     entries, ranks = _ranked(x, size, table, length, each, samples, features, odds, fair, BYTES)
-    cutoff, wanted = find_cutoff(histograms, k, BYTES)
+    cutoff, wanted = _find_cutoff(histograms, k, BYTES)
     tile, tiles, tied = tl.program_id(0), tl.num_programs(0), ranks == cutoff
     earlier = tl.load(ends + tiles + tile - 1, tile > 0, other=0)
     turn = earlier + tl.cumsum(tied.to(tl.int32)) - 1
