@@ -1,0 +1,1 @@
+"""The work of the CUDA path, counted without a GPU."""

@@ -1,0 +1,57 @@
+"""The passes over memory whose bytes and machine code are examined. Each has `BUCKET` entries."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from benchmarks.launches.rank import BUCKET, Rank
+from slimgrad.dropit import forms
+from slimgrad.plan.timing import Echo
+
+# Prepares on a device, with so many times fewer entries, and returns what is measured.
+Pass = Callable[[str, int], Callable[[], object]]
+
+_TOKENS, _IMAGES = (-1, 256, 1024), (-1, 64, 64, 64)
+
+
+def _encoding(device: str, shrink: int) -> Callable[[], object]:
+    """From the gradients to the message, with the update of the residual."""
+    rank = Rank("topk", Echo(2), buckets=1, device=device, shrink=shrink)
+    for step in range(3):
+        for parameter in rank.parameters:
+            parameter.weights.grad.normal_()
+        rank.steps(step < 2)
+    return rank.backward
+
+
+def _saved(
+    form: Callable[..., object], shape: tuple[int, ...], device: str, shrink: int
+) -> Callable[[], object]:
+    x = torch.randn(BUCKET // shrink, device=device).bfloat16().view(shape)
+    return lambda: form(x).restore()
+
+
+def _with_means(device: str, shrink: int) -> Callable[[], object]:
+    form = partial(forms.quantized, bits=4, channels=1, means=torch.zeros(64, device=device))
+    return _saved(form, _IMAGES, device, shrink)
+
+
+def _largest(drop: float, fair: bool, features: int = -1) -> Callable[..., object]:
+    return partial(forms.largest, features=features, drop=drop, dtype=torch.bfloat16, fair=fair)
+
+
+ENCODING = "top-k's encoding"
+FORMS: dict[str, Pass] = {
+    "4 bits": partial(_saved, partial(forms.quantized, bits=4, dithered=True), _TOKENS),
+    "8 bits, centered": partial(_saved, partial(forms.quantized, bits=8, centered=True), _TOKENS),
+    "4 bits, BatchNorm's": _with_means,
+    "mask": partial(_saved, partial(forms.mask, value=1.0), _TOKENS),
+    **{
+        f"drop={drop}, {select}": partial(_saved, _largest(drop, select == "fair"), _TOKENS)
+        for drop in (0.9, 0.7)
+        for select in ("fair", "paper")
+    },
+    "drop=0.9, fair, images": partial(_saved, _largest(0.9, True, -3), _IMAGES),
+}
+PASSES: dict[str, Pass] = {ENCODING: _encoding, **FORMS}
