@@ -75,8 +75,9 @@ class Synchronizer:
         self._choice = Choice(spec, self.optimizers, self._placement, self._engine.sharded)
         method = self._choice.first()
         between, inside = self._placement.connect(method.spec.node_size)
-        health, store = Health(warns=transport.rank == 0), self._store(method, {}, {})
-        self.context = Context(
+        health = Health(warns=transport.rank == 0, device=lambda: self.context.device)
+        store = self._store(method, {}, {})
+        self.context: Context = Context(
             self._engine, self.meter, between, health, store, self.optimizers, inside
         )
         self.adaptation = Adaptation(self, self._choice)

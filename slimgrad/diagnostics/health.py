@@ -2,13 +2,13 @@
 
 import logging
 import math
-import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 
 import torch
 
 from slimgrad.diagnostics.meter import COUNTERS
+from slimgrad.diagnostics.timing import PhaseTimer
 
 log = logging.getLogger("slimgrad")
 
@@ -19,10 +19,12 @@ _HIGH = 10  # Times the gradient's norm.
 
 
 class Health:
-    def __init__(self, warns: bool = False) -> None:
+    def __init__(
+        self, warns: bool = False, device: Callable[[], torch.device] = lambda: torch.device("cpu")
+    ) -> None:
         self._warns = warns
         self.skipped = 0
-        self._seconds = dict.fromkeys(("encode", "wait", "decode"), 0.0)
+        self._timer = PhaseTimer(device)
         self._sent = self._offered = 0
         self._gradient: list[torch.Tensor] = []
         self._residual = self._ratio = 0.0
@@ -33,14 +35,11 @@ class Health:
             "skipped_steps": self.skipped,
             "density": self._sent / max(self._offered, 1),
             "residual_ratio": self._ratio,
-            **{f"{phase}_seconds": seconds for phase, seconds in self._seconds.items()},
+            **{f"{phase}_seconds": seconds for phase, seconds in self._timer.seconds().items()},
         }
 
-    @contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self._seconds[phase] += time.perf_counter() - start
+    def timing(self, phase: str) -> AbstractContextManager[None]:
+        return self._timer.timing(phase)
 
     def see_gradient(self, step: int, parts: Iterable[torch.Tensor], scale: float = 1.0) -> None:
         if step % _EVERY == 0:
