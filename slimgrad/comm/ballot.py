@@ -11,7 +11,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed import PrefixStore
+from torch.distributed import PrefixStore, ProcessGroup
 from torch.distributed.distributed_c10d import _get_default_store
 
 from slimgrad.comm.agreement import gather_bytes
@@ -35,7 +35,7 @@ class Ballot:
         self._rounds = count()
 
     def cast(self, vote: int) -> Ticket:
-        own = torch.tensor([vote], dtype=torch.int32, device=self._device).view(torch.uint8)
+        own = torch.full([1], vote, dtype=torch.int32, device=self._device).view(torch.uint8)
         told = self._transport.all_gather(self._name, own, [4] * self._transport.size)
         return Ticket(lambda: True, lambda: told().view(torch.int32).tolist())
 
@@ -62,6 +62,7 @@ class StoreBallot(Ballot):
         self._store: Any = PrefixStore(f"slimgrad/{unique}", _get_default_store())
         assert isinstance(transport, TorchTransport)
         self._collectives = CollectiveCount(transport)
+        self._shared = isinstance(transport.group, ProcessGroup)  # Else the script cannot use it.
 
     @functools.cached_property
     def _waiting_line(self) -> Any:
@@ -72,7 +73,7 @@ class StoreBallot(Ballot):
         return self._collectives.read()
 
     def shield(self) -> Undo:
-        return self._collectives.leave_out_point_to_point()
+        return self._collectives.leave_out_point_to_point() if self._shared else super().shield()
 
     def cast(self, vote: int) -> Ticket:
         store, now = self._store, next(self._rounds)

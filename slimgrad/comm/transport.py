@@ -43,6 +43,8 @@ class Transport(Protocol):
 
 
 class TorchTransport:
+    """It calls the group's own methods: those of `dist` fail on a backend that stands alone."""
+
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         _linger_at_exit()
         self._group = group
@@ -54,17 +56,17 @@ class TorchTransport:
         return self._group or _get_default_group()
 
     def all_reduce(self, name: str, tensor: torch.Tensor) -> Pending[torch.Tensor]:
-        return _after(dist.all_reduce(tensor, group=self._group, async_op=True), tensor)
+        return _after(self.group.allreduce([tensor]), tensor)
 
     def all_gather(
         self, name: str, message: torch.Tensor, sizes: Sequence[int]
     ) -> Pending[torch.Tensor]:
-        if len(set(sizes)) > 1:  # Gloo's all-gather takes equal sizes only.
+        # An all-gather into one tensor takes equal sizes only, and MPI's came late to torch.
+        if len(set(sizes)) > 1 or self.group.name() == "mpi":
             own = [len(message)] * self.size
             return self.all_to_all(name, message.repeat(self.size), own, sizes)
-        rows = message.new_empty(self.size, len(message))
-        work = dist.all_gather(list(rows.unbind()), message, self._group, async_op=True)
-        return _after(work, rows.flatten())
+        result = message.new_empty(self.size * len(message))  # NCCL copies to each of a list.
+        return _after(self.group._allgather_base(result, message), result)
 
     def all_gather_ragged(self, name: str, message: torch.Tensor) -> Pending[list[torch.Tensor]]:
         return gather_ragged(self, name, message)
@@ -73,7 +75,7 @@ class TorchTransport:
         self, name: str, messages: torch.Tensor, sent: Sequence[int], received: Sequence[int]
     ) -> Pending[torch.Tensor]:
         result, splits = messages.new_empty(sum(received)), (list(received), list(sent))
-        work = dist.all_to_all_single(result, messages, *splits, self._group, async_op=True)
+        work = self.group.alltoall_base(result, messages, *splits, dist.AllToAllOptions())
         return _after(work, result)
 
 
@@ -96,8 +98,8 @@ def timeout_of(group: Any) -> timedelta:
 
 
 def size_of(message: torch.Tensor) -> torch.Tensor:
-    """Return a message's size, as a message of 8 bytes."""
-    return message.new_tensor([len(message)], dtype=torch.int64).view(torch.uint8)
+    """Return a message's size, as a message of 8 bytes. A copy from the host would wait."""
+    return message.new_full([1], len(message), dtype=torch.int64).view(torch.uint8)
 
 
 @functools.cache
@@ -108,10 +110,9 @@ def _linger_at_exit() -> None:
     atexit.register(time.sleep, 0.05)
 
 
-def _after(work: dist.Work | None, result: T) -> Pending[T]:
+def _after(work: dist.Work, result: T) -> Pending[T]:
     def wait() -> T:
-        if work is not None:
-            work.wait()
+        work.wait()
         return result
 
     return wait
