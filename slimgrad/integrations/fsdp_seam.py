@@ -120,7 +120,7 @@ class Sharded:
         if missing := [name for name in _GROUP_NAMES if not hasattr(group, name)]:
             raise ConfigError(
                 f"FSDP in torch {torch.__version__} has no {', '.join(missing)}. "
-                "register_fsdp_hook is tested with torch 2.13."
+                "register_fsdp_hook needs torch 2.8 or newer, and is tested up to 2.13."
             )
         mesh, advice = group.mesh_info.mesh, _MESH.format(device=self.device.type)
         if mesh.ndim != 2:
