@@ -37,6 +37,18 @@ def _with_means(device: str, shrink: int) -> Callable[[], object]:
     return _saved(form, _IMAGES, device, shrink)
 
 
+def _noise(device: str, shrink: int) -> Callable[[], object]:
+    kept = torch.rand(BUCKET // shrink, device=device) > 0.1
+    return lambda: forms.mask(kept, 1.0).restore()
+
+
+def _maxima(device: str, shrink: int) -> Callable[[], object]:
+    """The entries are those of the input, as in a ResNet."""
+    x = torch.randn(BUCKET // shrink, device=device).view(_IMAGES)
+    _, indices = torch.nn.functional.max_pool2d(x, 3, 2, 1, return_indices=True)
+    return lambda: forms.places(indices, _IMAGES[2:], (3, 3), (2, 2), (1, 1), (1, 1)).restore()
+
+
 def _largest(drop: float, fair: bool, features: int = -1) -> Callable[..., object]:
     return partial(forms.largest, features=features, drop=drop, dtype=torch.bfloat16, fair=fair)
 
@@ -46,6 +58,8 @@ FORMS: dict[str, Pass] = {
     "4 bits": partial(_saved, partial(forms.quantized, bits=4, dithered=True), _TOKENS),
     "8 bits, centered": partial(_saved, partial(forms.quantized, bits=8, centered=True), _TOKENS),
     "4 bits, BatchNorm's": _with_means,
+    "dropout's mask": _noise,
+    "max-pool's indices": _maxima,
     "mask": partial(_saved, partial(forms.mask, value=1.0), _TOKENS),
     **{
         f"drop={drop}, {select}": partial(_saved, _largest(drop, select == "fair"), _TOKENS)

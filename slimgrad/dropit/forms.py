@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import mul
 
 import torch
 
@@ -12,6 +13,8 @@ from slimgrad.kernels.operands import WORD
 _SLAB = 1 << 30  # Entries that are selected from together. Indices are int32.
 _FEW_ROWS = 8  # Fewer do not fill a word of codes.
 _FEW_CHANNELS = 128  # In a batch. Fewer do not fill a tile, so each is cut into several rows.
+
+Sizes = tuple[int, ...]
 
 
 class Order:
@@ -69,6 +72,30 @@ def mask(x: torch.Tensor, value: float) -> Stored:
         lambda words: order.undo(operators.unpack_mask(words, value, size, dtype)),
         operators.pack_mask(order.apply(x).contiguous().view(-1)),
     )
+
+
+def places(
+    indices: torch.Tensor, shape: Sizes, kernel: Sizes, stride: Sizes, pad: Sizes, dilation: Sizes
+) -> Stored:
+    """One byte for each index of a max-pool over `shape`: its place in its window."""
+    dims, sizes = len(shape), indices.shape
+    units = [math.prod(shape[dim + 1 :]) for dim in range(dims)]
+    strides, before, gaps = ([*map(mul, units, each)] for each in (stride, pad, dilation))
+    ones, counts = [1] * (3 - dims), sizes[-dims:]
+    windows = [-sum(before), *ones, *counts, *ones, *strides, *ones, *kernel, *ones, *gaps]
+    channels = -dims - 1
+    last = indices.dim() > dims and indices.stride(channels) < indices.stride(-1)
+    ordered = indices.movedim(channels, -1) if last else indices
+    planes, whole = (
+        ordered.reshape(-1, math.prod(counts), sizes[channels] if last else 1),
+        ordered.shape,
+    )
+
+    def restore(kept: torch.Tensor) -> torch.Tensor:
+        found = operators.unpack_places(kept, windows).view(whole)
+        return found.movedim(-1, channels) if last else found
+
+    return stored(restore, operators.pack_places(planes, windows))
 
 
 def quantized(

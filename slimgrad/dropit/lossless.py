@@ -9,10 +9,9 @@ import torch
 
 from slimgrad.dropit import forms
 from slimgrad.dropit.call import Call, is_plain, spellings
+from slimgrad.dropit.forms import Sizes
 from slimgrad.dropit.saving import Slot, saving, untraced
-from slimgrad.dropit.stored import Stored, stored
-
-Sizes = tuple[int, ...]
+from slimgrad.dropit.stored import Stored
 
 
 def _relu(leaky: bool, call: Call) -> Any:
@@ -76,35 +75,8 @@ def _max_pool(dims: int, call: Call) -> Any:
             if dims and math.prod(kernel := sizes(1, "kernel_size", None)) <= 256:
                 window = kernel, sizes(2, "stride", kernel), sizes(3, "padding", 0)
                 shape = tuple(x.tensor.shape[-dims:])
-                indices.form = _positions(indices.tensor, shape, *window, sizes(4, "dilation", 1))
+                indices.form = forms.places(indices.tensor, shape, *window, sizes(4, "dilation", 1))
     return result
-
-
-def _positions(
-    indices: torch.Tensor, shape: Sizes, kernel: Sizes, stride: Sizes, pad: Sizes, dilation: Sizes
-) -> Stored:
-    """One byte for each maximum: its place in its window."""
-    origins = shape, tuple(indices.shape[-len(shape) :]), stride, pad, indices.device
-    offsets = shape, kernel, dilation, (0,) * len(shape), indices.device
-    span = sum((k - 1) * d * s for k, d, s in zip(kernel, dilation, _strides(shape), strict=True))
-    places = indices.new_zeros(span + 1, dtype=torch.uint8)
-    places[_grid(*offsets).flatten()] = torch.arange(math.prod(kernel)).to(places)
-    within = (indices - _grid(*origins)).clamp_(0, span)
-    return stored(
-        lambda kept: _grid(*offsets).take(kept.long()).add_(_grid(*origins)), places.take(within)
-    )
-
-
-def _strides(shape: Sizes) -> list[int]:
-    return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
-
-
-def _grid(shape: Sizes, counts: Sizes, steps: Sizes, pad: Sizes, device: Any) -> torch.Tensor:
-    """Return the flat indices of evenly spaced points in an array of `shape`."""
-    grid = torch.zeros((), dtype=torch.int64, device=device)
-    for count, step, before, stride in zip(counts, steps, pad, _strides(shape), strict=True):
-        grid = grid[..., None] + (torch.arange(count, device=device) * step - before) * stride
-    return grid
 
 
 RULES = {

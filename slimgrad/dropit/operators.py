@@ -9,9 +9,10 @@ from torch import Tensor
 
 from slimgrad import kernels
 from slimgrad.codecs.sparse import share_of
-from slimgrad.kernels import tiles
+from slimgrad.kernels import ranking, tiles
 from slimgrad.kernels.operands import WORD, IndexCode, ceil_div
 from slimgrad.kernels.tiles import Quantized
+from slimgrad.kernels.windows import Windows
 
 REAL = Tensor, torch.nn.Parameter
 
@@ -44,6 +45,21 @@ def pack_mask(flat: Tensor) -> Tensor:
 @operator(lambda words, value, size, dtype: words.new_empty(size, dtype=dtype))
 def unpack_mask(words: Tensor, value: float, size: int, dtype: torch.dtype) -> Tensor:
     return kernels.unpack_mask(words, value, size, dtype)
+
+
+def _windows(numbers: list[int]) -> Windows:
+    """An operator takes a flat list."""
+    return Windows(numbers[0], *(numbers[at : at + 3] for at in (1, 4, 7, 10)))
+
+
+@operator(lambda indices, _: indices.new_empty(indices.shape, dtype=torch.uint8))
+def pack_places(indices: Tensor, windows: list[int]) -> Tensor:
+    return kernels.pack_places(indices, _windows(windows))
+
+
+@operator(lambda places, _: places.new_empty(places.shape, dtype=torch.int64))
+def unpack_places(places: Tensor, windows: list[int]) -> Tensor:
+    return kernels.unpack_places(places, _windows(windows))
 
 
 @operator(lambda matrix, bits, *_: tuple(tiles.blank(matrix, bits)))
@@ -84,7 +100,8 @@ def _room(size: int, drop: float) -> tuple[int, int]:
     count = size * (int((1 - drop) * 2**20) + 1) // 2**20 + 1
     low = int(1 / (1 - drop)).bit_length() - 1
     bitmap, elias_fano = size, count * (low + 1) + size // 2**low
-    return (bitmap if (1 - drop) * (low + 1) + 2**-low >= 1 else elias_fano) // WORD + 3, count
+    bits = bitmap if (1 - drop) * (low + 1) + 2**-low >= 1 else elias_fano
+    return bits // WORD + size // ranking.CHUNK + 3, count
 
 
 def _blank_thinned(x: Tensor, drop: float, dtype: torch.dtype, *_: object) -> tuple[Tensor, Tensor]:
@@ -108,7 +125,7 @@ def thin(
 @operator(lambda words, values, size, drop, dtype: values.new_empty(size, dtype=dtype))
 def unthin(words: Tensor, values: Tensor, size: int, drop: float, dtype: torch.dtype) -> Tensor:
     code = _code(size, drop)
-    return kernels.unthin(words[: code.words], values[: code.count], code, dtype)
+    return kernels.unthin(words[: ranking.words_of(code)], values[: code.count], code, dtype)
 
 
 @operator(lambda x, dtype: torch.empty_like(x, dtype=dtype))

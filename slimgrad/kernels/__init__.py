@@ -12,6 +12,7 @@ from slimgrad.kernels import reference, selfcheck
 from slimgrad.kernels.operands import IndexCode, Operand, Signs, Sparse, Vector, shape_of
 from slimgrad.kernels.shards import Shards
 from slimgrad.kernels.tiles import Quantized
+from slimgrad.kernels.windows import Windows
 
 log = logging.getLogger("slimgrad")
 
@@ -106,7 +107,7 @@ def thin(
         return x.new_empty(0, dtype=torch.int64), x.view(-1)[: code.count].to(dtype, copy=True)
     if torch.double in (x.dtype, dtype):
         words, _ = thin(x.float(), code, torch.float32, fair)
-        return words, x.view(-1)[unpack_indices(words, code)].to(dtype)
+        return words, x.view(-1)[unpack_indices(words[: code.words], code)].to(dtype)
     return _backend(x.device).thin(x, code, dtype, fair)
 
 
@@ -115,7 +116,7 @@ def unthin(
 ) -> torch.Tensor:
     if code.words == 0 or torch.double in (values.dtype, dtype):
         out = values.new_zeros(code.size, dtype=dtype)
-        return out.index_put_((unpack_indices(words, code),), values.to(dtype))
+        return out.index_put_((unpack_indices(words[: code.words], code),), values.to(dtype))
     return _backend(values.device).unthin(words, values, code, dtype)
 
 
@@ -125,6 +126,14 @@ def pack_mask(flat: torch.Tensor) -> torch.Tensor:
 
 def unpack_mask(words: torch.Tensor, value: float, size: int, dtype: torch.dtype) -> torch.Tensor:
     return _backend(words.device).unpack_mask(words, value, size, dtype)
+
+
+def pack_places(indices: torch.Tensor, windows: Windows) -> torch.Tensor:
+    return _backend(indices.device).pack_places(indices, windows)
+
+
+def unpack_places(places: torch.Tensor, windows: Windows) -> torch.Tensor:
+    return _backend(places.device).unpack_places(places, windows)
 
 
 def quantize(

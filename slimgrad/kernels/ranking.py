@@ -26,6 +26,9 @@ POOLED, SOMEWHAT, WIDELY = 32, 1400, 5300
 LOWEST, HIGHEST, PEAK = 0x10000, 0x7F7E0000, 0x7F7F0000
 NO_PEAK = 0x7FFFFFFF
 GOLDEN = 0x61C88647  # Its multiples spread evenly over 32 bits.
+# After the index code, a word for each chunk but the first counts the entries that are kept before
+# it. A GPU can then restore all chunks at once.
+CHUNK = 8192
 
 # Whether an axis keeps its lines' peaks.
 NEVER, IF_UNEVEN, ALWAYS = range(3)
@@ -93,11 +96,22 @@ def choose(x: torch.Tensor, code: IndexCode, fair: bool) -> torch.Tensor:
     return (above | tied & taken).nonzero().flatten()
 
 
+def words_of(code: IndexCode) -> int:
+    """Return the words that `thin` gives."""
+    return code.words and code.words + (code.size - 1) // CHUNK
+
+
+def with_starts(words: torch.Tensor, indices: torch.Tensor, code: IndexCode) -> torch.Tensor:
+    origins = torch.arange(0, code.size, CHUNK, dtype=indices.dtype, device=indices.device)
+    return torch.cat([words, torch.searchsorted(indices, origins[1:])])
+
+
 def check(x: torch.Tensor, code: IndexCode) -> None:
     if x.dim() != 4 or not x.is_contiguous() or not x.numel() == code.size <= 1 << 30:
         raise ValueError(f"expected {code.size} contiguous entries in 4 dimensions, 2**30 at most")
 
 
 def check_kept(words: torch.Tensor, values: torch.Tensor, code: IndexCode) -> None:
-    if words.shape != (code.words,) or values.shape != (code.count,) or words.dtype != torch.int64:
+    shapes = (words_of(code),), (code.count,)
+    if (words.shape, values.shape) != shapes or words.dtype != torch.int64:
         raise ValueError(f"the packed tensor does not hold {code.count} of {code.size} entries")

@@ -24,6 +24,7 @@ from slimgrad.kernels.operands import (
 )
 from slimgrad.kernels.shards import BF16, CHECK_TOTAL, CORRUPT, FP32, HEADER, INT8, SOME, Shards
 from slimgrad.kernels.tiles import LEAST_SPAN, SPAN_SHIFT, Quantized
+from slimgrad.kernels.windows import Windows
 
 
 def top_k(source: Operand, k: int) -> Sparse:
@@ -152,13 +153,14 @@ def unpack_indices(words: torch.Tensor, code: IndexCode) -> torch.Tensor:
 def thin(
     x: torch.Tensor, code: IndexCode, dtype: torch.dtype, fair: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the index code and the values of the entries that `ranking` puts first.
+    """Return the words and the values of the entries that `ranking` puts first.
 
     The dimensions are samples, before, features and after. The code must have words.
     """
     ranking.check(x, code)
     indices = ranking.choose(x, code, fair)
-    return pack_indices(indices, code), x.view(-1)[indices].to(dtype)
+    words = ranking.with_starts(pack_indices(indices, code), indices, code)
+    return words, x.view(-1)[indices].to(dtype)
 
 
 def unthin(
@@ -167,7 +169,7 @@ def unthin(
     """Put the values back in their places, flat, with zeros between them."""
     ranking.check_kept(words, values, code)
     out = values.new_zeros(code.size, dtype=dtype)
-    return out.index_put_((unpack_indices(words, code),), values.to(dtype))
+    return out.index_put_((unpack_indices(words[: code.words], code),), values.to(dtype))
 
 
 def pack_mask(flat: torch.Tensor) -> torch.Tensor:
@@ -180,6 +182,21 @@ def unpack_mask(words: torch.Tensor, value: float, size: int, dtype: torch.dtype
     check_groups(size, words)
     wide = torch.promote_types(dtype, torch.float32)
     return (_unpack_bits(words)[:size].to(wide) * value).to(dtype)
+
+
+def pack_places(indices: torch.Tensor, windows: Windows) -> torch.Tensor:
+    """Return each maximum's place in its window as a byte, and the last if several are the same.
+
+    The dimensions are planes, windows, and the channels if they come last in memory.
+    """
+    offsets = windows.offsets(indices.device)
+    turns = torch.arange(len(offsets), device=indices.device)
+    places = offsets.new_zeros(windows.span + 1).scatter_reduce_(0, offsets, turns, "amax").byte()
+    return places.take((indices - windows.origins(indices.device)).clamp_(0, windows.span))
+
+
+def unpack_places(places: torch.Tensor, windows: Windows) -> torch.Tensor:
+    return windows.offsets(places.device).take(places.long()).add_(windows.origins(places.device))
 
 
 def quantize(

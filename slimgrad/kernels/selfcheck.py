@@ -9,6 +9,7 @@ import torch
 from slimgrad.kernels import reference
 from slimgrad.kernels.operands import Exchange, IndexCode, Vector, mean
 from slimgrad.kernels.shards import VALUES, Shard, Shards
+from slimgrad.kernels.windows import Windows
 
 
 def compare(
@@ -43,11 +44,15 @@ def exercise(
             yield "dequantize", backend.dequantize(packed, *form, dtype)
         if dtype is not torch.double:
             rising = matrix * torch.arange(1, width + 1, device=data.device).to(dtype)
-            for x, share, fair in (rising, 3, True), (matrix.round(), 10, False):
+            for x, share, fair in (rising.repeat(2, 1), 3, True), (matrix.round(), 10, False):
                 code = IndexCode.smallest(x.numel(), x.numel() // share + 1)
                 kept = backend.thin(x[:, None, :, None], code, dtype, fair)
                 yield from (("thin", part) for part in kept)
                 yield "unthin", backend.unthin(*kept, code, dtype)
+    windows = Windows(-9, (1, 3, 4), (1, 16, 2), (1, 3, 3), (1, 8, 1))
+    indices = torch.arange(10 * 12 * 5, device=data.device).view(10, 12, 5) % 41
+    yield "pack_places", (places := backend.pack_places(indices, windows))
+    yield "unpack_places", backend.unpack_places(places, windows)
     decay, picks = np.linspace(0.5, 1, len(sizes)), []
     for source, share in (r, 3), (Exchange(g, e, 1.0), 100), (Exchange(g, e, decay, r * 1.1), 20):
         picks.append(picked := backend.top_k(source, k := g.size // share + 1))

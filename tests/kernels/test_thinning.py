@@ -11,6 +11,7 @@ from slimgrad.errors import MessageError
 from slimgrad.kernels import cpu, reference
 from slimgrad.kernels.cpu import thinning
 from slimgrad.kernels.operands import IndexCode, Vector
+from slimgrad.kernels.ranking import CHUNK
 from tests.compatibility.probe import X
 from tests.kernels.test_kernels import PATTERNS
 from tests.models import assert_same, seeded
@@ -45,6 +46,23 @@ def kept(x, drop, fair=True):
     return round_trip(kernels, x4, code_for(x, drop), x.dtype, fair)["out"].view(x.shape) != 0
 
 
+def assert_equal_over_chunks(backend):
+    """Lines in unlike units, then nothing but ties, then too few entries for most chunks."""
+    x = torch.randn(3, 1, 5, 1111, generator=seeded(8)).half()
+    x[1] *= 50
+    ties = torch.ones(130, 1, 128, 1).half()
+    for y, drop, fair in (x, 0.9, True), (ties, 0.7, True), (x.round(), 0.9999, False):
+        arguments = y, code_for(y, drop), y.dtype, fair
+        assert_same(round_trip(backend, *arguments), round_trip(reference, *arguments))
+
+
+def test_the_words_end_with_the_entries_that_are_kept_before_each_chunk():
+    assert_equal_over_chunks(cpu)
+    x = torch.arange(3.0 * CHUNK).view(1, 1, -1, 1)
+    words, _ = kernels.thin(x, code := IndexCode.smallest(3 * CHUNK, CHUNK + 5), x.dtype, False)
+    assert words[code.words :].tolist() == [0, 5]
+
+
 def test_the_cpu_equals_the_reference():
     for seed in range(200):
         assert_same(round_trip(cpu, *case(seed)), round_trip(reference, *case(seed)))
@@ -71,7 +89,7 @@ def test_the_papers_rule_is_top_k():
         x, code, dtype, _ = case(seed)
         picked = reference.top_k(Vector([x.float().view(-1)]), code.count)
         words, values = kernels.thin(x, code, dtype, False)
-        assert_same(kernels.unpack_indices(words, code), picked.indices)
+        assert_same(kernels.unpack_indices(words[: code.words], code), picked.indices)
         assert_same(values, picked.values.to(dtype))
 
 

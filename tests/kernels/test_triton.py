@@ -25,7 +25,7 @@ from tests.kernels.test_kernels import (
     vectors,
 )
 from tests.kernels.test_sharded import assert_refuses_wrong_indices, forge, outcome, receive
-from tests.kernels.test_thinning import case, round_trip
+from tests.kernels.test_thinning import assert_equal_over_chunks, case, round_trip
 from tests.launch import run
 from tests.models import assert_same, seeded
 
@@ -61,6 +61,7 @@ def interpret():
     for seed in range(8):
         arguments = case(seed, dtypes=(torch.float32, torch.half))
         assert_same(round_trip(cuda, *arguments), round_trip(reference, *arguments))
+    assert_equal_over_chunks(cuda)
 
     for size, count in [(2**28, 3), (5000, 700), (100, 99), (70_000, 40)]:
         code = IndexCode.smallest(size, count)

@@ -7,6 +7,7 @@ from slimgrad.kernels.cpu.selection import at_least, top_k
 from slimgrad.kernels.cpu.sharded import add_shards, decode_shards, encode_shards, extract_shards
 from slimgrad.kernels.cpu.sweeps import peak
 from slimgrad.kernels.cpu.thinning import thin, unthin
+from slimgrad.kernels.reference import pack_places, unpack_places
 
 __all__ = [
     "add_shards",
@@ -19,6 +20,7 @@ __all__ = [
     "gather",
     "pack_indices",
     "pack_mask",
+    "pack_places",
     "peak",
     "quantize",
     "signs",
@@ -26,5 +28,6 @@ __all__ = [
     "top_k",
     "unpack_indices",
     "unpack_mask",
+    "unpack_places",
     "unthin",
 ]

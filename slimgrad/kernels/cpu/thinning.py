@@ -52,7 +52,7 @@ def thin(
         above_so_far, turn = above_so_far + above, turn + tied
     values = x.new_empty(code.count, dtype=dtype)
     if code.bitmap:
-        places = x.new_zeros(code.words, dtype=torch.int64)
+        places = x.new_zeros(ranking.words_of(code), dtype=torch.int64)
     else:
         places = x.new_empty(code.count, dtype=torch.int32)
     out = values.data_ptr(), KINDS[dtype], places.data_ptr(), int(code.bitmap)
@@ -63,14 +63,18 @@ def thin(
             _emit(first, last, runs, table, rule, starts[first], out)
 
     share(emit, len(starts), code.size)
-    return places if code.bitmap else pack_indices(places, code), values
+    if not code.bitmap:
+        return ranking.with_starts(pack_indices(places, code), places, code), values
+    ones = _count_ones(places.data_ptr(), code.words, ceil_div(code.size, _BLOCK))
+    places.numpy()[code.words :] = ones[: -1 : ranking.CHUNK // _BLOCK][1:]
+    return places, values
 
 
 def unthin(
     words: torch.Tensor, values: torch.Tensor, code: IndexCode, dtype: torch.dtype
 ) -> torch.Tensor:
     ranking.check_kept(words, values, code)
-    words, values = words.contiguous(), values.contiguous()
+    words, values = words[: code.words].contiguous(), values.contiguous()
     out, blocks = values.new_empty(code.size, dtype=dtype), ceil_div(code.size, _BLOCK)
     if code.bitmap:
         places, starts = words, _count_ones(words.data_ptr(), code.words, blocks)

@@ -6,7 +6,14 @@ no size known in advance, waits for the device.
 
 from slimgrad.kernels.cuda.arithmetic import assign, gather, peak, signs
 from slimgrad.kernels.cuda.indices import pack_indices, unpack_indices
-from slimgrad.kernels.cuda.packing import dequantize, pack_mask, quantize, unpack_mask
+from slimgrad.kernels.cuda.packing import (
+    dequantize,
+    pack_mask,
+    pack_places,
+    quantize,
+    unpack_mask,
+    unpack_places,
+)
 from slimgrad.kernels.cuda.selection import at_least, top_k
 from slimgrad.kernels.cuda.sharded import add_shards, decode_shards, encode_shards, extract_shards
 from slimgrad.kernels.cuda.thinning import thin, unthin
@@ -22,6 +29,7 @@ __all__ = [
     "gather",
     "pack_indices",
     "pack_mask",
+    "pack_places",
     "peak",
     "quantize",
     "signs",
@@ -29,5 +37,6 @@ __all__ = [
     "top_k",
     "unpack_indices",
     "unpack_mask",
+    "unpack_places",
     "unthin",
 ]

@@ -14,7 +14,7 @@ _TILE, WORDS = 512, 16
 
 def pack_indices(indices: torch.Tensor, code: IndexCode) -> torch.Tensor:
     words = indices.new_zeros(code.words, dtype=torch.int64)
-    launch.run(_pack, ceil_div(code.count, _TILE), words, indices, *layout(code), _TILE)
+    launch.run(_pack, ceil_div(code.count, _TILE), words, indices, *_layout(code), _TILE)
     return words
 
 
@@ -22,16 +22,16 @@ def unpack_indices(words: torch.Tensor, code: IndexCode) -> torch.Tensor:
     complaint = f"a message does not hold {code.count} rising indices below {code.size}"
     if len(words) != code.words:
         raise MessageError(complaint)
-    ends, indices = count_ones(words, code), words.new_zeros(code.count, dtype=torch.int32)
+    ends, indices = _ends(words, code), words.new_zeros(code.count, dtype=torch.int32)
     programs = ceil_div(len(ends), WORDS)
-    launch.run(_unpack, programs, words, indices, *layout(code), ends, len(ends), code.size, WORDS)
+    launch.run(_unpack, programs, words, indices, *_layout(code), ends, len(ends), code.size, WORDS)
     require(
         (ends[-1] == code.count) & (indices[-1] < code.size) & (indices.diff() > 0).all(), complaint
     )
     return indices
 
 
-def count_ones(words: torch.Tensor, code: IndexCode) -> torch.Tensor:
+def _ends(words: torch.Tensor, code: IndexCode) -> torch.Tensor:
     """Return the number of indices up to the end of each high word."""
     high = words[code.low_words :]
     ones = torch.empty_like(high)
@@ -39,7 +39,7 @@ def count_ones(words: torch.Tensor, code: IndexCode) -> torch.Tensor:
     return ones.cumsum(0)
 
 
-def layout(code: IndexCode) -> tuple[int, int, int, int]:
+def _layout(code: IndexCode) -> tuple[int, int, int, int]:
     return code.count, code.low, code.low_words, int(not code.bitmap)
 
 
@@ -59,14 +59,22 @@ def encode(
     step: tl.tensor,
 ) -> None:
     """Set the bits of the i-th indices, in words that began as zeros."""
-    index, i = index.to(tl.int64), i.to(tl.int64)
-    bits, word, shift = index & low_mask(low), i * low // 64, i * low % 64
-    tl.atomic_or(words + word, bits << shift, used & (bits != 0), sem="relaxed")
-    spilled = bits >> 1 >> (63 - shift)
-    tl.atomic_or(words + word + 1, spilled, used & (spilled != 0), sem="relaxed")
+    halves = words.to(tl.pointer_type(tl.int32))
+    bits, half, shift = index & (1 << low) - 1, i * low >> 5, i * low & 31
+    tl.atomic_or(halves + half, bits << shift, used & (bits != 0), sem="relaxed")
+    spilled = bits >> 1 >> (31 - shift)
+    tl.atomic_or(halves + half + 1, spilled, used & (spilled != 0), sem="relaxed")
     place = (index >> low) + i * step
-    one = tl.full([], 1, tl.int64) << (place % 64)
-    tl.atomic_or(words + low_words + place // 64, one, used, sem="relaxed")
+    tl.atomic_or(halves + 2 * low_words + (place >> 5), 1 << (place & 31), used, sem="relaxed")
+
+
+@triton.jit
+def load_low(words: tl.tensor, i: tl.tensor, used: tl.tensor, low: tl.tensor) -> tl.tensor:
+    """Return the low bits of the i-th indices."""
+    halves, shift = words.to(tl.pointer_type(tl.uint32)) + (i * low >> 5), i * low & 31
+    first = tl.load(halves, used, other=0).to(tl.int64)
+    second = tl.load(halves + 1, used & (shift + low > 32), other=0).to(tl.int64)
+    return ((first | second << 32) >> shift).to(tl.int32) & (1 << low) - 1
 
 
 @kernel
@@ -91,33 +99,6 @@ def _count_ones(words: tl.tensor, count: tl.int32, ones: tl.tensor, WORDS: tl.co
     tl.store(ones + at, tl.sum(flags, axis=1).to(tl.int64), at < count)
 
 
-@triton.jit
-def decode(
-    words: tl.tensor,
-    count: tl.tensor,
-    low: tl.tensor,
-    low_words: tl.tensor,
-    step: tl.tensor,
-    ends: tl.tensor,
-    high_words: tl.tensor,
-    WORDS: tl.constexpr,
-) -> tl.tensor:
-    """For each of this program's high bits, return i, the i-th index, and whether it is one."""
-    at = (tl.program_id(0) * WORDS + tl.arange(0, WORDS)).to(tl.int64)
-    flags = as_flags(tl.load(words + low_words + at, at < high_words, other=0))
-    first = tl.load(ends + at - 1, (at > 0) & (at < high_words), other=0)
-    i = first[:, None] + tl.cumsum(flags, axis=1) - 1
-    wanted = (flags == 1) & (i < count)
-    # The high words follow the low ones, so the second of these halves is always there.
-    halves = words.to(tl.pointer_type(tl.uint32)) + i * low // 32
-    pair = (
-        tl.load(halves, wanted, other=0).to(tl.int64)
-        | tl.load(halves + 1, wanted, other=0).to(tl.int64) << 32
-    )
-    high = at[:, None] * 64 + tl.arange(0, 64)[None, :] - i * step
-    return i, high << low | (pair >> (i * low % 32)) & low_mask(low), wanted
-
-
 @kernel
 def _unpack(
     words: tl.tensor,
@@ -131,5 +112,11 @@ def _unpack(
     size: tl.int32,
     WORDS: tl.constexpr,
 ) -> None:
-    i, index, wanted = decode(words, count, low, low_words, step, ends, high_words, WORDS)
+    at = (tl.program_id(0) * WORDS + tl.arange(0, WORDS)).to(tl.int64)
+    flags = as_flags(tl.load(words + low_words + at, at < high_words, other=0))
+    first = tl.load(ends + at - 1, (at > 0) & (at < high_words), other=0)
+    i = first[:, None] + tl.cumsum(flags, axis=1) - 1
+    wanted = (flags == 1) & (i < count)
+    high = at[:, None] * 64 + tl.arange(0, 64)[None, :] - i * step
+    index = high << low | load_low(words, i, wanted, low)
     tl.store(indices + i, tl.minimum(index, size).to(tl.int32), wanted)

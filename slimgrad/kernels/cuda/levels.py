@@ -21,30 +21,38 @@ _ALWAYS, GOLDEN = tl.constexpr(ranking.ALWAYS), tl.constexpr(ranking.GOLDEN)
 
 
 def layout(x: torch.Tensor, code: IndexCode) -> tuple[int, int, int, int, int]:
-    """Return a run's length, a sample's runs, the samples, the features or 0, and the odds.
-
-    The features are given where a run lies within one.
-    """
+    """Return a run's length, a sample's runs, the features, 1 if a run is in one, and the odds."""
     samples, _, features, after = x.shape
     length = ranking.run_length(x)
-    return (
-        length,
-        code.size // samples // length,
-        samples,
-        features * (after > 1),
-        ranking.odds(code),
-    )
+    return length, code.size // samples // length, features, int(after > 1), ranking.odds(code)
 
 
-def measure(x: torch.Tensor, code: IndexCode) -> torch.Tensor:
-    """Return a shift and a peak for each line: the samples', and then the features'."""
+def room(x: torch.Tensor) -> int:
+    """Return the int32 zeros that `measure` needs."""
+    return 6 * (x.shape[0] + x.shape[2]) + 2
+
+
+def measure(x: torch.Tensor, code: IndexCode, zeros: torch.Tensor) -> torch.Tensor:
+    """Return a word for each feature and then each sample: a shift, and above it a peak."""
     lines, length = x.shape[0] + x.shape[2], ranking.run_length(x)
-    sums, table = x.new_zeros(lines, 3, dtype=torch.int64), x.new_empty(lines, 2, dtype=torch.int32)
+    table, guards = (
+        x.new_empty(lines, dtype=torch.int64),
+        (ranking.guard(x, code, a) for a in (0, 2)),
+    )
     programs = ceil_div(code.size // length, _RUNS.value) * ceil_div(length, _PLACES.value)
-    launch.run(_sum, programs, x, code.size, sums, *layout(x, code))
-    guards = ranking.guard(x, code, 0), ranking.guard(x, code, 2)
-    launch.run(_settle, 1, sums, table, x.shape[0], lines, *guards)
+    sums = zeros.view(torch.int64)
+    launch.run(_sum, programs, x, code.size, sums, *layout(x, code), table, lines, *guards, warps=8)
     return table
+
+
+@triton.jit
+def ends_last(ended: tl.tensor) -> tl.tensor:
+    """Count this program as ended. The last one then sees all that the others wrote, in L2.
+
+    So it can finish their work without another launch, and no program waits for another.
+    """
+    tl.debug_barrier()
+    return tl.atomic_add(ended, 1, sem="acq_rel") == tl.num_programs(0) - 1
 
 
 @triton.jit
@@ -61,24 +69,21 @@ def _marks(keys: tl.tensor, turn: tl.tensor, odds: tl.tensor) -> tl.tensor:
 def fair_ranks(
     keys: tl.tensor,
     at: tl.tensor,
+    inside: tl.tensor,
     table: tl.tensor,
     length: tl.tensor,
     each: tl.tensor,
-    samples: tl.tensor,
     features: tl.tensor,
+    by_run: tl.tensor,
     odds: tl.tensor,
 ) -> tl.tensor:
-    """Keys past the end must be zero."""
-    used, run = (keys > 0) & (keys < _INFINITY), at // length
-    place = at - run * length
-    feature = samples + tl.where(features > 0, run % tl.maximum(features, 1), place)
-    # A shift is the low half of a pair, and a peak the high half.
-    pairs = table.to(tl.pointer_type(tl.int64))
-    one, other = (
-        tl.load(pairs + run // each, used, other=0),
-        tl.load(pairs + feature, used, other=0),
-    )
-    shifted = keys + tl.minimum(one.to(tl.int32) + other.to(tl.int32), _HIGHEST - keys)
+    used, run, place = (keys > 0) & (keys < _INFINITY), at // length, at % length
+    one = tl.load(table + features + run // each, inside, other=0)
+    if by_run:
+        other = tl.load(table + run % features, inside, other=0)
+    else:
+        other = tl.load(table + place, inside, other=0)
+    shifted = keys + tl.minimum(one.to(tl.int32) + other.to(tl.int32), -keys + _HIGHEST)
     shifted = tl.maximum(shifted, tl.minimum(keys, _LOWEST))
     peaks = tl.minimum((one >> 32).to(tl.int32), (other >> 32).to(tl.int32))
     return tl.where(used, tl.where(_marks(keys, run + place, odds) < peaks, shifted, _PEAK), keys)
@@ -94,18 +99,23 @@ def _add(
     tl.atomic_max(at + 2, mark.to(tl.int64), count > 0, sem="relaxed")
 
 
+# Triton is left to note whether `length` is a multiple of 16, for wide loads.
 @kernel
 def _sum(
     x: tl.tensor,
     size: tl.int32,
     sums: tl.tensor,
-    length: tl.int32,
+    length: int,
     each: tl.int32,
-    samples: tl.int32,
     features: tl.int32,
+    by_run: tl.int32,
     odds: tl.int32,
+    table: tl.tensor,
+    lines: tl.int32,
+    sample_guard: tl.int32,
+    feature_guard: tl.int32,
 ) -> None:
-    """Add to each line's sum of levels, count of entries and highest mark."""
+    """Add to each line's sum of levels, count of entries and highest mark, and make the table."""
     across = tl.cdiv(length, _PLACES)
     run = tl.program_id(0) // across * _RUNS + tl.arange(0, _RUNS)
     place = tl.program_id(0) % across * _PLACES + tl.arange(0, _PLACES)
@@ -115,16 +125,19 @@ def _sum(
     levels = (keys >> _LEVEL_SHIFT) * used
     marks = _marks(keys, run[:, None] + place[None, :], odds) * used
     level, count, mark = tl.sum(levels, 1), tl.sum(used, 1), tl.max(marks, 1)
-    _add(sums, run // each, level, count, mark)
-    if features > 0:
-        _add(sums, samples + run % features, level, count, mark)
+    _add(sums, features + run // each, level, count, mark)
+    if by_run:
+        _add(sums, run % features, level, count, mark)
     else:
-        _add(sums, samples + place, tl.sum(levels, 0), tl.sum(used, 0), tl.max(marks, 0))
+        _add(sums, place, tl.sum(levels, 0), tl.sum(used, 0), tl.max(marks, 0))
+    if ends_last(sums + 3 * lines.to(tl.int64)):
+        _settle(sums, table, features, lines, sample_guard, feature_guard)
 
 
 @triton.jit
 def _read(sums: tl.tensor, line: tl.tensor, lines: tl.tensor, field: tl.constexpr) -> tl.tensor:
-    return tl.load(sums + 3 * line.to(tl.int64) + field, line < lines, other=0)
+    at = sums + 3 * line.to(tl.int64) + field
+    return tl.load(at, line < lines, other=0, cache_modifier=".cg")
 
 
 @triton.jit
@@ -147,35 +160,34 @@ def _judge(sums: tl.tensor, start: tl.tensor, stop: tl.tensor, level: tl.tensor)
         pooled += gap * gap * tl.minimum(count, _POOLED)
         used += tl.minimum(count, 1)
     excess, lines = tl.sum(pooled) - _SURE, tl.sum(used)
-    differ = tl.max(sure) | (excess > _WIDELY * lines).to(tl.int32)
-    return differ, differ | (excess > _SOMEWHAT * lines).to(tl.int32)
+    differ = tl.max(sure) | (excess > lines * _WIDELY).to(tl.int32)
+    return differ, differ | (excess > lines * _SOMEWHAT).to(tl.int32)
 
 
-@kernel
+@triton.jit
 def _settle(
     sums: tl.tensor,
     table: tl.tensor,
-    samples: tl.int32,
-    lines: tl.int32,
-    sample_guard: tl.int32,
-    feature_guard: tl.int32,
+    features: tl.tensor,
+    lines: tl.tensor,
+    sample_guard: tl.tensor,
+    feature_guard: tl.tensor,
 ) -> None:
     lanes = tl.arange(0, _LINES)
     levels, counts = tl.zeros([_LINES], tl.int64), tl.zeros([_LINES], tl.int64)
-    for first in range(0, samples, _LINES):
-        levels += _read(sums, first + lanes, samples, 0)
-        counts += _read(sums, first + lanes, samples, 1)
+    for first in range(0, features, _LINES):
+        levels += _read(sums, first + lanes, features, 0)
+        counts += _read(sums, first + lanes, features, 1)
     level = tl.sum(levels) // tl.maximum(tl.sum(counts), 1)
-    samples_differ, samples_uneven = _judge(sums, 0, samples, level)
-    features_differ, features_uneven = _judge(sums, samples, lines, level)
+    features_differ, features_uneven = _judge(sums, 0, features, level)
+    samples_differ, samples_uneven = _judge(sums, features, lines, level)
     for first in range(0, lines, _LINES):
         line = first + lanes
         gap, count = _gaps(sums, line, lines, level)
-        differ = tl.where(line < samples, samples_differ, features_differ)
+        differ = tl.where(line < features, features_differ, samples_differ)
         moved = (differ > 0) & (gap * gap * count > _LIKELY)
-        guard = tl.where(line < samples, sample_guard, feature_guard)
+        guard = tl.where(line < features, feature_guard, sample_guard)
         guard += samples_uneven | features_uneven
-        peak = tl.where(guard >= _ALWAYS, _read(sums, line, lines, 2).to(tl.int32), _NO_PEAK)
-        at = table + 2 * line.to(tl.int64)
-        tl.store(at, tl.where(moved, gap << _LEVEL_SHIFT, 0), line < lines)
-        tl.store(at + 1, peak, line < lines)
+        peak = tl.where(guard >= _ALWAYS, _read(sums, line, lines, 2), _NO_PEAK)
+        shift = tl.where(moved, gap << _LEVEL_SHIFT, 0).to(tl.uint32, bitcast=True)
+        tl.store(table + line, peak << 32 | shift.to(tl.int64), line < lines)

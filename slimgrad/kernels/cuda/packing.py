@@ -1,4 +1,4 @@
-"""Packing activations as one bit, or as a few bits, an entry."""
+"""Packing activations as one bit or a few bits an entry, and a max-pool's indices as bytes."""
 
 import torch
 import triton
@@ -6,13 +6,16 @@ import triton.language as tl
 
 from slimgrad.kernels import tiles
 from slimgrad.kernels.cuda import launch
-from slimgrad.kernels.cuda.launch import as_flags, as_word, kernel
+from slimgrad.kernels.cuda.bits import load_flags, store_flags
+from slimgrad.kernels.cuda.launch import kernel
 from slimgrad.kernels.cuda.levels import magnitude
 from slimgrad.kernels.operands import WORD, ceil_div
 from slimgrad.kernels.reference import check_groups
 from slimgrad.kernels.tiles import Quantized
+from slimgrad.kernels.windows import Windows
 
-_GROUPS = tl.constexpr(16)  # Of a mask, for one program.
+_FLAGS = tl.constexpr(4096)  # Of a mask, for one program.
+_MAXIMA = tl.constexpr(512)
 _WORDS, _INFINITY = tl.constexpr(tiles.WORDS), tl.constexpr(tiles.INFINITY)
 _LEAST_SCALE, _MOST_SCALE = tl.constexpr(tiles.LEAST_SCALE), tl.constexpr(tiles.MOST_SCALE)
 _LEVEL_SHIFT, _DITHER_UNIT = tl.constexpr(tiles.LEVEL_SHIFT), tl.constexpr(tiles.DITHER_UNIT)
@@ -21,20 +24,29 @@ _LEAST_SPAN, _SPAN_SHIFT = tl.constexpr(tiles.LEAST_SPAN), tl.constexpr(tiles.SP
 
 def pack_mask(flat: torch.Tensor) -> torch.Tensor:
     words = flat.new_empty(ceil_div(len(flat), WORD), dtype=torch.int64)
-    numbers = flat.view(torch.uint8) if flat.dtype is torch.bool else flat
-    launch.run(_pack_mask, _programs(flat), numbers, len(flat), words)
+    _over_flags(_pack_mask, flat, words)
     return words
 
 
 def unpack_mask(words: torch.Tensor, value: float, size: int, dtype: torch.dtype) -> torch.Tensor:
-    if dtype in (torch.double, torch.bool):
-        return (
-            unpack_mask(words, 1.0, size, torch.half).to(dtype).mul_(dtype is torch.bool or value)
-        )
+    if dtype is torch.double:
+        return unpack_mask(words, 1.0, size, torch.bool).double().mul_(value)
     check_groups(size, words)
     out = words.new_empty(size, dtype=dtype)
-    launch.run(_unpack_mask, _programs(out), out, size, words, value)
+    _over_flags(_unpack_mask, out, words, 1.0 if dtype is torch.bool else value)
     return out
+
+
+def pack_places(indices: torch.Tensor, windows: Windows) -> torch.Tensor:
+    places = indices.new_empty(indices.shape, dtype=torch.uint8)
+    _over_windows(indices.contiguous(), places, windows, packing=True)
+    return places
+
+
+def unpack_places(places: torch.Tensor, windows: Windows) -> torch.Tensor:
+    indices = places.new_empty(places.shape, dtype=torch.int64)
+    _over_windows(indices, places.contiguous(), windows, packing=False)
+    return indices
 
 
 def quantize(
@@ -75,15 +87,17 @@ def _over_tiles(
     launch.run(work, programs, x, *x.shape, x.stride(0), *parts, tiles.DITHER * dithered, *form)
 
 
-def _programs(flat: torch.Tensor) -> int:
-    return ceil_div(len(flat), _GROUPS.value * WORD)
+def _over_windows(
+    indices: torch.Tensor, places: torch.Tensor, windows: Windows, packing: bool
+) -> None:
+    size, (first, counts, strides, kernel, dilations) = places.numel(), windows
+    grids = places.shape[2], first, *counts, *strides, *kernel, *dilations
+    launch.run(_places, ceil_div(size, _MAXIMA.value), indices, places, size, *grids, packing)
 
 
-@triton.jit
-def _places() -> tl.tensor:
-    """Return this program's groups, and their entries."""
-    group = tl.program_id(0).to(tl.int64) * _GROUPS + tl.arange(0, _GROUPS)
-    return group, group[:, None] * 64 + tl.arange(0, 64)[None, :]
+def _over_flags(work: object, flat: torch.Tensor, words: torch.Tensor, *more: float) -> None:
+    numbers, size = flat.view(torch.uint8) if flat.dtype is torch.bool else flat, flat.numel()
+    launch.run(work, ceil_div(size, _FLAGS.value), numbers, size, words, words.numel(), *more)
 
 
 @triton.jit
@@ -92,20 +106,67 @@ def rounded(x: tl.tensor) -> tl.tensor:
     return (x + 12582912.0) - 12582912.0
 
 
+# Triton is left to note whether `size` is a multiple of 16, for wide loads and stores.
 @kernel
-def _pack_mask(flat: tl.tensor, size: tl.int64, words: tl.tensor) -> None:
-    group, at = _places()
+def _pack_mask(flat: tl.tensor, size: int, words: tl.tensor, count: tl.int64) -> None:
+    start = tl.program_id(0).to(tl.int64) * _FLAGS
+    at = start + tl.arange(0, _FLAGS)
     x = tl.load(flat + at, at < size, other=0)
     if x.dtype != tl.float64:
         x = x.to(tl.float32)
-    tl.store(words + group, as_word(~(x <= 0)), group * 64 < size)
+    store_flags(words, start, count * 64, ~(x <= 0))
 
 
 @kernel
-def _unpack_mask(out: tl.tensor, size: tl.int64, words: tl.tensor, value: tl.float32) -> None:
-    group, at = _places()
-    flags = as_flags(tl.load(words + group, group * 64 < size))
+def _unpack_mask(
+    out: tl.tensor, size: int, words: tl.tensor, count: tl.int64, value: tl.float32
+) -> None:
+    start = tl.program_id(0).to(tl.int64) * _FLAGS
+    at, flags = start + tl.arange(0, _FLAGS), load_flags(words, start, count * 64, _FLAGS)
     tl.store(out + at, flags.to(tl.float32) * value, at < size)
+
+
+@triton.jit
+def _point(i: tl.tensor, rows: tl.tensor, columns: tl.tensor, steps: tl.tuple) -> tl.tensor:
+    """Return the flat index of a grid's i-th point."""
+    line = i // columns
+    return line // rows * steps[0] + line % rows * steps[1] + i % columns * steps[2]
+
+
+@kernel
+def _places(
+    indices: tl.tensor,
+    places: tl.tensor,
+    size: int,
+    channels: tl.int64,
+    first: tl.int64,
+    layers: tl.int64,
+    rows: tl.int64,
+    columns: tl.int64,
+    layer_stride: tl.int64,
+    row_stride: tl.int64,
+    column_stride: tl.int64,
+    depth: tl.int32,
+    height: tl.int32,
+    width: tl.int32,
+    layer_gap: tl.int64,
+    row_gap: tl.int64,
+    column_gap: tl.int64,
+    PACKING: tl.constexpr,
+) -> None:
+    at = tl.program_id(0).to(tl.int64) * _MAXIMA + tl.arange(0, _MAXIMA)
+    strides, gaps = (layer_stride, row_stride, column_stride), (layer_gap, row_gap, column_gap)
+    origin = first + _point(at // channels % (layers * rows * columns), rows, columns, strides)
+    if PACKING:
+        count, place = depth * height * width, tl.zeros([_MAXIMA], tl.int32)
+        offset = tl.maximum(tl.load(indices + at, at < size) - origin, 0)
+        offset = tl.minimum(offset, _point(count - 1, height, width, gaps))
+        for turn in range(count):
+            place = tl.where(offset == _point(turn, height, width, gaps), turn, place)
+        tl.store(places + at, place.to(tl.uint8), at < size)
+    else:
+        place = tl.load(places + at, at < size).to(tl.int32)
+        tl.store(indices + at, origin + _point(place, height, width, gaps), at < size)
 
 
 @triton.jit
