@@ -13,6 +13,7 @@ from slimgrad.codecs.message import all_finite
 from slimgrad.comm.background import beside, reaching
 from slimgrad.config.settings import Spec
 from slimgrad.drivers.driver import Engine
+from slimgrad.drivers.verdict import Verdict
 from slimgrad.layout.buckets import Parameter
 from slimgrad.methods.method import GradientMethod
 from slimgrad.synchronizer import Synchronizer
@@ -112,24 +113,30 @@ class Reduction:
         outputs: Mapping[Member, torch.Tensor] | None = None,
     ) -> None:
         """Average the gradients in place, or this rank's ranges of them into `outputs`."""
-        finite, self._overflowed = not self._overflowed, False
+        verdict, overflowed, self._overflowed = Verdict.FINE, self._overflowed, False
         for team in dict.fromkeys([*self._steps, *(member.team for member in gradients)]):
             for member in reversed([m for m in gradients if m.team == team]):
                 if member not in self._submitted:
                     self.submit(
                         member, gradients[member], scale, outputs[member] if outputs else None
                     )
-            finite &= team not in self._steps or self._steps[team].wait()
+            if step := self._steps.get(team):
+                verdict = max(verdict, step.wait(tell=self._over_nodes))
         self._submitted.clear()
         alone = [member for member in gradients if member.team not in self._steps]
-        finite &= all(all_finite(gradients[member]) for member in alone)
+        if overflowed or not all(all_finite(gradients[member]) for member in alone):
+            verdict = max(verdict, Verdict.NOT_FINITE)
         # An owner sees only its own slices, and a pipeline stage only its own layers.
         if not self._over_nodes:
-            flag = torch.tensor([float(finite)], device=self.members[0].core.weights.device)
-            dist.all_reduce(flag, dist.ReduceOp.MIN)
-            finite = bool(flag)
+            flag = torch.tensor([float(verdict)], device=self.members[0].core.weights.device)
+            dist.all_reduce(flag, dist.ReduceOp.MAX)
+            verdict = Verdict(int(flag))
+        if verdict is Verdict.DAMAGED:
+            self.abandon()
+            verdict.raise_if_damaged()
+        finite = verdict is Verdict.FINE
         for step in self._steps.values():
-            step.conclude(finite)
+            step.conclude(verdict)
         self.count, self.finite = self.count + 1, self.finite and finite
 
         results = outputs or gradients

@@ -12,11 +12,13 @@ import torch
 
 from ds_plugins.config import Options
 from slimgrad import kernels
-from slimgrad.codecs.message import Codec
+from slimgrad.codecs.codec import Codec
 from slimgrad.codecs.sign import SignCodec
 from slimgrad.codecs.sparse import TopKCodec
 from slimgrad.comm.transport import TorchTransport
 from slimgrad.diagnostics.meter import Meter
+from slimgrad.drivers.verdict import Verdict, worst
+from slimgrad.kernels import reports
 from slimgrad.kernels.operands import Vector
 
 _BLOCK = 128
@@ -74,10 +76,17 @@ class WeightSharing:
             message = codec.encode(change).message
             sizes = [len(message)] * transport.size
             pending.append(transport.all_gather("weights", message, sizes))
+        device = group.shared[0].device
+        report, received = reports.blank(device), []
         for span, wait in zip(spans, pending, strict=True):
-            for weights, message in zip(span, wait().chunk(len(span)), strict=True):
+            shape = Vector([span[0]])  # Only its size counts.
+            received.append(codec.receive(wait(), shape, report, senders=len(span)))
+        own = (report[reports.DAMAGED] * Verdict.DAMAGED).byte().view(1)
+        Verdict(int(worst(transport.transport, "weights.verdict", own, device))).raise_if_damaged()
+        for span, messages in zip(spans, received, strict=True):
+            for rank, weights in enumerate(span):
                 wide = Vector([weights.float()])
-                kernels.assign(wide, wide + codec.decode(message, wide))
+                kernels.assign(wide, wide + messages.between(rank, rank + 1))
                 weights.copy_(wide.parts[0])
 
 

@@ -3,8 +3,6 @@
 import difflib
 from collections.abc import Iterable
 
-import torch
-
 
 class ConfigError(ValueError):
     """A spec, a setting or a saved state that cannot be used. Nothing was changed."""
@@ -12,14 +10,6 @@ class ConfigError(ValueError):
 
 class MessageError(RuntimeError):
     """Bytes that no encoder could have produced."""
-
-
-def require(condition: torch.Tensor, complaint: str) -> None:
-    """Raise MessageError unless it holds. A GPU asserts it later, so the host need not wait."""
-    if not condition.is_cpu:
-        torch._assert_async(condition, complaint)
-    elif not condition:
-        raise MessageError(complaint)
 
 
 def suggest(word: str, names: Iterable[str]) -> str:

@@ -114,6 +114,7 @@ class Synchronizer:
         self._require_no_gradients("slimgrad cannot be removed")
         self.step.stepping.catch_up()
         self.step.stepping.before_reduction()
+        self.step.check_messages()
         while self.context.observers:
             self.context.observers.pop().close()
         self.average_parameters()
@@ -171,6 +172,7 @@ class Synchronizer:
         self.step.driver.average()
 
     def stats(self) -> dict[str, float]:
+        self.step.stepping.settle()
         return self.meter.counts | self.context.health.stats()
 
     def state_bytes(self) -> int:
@@ -185,6 +187,7 @@ class Synchronizer:
         """Give rank 0 the content of a file with every rank's entry. All ranks call it."""
         self.step.stepping.catch_up()
         self._meet()
+        self.step.check_messages()
         self.average_parameters()
         return self.consolidation.gather(self.entry)
 
@@ -271,6 +274,7 @@ class Synchronizer:
                 log.info(f"auto resumes as {method.spec}, the spec of the saved state")
         self.context.store = self._store(method, saved.state, saved.served_state)
         method.scalars = saved.scalars
+        self.step.stepping.settle()
         self.meter.counts.update(saved.stats)
         self.step.driver.on_load()
         self.step.stepping.on_load()
@@ -329,6 +333,7 @@ class Synchronizer:
 
     def _checkpoint(self, method: Method[Any, Any]) -> Checkpoint:
         shapes = {name: p.shape for name, p in self._parameters.items()}
+        self.step.stepping.settle()
         spec, place, (whole, served) = method.spec, self._place(method), self.context.store.saved()
         if place.ranges:
             whole = {f: {n: t.view(-1) for n, t in held.items()} for f, held in whole.items()}

@@ -22,6 +22,7 @@ from slimgrad.codecs.sign import SignCodec
 from slimgrad.codecs.sparse import SparseCodec, TopKCodec
 from slimgrad.dropit.options import Options, parse_options
 from slimgrad.errors import MessageError
+from slimgrad.kernels import reports
 from slimgrad.kernels.operands import Vector
 from slimgrad.methods.registry import METHODS
 from slimgrad.plan.timing import Echo, Rank
@@ -58,7 +59,7 @@ def message(data):
     codecs = (
         TopKCodec,
         CorrectedCodec,
-        lambda *_: SignCodec(64, values),
+        lambda *_: SignCodec(64, values.replace("sign", "bf16")),
         lambda *_: SparseCodec(values),
     )
     codec = codecs[kind % 4](density, values)
@@ -68,14 +69,16 @@ def message(data):
     sent = packet.message[: len(packet.message) - (cut if cut < 20 else 0)].clone()
     for place, byte in zip(edits[::2], edits[1::2], strict=False) if len(sent) else ():
         sent[place * len(sent) // 256] = byte
-    first = sent[: TopKCodec.size(codec, x)] if kind % 4 == 1 else sent
+    first = sent[: codec.layout(x).nbytes] if kind % 4 == 1 else sent
     if len(first) >= 8 and len(first) % 4 == 0:
         first.view(torch.int32)[1] += framing._TOTAL - first.view(torch.int32).sum(
             dtype=torch.int32
         )
     memory = torch.full((size + 300,), 7.0)
     with contextlib.suppress(MessageError):
-        kernels.assign(Vector([memory[100:101], memory[200 : 199 + size]]), codec.decode(sent, x))
+        received = codec.receive(sent, x, reports.blank(x.device))
+        for operand in received, getattr(received, "correction", received):
+            kernels.assign(Vector([memory[100:101], memory[200 : 199 + size]]), operand)
     assert (memory[:100] == 7).all()
     assert (memory[101:200] == 7).all()
     assert (memory[199 + size :] == 7).all()

@@ -1,6 +1,5 @@
 """The meta device, standing in for a GPU: it notes what is queued, and when the host waits."""
 
-import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,6 +17,7 @@ from benchmarks.launches.memory import Allocator
 from slimgrad import kernels
 from slimgrad.kernels import cuda
 from slimgrad.kernels.cuda import launch
+from slimgrad.kernels.readback import Readback
 
 _PACKAGE = f"{Path(slimgrad.__file__).parent}/"
 _SIZED_BY_VALUES = "nonzero", "masked_select"
@@ -56,14 +56,13 @@ class Device(TorchDispatchMode):
             (launch, "run", self._run),
             (launch, "upload", self._upload),
             (torch.Tensor, "data_ptr", self._data_ptr),
+            (Readback, "__init__", self._read_back),
+            (Readback, "get", self._get),
             # These reach the meta device without the dispatcher.
             (torch, "tensor", self._from_host),
             (torch, "as_tensor", self._from_host),
             (torch.Tensor, "new_tensor", self._from_host),
         ]
-        if importlib.util.find_spec(name := "slimgrad.kernels.readback"):
-            readback = importlib.import_module(name).Readback
-            wrappers += [(readback, "__init__", self._read_back), (readback, "get", self._get)]
         for owner, name, wrapper in wrappers:
             self._patches.enter_context(wrapped(owner, name, wrapper))
         return super().__enter__()

@@ -13,10 +13,8 @@ import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -25,9 +23,8 @@ from triton.runtime import interpreter
 
 from benchmarks.launches import aten
 from benchmarks.launches.device import kernel_name, wrapped
+from benchmarks.launches.interpreting import interpreting
 from benchmarks.launches.passes import PASSES
-from slimgrad import kernels
-from slimgrad.kernels import cuda
 from slimgrad.kernels.cuda import launch
 
 SECTOR = 32
@@ -53,7 +50,6 @@ class _Recorder(TorchDispatchMode):
         self.moved: list[Moved] = []
         self._read: list[np.ndarray] = []
         self._written: list[np.ndarray] = []
-        self._patched: dict[str, object] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -63,18 +59,13 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def run(self, stock: Any, function: Any, *args: Any, **options: Any) -> None:
-        self._read, self._written, self._patched = [], [], {}
+        self._read, self._written = [], []
         with _disable_current_modes():
             stock(function, *args, **options)
         both = self._read, self._written
         read, written = (len(np.unique(np.concatenate(each or [[]]))) * SECTOR for each in both)
         uncached = sum(map(len, self._read + self._written)) * SECTOR
         self.moved.append(Moved(kernel_name(function), read, written, uncached))
-
-    def patch_once(self, stock: Any, function: Any) -> object:
-        if function.__module__ not in self._patched:
-            self._patched[function.__module__] = stock(function)
-        return self._patched[function.__module__]
 
     def access(self, kind: str, stock: Any, *args: Any) -> Any:
         pointers, mask, reads, writes = _ACCESSES[kind]
@@ -91,13 +82,9 @@ def record(action: Callable[[], object]) -> list[Moved]:
     """Run it on CPU tensors with the Triton kernels, in a process that interprets them."""
     with ExitStack() as stack:
         recorder = stack.enter_context(_Recorder())
-        stack.enter_context(patch.object(kernels, "_backend", lambda device: cuda))
+        stack.enter_context(interpreting())
         stack.enter_context(wrapped(launch, "run", recorder.run))
         builder = interpreter.interpreter_builder
-        # These two take most of the interpreter's time, and change no result.
-        stack.enter_context(wrapped(interpreter, "_patch_lang", recorder.patch_once))
-        unchecked = replace(builder.options, sanitize_overflow=False)
-        stack.enter_context(patch.object(builder, "options", unchecked))
         for kind in _ACCESSES:
             stack.enter_context(wrapped(builder, kind, partial(recorder.access, kind)))
         action()

@@ -1,4 +1,4 @@
-"""What all codecs share: the frame of a message, and the interface.
+"""The frame of a message, for codecs whose kernels do not write it.
 
 A message is an int32 count, an int32 check and then its sections, each padded to 8 bytes. A
 sender that met inf or NaN needs no flag for it: one of the values that it sends is NaN.
@@ -6,34 +6,12 @@ sender that met inf or NaN needs no flag for it: one of the values that it sends
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple, Protocol
 
 import torch
 
-from slimgrad.errors import MessageError, require
-from slimgrad.kernels.operands import Operand, Vector
+from slimgrad.errors import MessageError
 from slimgrad.kernels.shards import CHECK_TOTAL as _TOTAL
 from slimgrad.kernels.shards import HEADER
-
-
-class Packet(NamedTuple):
-    """A message, and exactly what its receivers will decode."""
-
-    message: torch.Tensor
-    decoded: Operand
-
-
-class Decoder(Protocol):
-    def size(self, shape: Vector) -> int | None:
-        """Return the bytes in every message for this shape, or None if that varies."""
-
-    def decode(self, message: torch.Tensor, shape: Vector) -> Operand:
-        """Return what was encoded. Raise MessageError if the message is corrupt."""
-
-
-class Codec(Decoder, Protocol):
-    def encode(self, source: Operand) -> Packet:
-        """Compress a Sum of Vectors, which is left as it was."""
 
 
 def framed_size(sections: Sequence[int]) -> int:
@@ -71,8 +49,8 @@ def unframe(message: torch.Tensor, sizes: Sequence[int]) -> list[torch.Tensor]:
     """Return the sections as bytes."""
     if message.numel() != framed_size(sizes):
         raise MessageError(f"a message has {message.numel()} bytes, not {framed_size(sizes)}")
-    total = message.view(torch.int32).sum(dtype=torch.int32)
-    require(total == _TOTAL, "a message does not match its checksum")
+    if message.view(torch.int32).sum(dtype=torch.int32) != _TOTAL:
+        raise MessageError("a message does not match its checksum")
     sections, at = [], HEADER
     for size in sizes:
         sections.append(message[at : at + size])

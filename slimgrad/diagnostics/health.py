@@ -9,6 +9,7 @@ import torch
 
 from slimgrad.diagnostics.meter import COUNTERS
 from slimgrad.diagnostics.timing import PhaseTimer
+from slimgrad.kernels.norms import norms
 
 log = logging.getLogger("slimgrad")
 
@@ -43,7 +44,7 @@ class Health:
 
     def see_gradient(self, step: int, parts: Iterable[torch.Tensor], scale: float = 1.0) -> None:
         if step % _EVERY == 0:
-            self._gradient += [_norm(part) / scale for part in parts]
+            self._gradient.append(_norm(list(parts)) / scale)
 
     def forget_gradient(self) -> None:
         self._gradient = []
@@ -55,8 +56,11 @@ class Health:
         self._sent, self._offered = self._sent + sent, self._offered + offered
         if step % _EVERY:
             return
-        before, self._residual = self._residual, total_norm(residuals)
-        gradient = _total(self._gradient)
+        both = [_norm(list(residuals)), _norm(self._gradient)]
+        residual, gradient = norms(both, 2, both[0].device).tolist()  # In one wait for the device.
+        if not math.isfinite(residual + gradient):
+            return
+        before, self._residual = self._residual, residual
         self._ratio = self._residual / gradient if gradient else self._ratio
         if not 0 < before < self._residual:
             self._rise = step, self._residual, self._sent, self._offered
@@ -82,12 +86,9 @@ def idle_stats() -> dict[str, float]:
 
 
 def total_norm(tensors: Iterable[torch.Tensor]) -> float:
-    return _total(map(_norm, tensors))
+    return float(_norm(list(tensors)))
 
 
-def _norm(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
-
-
-def _total(norms: Iterable[torch.Tensor]) -> float:
-    return math.hypot(*map(float, norms))
+def _norm(tensors: list[torch.Tensor]) -> torch.Tensor:
+    device = tensors[0].device if tensors else torch.device("cpu")
+    return torch.linalg.vector_norm(norms(tensors, 2, device), dtype=torch.double)

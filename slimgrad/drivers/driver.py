@@ -10,9 +10,12 @@ import torch
 
 from slimgrad.comm.ballot import Ballot, Ballots
 from slimgrad.comm.nodes import Hosts, Nodes
+from slimgrad.comm.owners import ToOwners
 from slimgrad.comm.transport import Transport
 from slimgrad.diagnostics.health import Health
 from slimgrad.diagnostics.meter import Meter
+from slimgrad.drivers.verdict import Outstanding
+from slimgrad.kernels.reports import Reports
 from slimgrad.layout.buckets import Bucket, Parameter
 from slimgrad.layout.gradients import Gradients
 from slimgrad.layout.scratch import Scratch
@@ -89,10 +92,10 @@ class Context:
     orphans: list[Bucket] = field(default_factory=list)
     observers: list[Observer] = field(default_factory=list)
     scratch: Scratch = field(default_factory=Scratch)
+    outstanding: Outstanding | None = None  # The last reduction's verdict, if it was not awaited.
 
-    @property
-    def resources(self) -> Resources:
-        return Resources(self.meter, self.store, self.scratch)
+    def resources(self, reports: Reports) -> Resources:
+        return Resources(self.meter, self.store, self.scratch, ToOwners(self.meter), reports)
 
     @property
     def device(self) -> torch.device:
@@ -136,9 +139,12 @@ class Driver(Generic[M]):
         """It never waits for another rank."""
         raise NotImplementedError
 
-    def wait(self) -> bool:
-        """Say whether all that this rank received was finite."""
+    def wait(self) -> torch.Tensor:
+        """Return the `Verdict` on all that this rank has received."""
         raise NotImplementedError
+
+    def check_messages(self) -> None:
+        """Raise on all ranks if one has met damage that it has not told yet. All call it."""
 
     def commit(self) -> None:
         raise NotImplementedError

@@ -5,13 +5,15 @@ from typing import Any, TypeVar
 import torch
 
 from slimgrad.drivers.driver import Context, Driver
+from slimgrad.drivers.verdict import Verdict
+from slimgrad.kernels.reports import Reports
 from slimgrad.layout.buckets import Bucket
 from slimgrad.layout.gradients import Gradients
 from slimgrad.methods.dense import Dense
 from slimgrad.methods.method import GradientMethod, Linear
 from slimgrad.work.gradient import GradientWork
 from slimgrad.work.pipeline import Pipeline
-from slimgrad.work.work import Commit
+from slimgrad.work.work import Commit, Resources
 
 M = TypeVar("M", bound=GradientMethod[Any, Any])
 
@@ -24,21 +26,30 @@ class GradientDriver(Driver[M]):
         self._works: list[GradientWork] = []
         self._commits: list[Commit] = []
         self._pipeline: Pipeline[Commit] = Pipeline(context.health)
+        self._resources: Resources | None = None
 
     def start(self, index: int, bucket: Bucket, gradients: Gradients) -> None:
         method: GradientMethod[Any, Any] = self._dense if bucket.dense else self.method
         scale = 1.0 if isinstance(method, Linear) else gradients.scale
-        work = GradientWork(str(index), bucket, gradients, scale, self._context.resources)
+        self._resources = self._resources or self._context.resources(Reports())
+        work = GradientWork(str(index), bucket, gradients, scale, self._resources)
         self._works.append(work)
         if method.roles:
             self._context.health.see_gradient(self._age, work.gradient.parts)
         self._pipeline.start(method.reduce(work, work.state(method.state_type)))
 
-    def wait(self) -> bool:
+    def wait(self) -> torch.Tensor:
+        """This is where the host waits for a GPU, once all of a step's messages are queued."""
         self._commits = self._pipeline.finish()
-        finite = all(work.is_finite() for work in self._works)
-        self.peak = max((work.peak for work in self._works if not work.bucket.dense), default=0.0)
-        return finite
+        found = self._resources.reports.read() if self._resources else {}
+        peaks = {work: found[work.name].peak for work in self._works if work.name in found}
+        self.peak = max(
+            (peak for work, peak in peaks.items() if not work.bucket.dense), default=0.0
+        )
+        if any(finding.damaged for finding in found.values()):
+            return Verdict.DAMAGED.as_tensor()
+        finite = all(peak < work.limit for work, peak in peaks.items())
+        return (Verdict.FINE if finite else Verdict.NOT_FINITE).as_tensor()
 
     @torch.no_grad()
     def commit(self) -> None:
@@ -56,3 +67,4 @@ class GradientDriver(Driver[M]):
         for work in self._works:
             work.undo()
         self._works, self._commits, self._pipeline = [], [], Pipeline(self._context.health)
+        self._resources = None

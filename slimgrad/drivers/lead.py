@@ -26,6 +26,7 @@ class LeadDriver(UpdateDriver[Leading[Any, Any]]):
         self._watcher = ScriptWatcher(self, context, "cancels drift's lead")
 
     def attach(self) -> None:
+        super().attach()
         self._watcher.install(self._installed)
 
     @property
@@ -80,7 +81,9 @@ class LeadDriver(UpdateDriver[Leading[Any, Any]]):
         self.method.position = Position.SHARED
 
     def _residuals(self) -> Iterable[torch.Tensor]:
-        return (self.method.unsent(*self._work(b)) for b in self._context.buckets if not b.dense)
+        """Each is made in the same memory, so its norm stands for it."""
+        buckets = (bucket for bucket in self._context.buckets if not bucket.dense)
+        return (self.method.unsent(*self._work(bucket)).norm() for bucket in buckets)
 
     def _reconcile(self) -> None:
         pipeline: Pipeline[bool] = Pipeline(self._context.health)

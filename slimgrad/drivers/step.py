@@ -15,10 +15,19 @@ from slimgrad.drivers.gradient import GradientDriver
 from slimgrad.drivers.lead import LeadDriver
 from slimgrad.drivers.stepping import Stepping
 from slimgrad.drivers.update import UpdateDriver
+from slimgrad.drivers.verdict import Outstanding, Verdict, worst
+from slimgrad.kernels import readback
 from slimgrad.layout.gradients import Gradients
 from slimgrad.methods.dense import Dense
 from slimgrad.methods.leading import Leading
-from slimgrad.methods.method import Averaging, ErrorFeedback, GradientMethod, Method, UpdateMethod
+from slimgrad.methods.method import (
+    Averaging,
+    ErrorFeedback,
+    GradientMethod,
+    Linear,
+    Method,
+    UpdateMethod,
+)
 
 # The first that fits a method drives it.
 _DRIVERS: list[tuple[type, type[Driver[Any]]]] = [
@@ -143,21 +152,28 @@ class Step:
         if self._context.replica:
             self._context.replica.start_mean(flat, names)
 
-    def finish(self) -> bool:
+    def finish(self) -> None:
         """Wait for the other ranks. A gradient method overwrites each gradient with its reduction.
 
         If any rank had inf or NaN, all gradients become NaN on every rank, the state and the
-        step count stay as they were, and the result is False.
+        step count stay as they were. If any has received a damaged message, all raise.
         """
-        finite = self.wait()
-        self.conclude(finite)
-        return finite
+        alone = type(self._current) is UpdateDriver and not self._context.orphans
+        if not (alone and readback.runs_ahead(self._context.device)):
+            return self.conclude(self.wait())
+        # The optimizer and the exchange can then be queued while backward is still running.
+        outstanding = Outstanding(self._receive(tell=True).to(self._context.device))
+        self._gradients.fill_with_nan_if(outstanding.halt)
+        self.conclude(Verdict.FINE)
+        return self.stepping.await_verdict(outstanding)
 
-    def wait(self) -> bool:
-        """The first half of `finish`: say whether all that this rank received was finite.
-
-        With owners, or with several synchronizers, the ranks must then agree on one answer.
+    def wait(self, tell: bool = True) -> Verdict:
+        """The first half of `finish`. With owners, or with several synchronizers, the ranks must
+        then agree on one verdict. So they need not `tell` each other of damage here.
         """
+        return Verdict(*self._receive(tell).tolist())
+
+    def _receive(self, tell: bool) -> torch.Tensor:
         context, gradients, tensors = self._context, self._gradients, self._gradients.tensors
         try:
             self._streams.catch_up()
@@ -169,18 +185,22 @@ class Step:
                 with context.health.timing("wait"):
                     gradients = Gradients(context.replica.mean(tensors), gradients.scale)
             self._start_full_buckets(gradients)
-            finite = self._throughout_the_node(all([driver.wait() for driver in self._drivers]))  # noqa: C419
+            first, *others = (driver.wait() for driver in self._drivers)
+            verdict = self._spread(
+                first.maximum(others[0].to(first.device)) if others else first, tell
+            )
         except BaseException:
             self.abandon()
             raise
         if not context.engine.nodes:
             size = sum(gradient.nbytes for gradient in tensors.values())
             context.everyone.count_stock(ring_bytes(size, context.everyone.size))
-        return finite
+        return verdict
 
-    def conclude(self, finite: bool) -> None:
+    def conclude(self, verdict: Verdict) -> None:
         """The second half of `finish`: commit the step, or undo it."""
         gradients, driver, age = self._gradients, self._current, self._age
+        finite = verdict is Verdict.FINE
         if finite and self.in_flight:
             for each in self._drivers:
                 each.commit()
@@ -190,6 +210,7 @@ class Step:
             if isinstance(driver, GradientDriver) and driver.method.roles:
                 self.stepping.outliers.see(driver.method, driver.peak, age, gradients)
         self.abandon()
+        verdict.raise_if_damaged()
         self._counts["steps"] += finite - self.stepping.is_unstepped
         if not finite:
             self._context.health.skipped += 1
@@ -204,6 +225,11 @@ class Step:
         if self._context.replica:
             self._context.replica.abandon()
         self._gradients, self._begun = Gradients(), False
+
+    def check_messages(self) -> None:
+        """Between steps, raise on all ranks if any has received a damaged message. All call it."""
+        self.stepping.raise_if_damaged()
+        self.driver.check_messages()
 
     def before_update(self) -> None:
         """For an engine that steps its one optimizer in parts, where hooks would not do."""
@@ -248,13 +274,16 @@ class Step:
         if exposed and self.divergence.check(stepped=not self.stepping.is_unstepped):
             self._owner.on_divergence(self.divergence.times)
 
-    def _throughout_the_node(self, finite: bool) -> bool:
-        """A rank has heard only of its own shards."""
-        if not (inside := self._context.inside):
-            return finite
-        own = torch.tensor([finite], dtype=torch.uint8, device=self._context.device)
-        with self._context.health.timing("wait"):
-            return bool(inside.all_gather("finite", own, [1] * inside.size)().all())
+    def _spread(self, verdict: torch.Tensor, tell: bool) -> torch.Tensor:
+        """A NaN reaches all who share a bucket. But only a message's receiver sees damage."""
+        context = self._context
+        checked = self.rewrites_gradients and not isinstance(self._current.method, Linear)
+        # Like any vote, this one is not counted as traffic.
+        transport = context.everyone.transport if checked and tell else context.inside
+        if not transport:
+            return verdict
+        with context.health.timing("wait"):
+            return worst(transport, "verdict", verdict, context.device)
 
     def agree(self) -> None:
         """After a change, make sure that all ranks have made it."""

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from slimgrad.drivers.driver import Context, Driver
 from slimgrad.drivers.outliers import Outliers
 from slimgrad.drivers.roll_call import STRANGER, RollCall
+from slimgrad.drivers.verdict import Outstanding, Verdict
 from slimgrad.layout.buckets import Bucket
 from slimgrad.methods.method import GradientMethod, Local
 from slimgrad.optimizer.ensemble import held_by
@@ -46,6 +47,8 @@ class Stepping:
         self._compressed = self._covered = False
         self._updating: Optimizer | None = None
         self._roll: RollCall | None = None
+        self._unread: Outstanding | None = None
+        self._verdict = Verdict.FINE  # The last that was read late, until it has been acted on.
         self._steps = self._skips = self._drops = 0
         self.drive(driver)
 
@@ -70,6 +73,25 @@ class Stepping:
             self._leave.detach()
         self._roll = self._updating = None
 
+    def await_verdict(self, outstanding: Outstanding) -> None:
+        """The reduction has been taken for finite, and the device may yet say otherwise."""
+        self._context.outstanding = self._unread = outstanding
+
+    def settle(self) -> None:
+        """Read an outstanding verdict, and correct the counts. The kernels have heeded it."""
+        outstanding, self._unread = self._unread, None
+        if outstanding:
+            self._verdict = outstanding.verdict
+        if outstanding and outstanding.verdict is Verdict.NOT_FINITE:
+            self._context.meter.counts["steps"] -= 1
+            self._context.health.skipped += 1
+            self.reduced = self._counted = False
+
+    def raise_if_damaged(self) -> None:
+        self.settle()
+        verdict, self._verdict = self._verdict, Verdict.FINE
+        verdict.raise_if_damaged()
+
     def count_every_reduction(self) -> None:
         """For ranks that go on reducing without an optimizer's step."""
         self._counted = False
@@ -81,6 +103,7 @@ class Stepping:
     @property
     def is_unstepped(self) -> bool:
         """Whether the last step that was counted is still going on. Ranks agree on it."""
+        self.settle()
         return self._counted and not (self._by_vote and self._roll and self._roll.anyone)
 
     @property
@@ -92,6 +115,8 @@ class Stepping:
         if self._roll:
             self._roll.close()
         self._counted, self._by_vote, self._local = self.is_unstepped, False, False
+        self._context.outstanding = None
+        self.raise_if_damaged()
         self.outliers.before_reduction()
 
     def after_reduction(self, finite: bool, compressed: bool) -> None:
@@ -135,6 +160,7 @@ class Stepping:
             self._driver.after_update()
         elif self._covered and self._roll:
             self._exchange(self._roll.report(self._index(optimizer)))
+        self.settle()
         self._steps += self.reduced
         self._counted &= self._by_vote
         self.reduced = self._covered = False
@@ -142,6 +168,7 @@ class Stepping:
         self.outliers.after_update()
         self._context.engine.after_update()
         self._tell_idle()
+        self.raise_if_damaged()
 
     def abort_update(self, optimizer: Optimizer | None = None) -> None:
         """Its step has raised."""
@@ -183,6 +210,7 @@ class Stepping:
 
     def end(self) -> None:
         """The reduced gradients are used up, or were dropped without an update."""
+        self.settle()
         method, outlier = self._driver.method, self.outliers.end(dropped=self.reduced)
         if self.reduced and self._compressed:
             if isinstance(method, GradientMethod) and method.roles and not outlier:
@@ -228,6 +256,7 @@ class Stepping:
             self._roll.move_on()
 
     def _see_skip(self) -> None:
+        self.settle()
         self._skips += self.reduced
         self.reduced = False
         if self._warns and self._skips >= max(_SKIPS, 2 * self._steps):

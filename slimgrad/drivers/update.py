@@ -1,17 +1,24 @@
 """Driving a method that acts around the optimizer's step."""
 
+import logging
+import weakref
 from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 
-from slimgrad import kernels
 from slimgrad.drivers.driver import Context, Driver
+from slimgrad.drivers.verdict import Verdict, worst
+from slimgrad.kernels import halting
+from slimgrad.kernels.reports import Reports
 from slimgrad.layout.buckets import Bucket
 from slimgrad.layout.gradients import Gradients
 from slimgrad.methods.method import UpdateMethod
 from slimgrad.work.pipeline import Pipeline
 from slimgrad.work.update import UpdateWork
+
+log = logging.getLogger("slimgrad")
 
 M = TypeVar("M", bound=UpdateMethod[Any, Any])
 
@@ -21,43 +28,50 @@ class UpdateDriver(Driver[M]):
 
     def __init__(self, method: M, context: Context) -> None:
         super().__init__(method, context)
-        self._checks: list[torch.Tensor] = []  # Bounds of the gradients, or NaN.
-        self._gradients: dict[str, torch.Tensor] = {}
-        self._checked: set[str] = set()
+        self._gradients = Gradients()
+        self._reports = Reports()  # Of the exchanges. Others hear of damage in the next reduction.
         self._updating = False
         self._prepared: set[Bucket] = set()  # Those whose exchange has yet to start.
         self._updates = 0  # Since the state was loaded. There may be several reductions to one.
 
-    def start(self, index: int, bucket: Bucket, gradients: Gradients) -> None:
-        with self._context.health.timing("encode"):
-            self._gradients = gradients.tensors
-            self._checked.update(piece.parameter.name for piece in bucket.pieces)
-            if view := bucket.view(gradients.tensors):
-                self._checks.append(kernels.peak(view))
-            else:
-                self._check(piece.parameter.name for piece in bucket.pieces if piece.start == 0)
+    def attach(self) -> None:
+        self._installed.callback(weakref.finalize(self, _tell_of_damage, self._reports))
 
-    def wait(self) -> bool:
-        self._check(self._gradients.keys() - self._checked)
-        if not self._checks:
-            return True
-        meter, device = self._context.meter, self._context.device
-        own = torch.stack([check.to(device) for check in self._checks]).abs().max().view(1)
-        with self._context.health.timing("wait"):
-            told = meter.all_gather("finite", own.view(torch.uint8), [own.nbytes] * meter.size)()
-            largest = self._context.engine.largest_gradient
-            return all(peak < largest for peak in told.view(own.dtype).tolist())
+    def start(self, index: int, bucket: Bucket, gradients: Gradients) -> None:
+        self._gradients = gradients
+
+    def wait(self) -> torch.Tensor:
+        """The sign of a rank's peak tells of a damaged message. The host waits for nothing."""
+        if not self._gradients.tensors:
+            return Verdict.FINE.as_tensor()
+        context, meter, device = self._context, self._context.meter, self._context.device
+        with context.health.timing("encode"):
+            own = self._gradients.peak(device).view(torch.int32) & 0x7FFFFFFF
+            own = (own | self._reports.damaged(device) << 31).view(1).view(torch.uint8)
+            self._reports.clear()
+        with context.health.timing("wait"):
+            told = meter.all_gather("finite", own, [4] * meter.size)().view(torch.float32)
+        unusable = ~(told < context.engine.largest_gradient)
+        verdicts = unusable.byte().masked_fill_(told.signbit(), Verdict.DAMAGED)
+        return verdicts.amax(0, keepdim=True)
+
+    def check_messages(self) -> None:
+        context = self._context
+        own = (self._reports.damaged(context.device) * Verdict.DAMAGED).byte().view(1)
+        self._reports.clear()
+        told = worst(context.everyone.transport, "damage", own, context.device)
+        Verdict(*told.tolist()).raise_if_damaged()
 
     def commit(self) -> None:
         pass
 
     def abandon(self) -> None:
-        self._checks, self._gradients, self._checked = [], {}, set()
+        self._gradients = Gradients()
 
     @torch.no_grad()
     def before_update(self, buckets: Collection[Bucket]) -> None:
         self._updating = True
-        with self._context.health.timing("encode"):
+        with self._context.health.timing("encode"), self._halting():
             for bucket in buckets:
                 if bucket not in self._prepared:
                     self.method.prepare(*self._work(bucket))
@@ -92,36 +106,51 @@ class UpdateDriver(Driver[M]):
     def on_load(self) -> None:
         self._updating, self._prepared, self._updates = False, set(), 0
 
-    def _check(self, names: Iterable[str]) -> None:
-        for gradient in (self._gradients[name] for name in names):
-            bounds = gradient.aminmax() if gradient.numel() else [gradient.sum()]
-            self._checks += [bound.float() for bound in bounds]
+    def _halting(self) -> AbstractContextManager[None]:
+        outstanding = self._context.outstanding
+        return halting.unless(outstanding.halt if outstanding else None)
 
     def _exchange(self) -> None:
         context, works = self._context, []
         pipeline: Pipeline[None] = Pipeline(context.health)
-        calibrated = self.method.calibrate(context.meter, context.trained)
-        for index, bucket in enumerate([b for b in context.buckets if b in self._prepared]):
-            self._prepared.remove(bucket)
-            work, state = self._work(bucket, f"update.{index}")
-            pipeline.start(self.method.exchange(work, state))
-            works += [] if work.bucket.dense else [work]
-        pipeline.finish()
+        calibrating = self.method.calibrate(context.meter, context.trained)
+        with self._halting():
+            for index, bucket in enumerate([b for b in context.buckets if b in self._prepared]):
+                self._prepared.remove(bucket)
+                work, state = self._work(bucket, f"update.{index}")
+                pipeline.start(self.method.exchange(work, state))
+                works += [] if work.bucket.dense else [work]
+            pipeline.finish()
         with context.health.timing("wait"):
-            calibrated()
-        context.health.see_gradient(self._updates, (n for work in works for n in work.numbers()))
+            calibrate = calibrating()
+        # The host reads what was queued last first, so that it waits for the device only once.
+        context.health.see_gradient(self._updates, (work.norm_sent() for work in works))
         sent, offered = sum(w.sent for w in works), sum(w.bucket.size for w in works)
         context.health.see_step(self._updates, sent, offered, self._residuals())
         context.health.forget_gradient()
+        scalars = dict(self.method.scalars)
+        calibrate()
+        if context.outstanding and context.outstanding.verdict is Verdict.NOT_FINITE:
+            self.method.scalars = scalars
 
     def _revert(self) -> None:
         """Bring back the shared weights. What the optimizer has done so far stays unsent."""
-        while self._prepared:
-            self.method.revert(*self._work(self._prepared.pop()))
+        with self._halting():
+            while self._prepared:
+                self.method.revert(*self._work(self._prepared.pop()))
 
     def _residuals(self) -> Iterable[torch.Tensor]:
         return self._context.store.residuals()
 
     def _work(self, bucket: Bucket, name: str = "") -> tuple[UpdateWork, Any]:
-        work = UpdateWork(name, bucket, self._context.resources)
+        work = UpdateWork(name, bucket, self._context.resources(self._reports))
         return work, work.state(self.method.state_type)
+
+
+def _tell_of_damage(reports: Reports) -> None:
+    """After the last step, there is no reduction in which to raise."""
+    if any(finding.damaged for finding in reports.read().values()):
+        log.error(
+            "error: this rank left out a damaged message in the last step, so its weights "
+            "may differ from the others'."
+        )

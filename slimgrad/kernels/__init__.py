@@ -8,9 +8,18 @@ from types import ModuleType
 
 import torch
 
-from slimgrad.kernels import reference, selfcheck
-from slimgrad.kernels.operands import IndexCode, Operand, Signs, Sparse, Vector, shape_of
-from slimgrad.kernels.shards import Shards
+from slimgrad.kernels import halting, reference, selfcheck
+from slimgrad.kernels.operands import (
+    IndexCode,
+    Operand,
+    Signs,
+    Sparse,
+    Sum,
+    Vector,
+    check_vector,
+    shape_of,
+)
+from slimgrad.kernels.shards import Layout, Messages, Shards, SignShards
 from slimgrad.kernels.tiles import Quantized
 from slimgrad.kernels.windows import Windows
 
@@ -45,20 +54,39 @@ def stop_threads() -> None:
         launch.stop_threads()
 
 
+def _is_halted(device: torch.device) -> bool:
+    """Say whether a write must be left out here. Triton's kernels look at the flag themselves."""
+    if (flag := halting.flag()) is None:
+        return False
+    heeded = flag.device == device and getattr(_backend(device), "HALTS", False)
+    return not heeded and halting.is_halted()
+
+
+def _reading(source: Operand) -> tuple[ModuleType, Operand]:
+    """Return the backend, and the source that it is to read: an Exchange is a write."""
+    device = shape_of(source).device
+    return _backend(device), Sum(source.terms) if _is_halted(device) else source
+
+
 def top_k(source: Operand, k: int) -> Sparse:
-    return _backend(shape_of(source).device).top_k(source, k)
+    backend, source = _reading(source)
+    return backend.top_k(source, k)
 
 
 def at_least(source: Operand, threshold: float) -> Sparse:
-    return _backend(shape_of(source).device).at_least(source, threshold)
+    backend, source = _reading(source)
+    return backend.at_least(source, threshold)
 
 
 def signs(source: Operand, block: int) -> Signs:
-    return _backend(shape_of(source).device).signs(source, block)
+    backend, source = _reading(source)
+    return backend.signs(source, block)
 
 
 def assign(out: Vector, source: Operand) -> None:
-    _backend(out.device).assign(out, source)
+    check_vector(out)
+    if not _is_halted(out.device):
+        _backend(out.device).assign(out, source)
 
 
 def gather(vector: Vector, indices: torch.Tensor) -> torch.Tensor:
@@ -70,22 +98,23 @@ def peak(vector: Vector) -> torch.Tensor:
 
 
 def encode_shards(source: Operand, shards: Shards) -> tuple[torch.Tensor, Sparse]:
-    return _backend(shape_of(source).device).encode_shards(source, shards)
+    backend, source = _reading(source)
+    return backend.encode_shards(source, shards)
 
 
 def extract_shards(source: Operand, shards: Shards, residual: Vector) -> torch.Tensor:
-    return _backend(shape_of(source).device).extract_shards(source, shards, residual)
+    if _is_halted(device := shape_of(source).device):
+        return encode_shards(source, shards)[0]
+    return _backend(device).extract_shards(source, shards, residual)
 
 
-def decode_shards(message: torch.Tensor, shards: Shards) -> Sparse:
-    return _backend(message.device).decode_shards(message, shards)
+def encode_signs(source: Operand, layout: SignShards) -> torch.Tensor:
+    backend, source = _reading(source)
+    return backend.encode_signs(source, layout)
 
 
-def add_shards(out: Vector, message: torch.Tensor, shards: Shards, weight: float) -> None:
-    shards.check_target(out)
-    if message.device != out.device:
-        raise ValueError(f"cannot add a message on {message.device} to a Vector on {out.device}")
-    _backend(out.device).add_shards(out, message, shards, weight)
+def receive(message: torch.Tensor, layout: Layout, report: torch.Tensor) -> Messages:
+    return _backend(message.device).receive(message, layout, report)
 
 
 def pack_indices(indices: torch.Tensor, code: IndexCode) -> torch.Tensor:
@@ -94,10 +123,11 @@ def pack_indices(indices: torch.Tensor, code: IndexCode) -> torch.Tensor:
     return _backend(indices.device).pack_indices(indices, code)
 
 
-def unpack_indices(words: torch.Tensor, code: IndexCode) -> torch.Tensor:
+def _indices(words: torch.Tensor, code: IndexCode) -> torch.Tensor:
+    """For the rare forms that have no kernel of their own."""
     if code.words == 0:
         return torch.arange(code.count, dtype=torch.int32, device=words.device)
-    return _backend(words.device).unpack_indices(words, code)
+    return reference.unpack_indices(words[: code.words], code)
 
 
 def thin(
@@ -107,7 +137,7 @@ def thin(
         return x.new_empty(0, dtype=torch.int64), x.view(-1)[: code.count].to(dtype, copy=True)
     if torch.double in (x.dtype, dtype):
         words, _ = thin(x.float(), code, torch.float32, fair)
-        return words, x.view(-1)[unpack_indices(words[: code.words], code)].to(dtype)
+        return words, x.view(-1)[_indices(words, code)].to(dtype)
     return _backend(x.device).thin(x, code, dtype, fair)
 
 
@@ -116,7 +146,7 @@ def unthin(
 ) -> torch.Tensor:
     if code.words == 0 or torch.double in (values.dtype, dtype):
         out = values.new_zeros(code.size, dtype=dtype)
-        return out.index_put_((unpack_indices(words[: code.words], code),), values.to(dtype))
+        return out.index_put_((_indices(words, code),), values.to(dtype))
     return _backend(values.device).unthin(words, values, code, dtype)
 
 

@@ -30,14 +30,11 @@ def ceil_div(a: int, b: int) -> int:
 class Operand:
     """A vector of fp32 numbers, in some form."""
 
+    senders = 1  # How many ranks' messages it adds up.
+
     @property
     def terms(self) -> tuple[tuple[Weight, Operand], ...]:
         return ((1.0, self),)
-
-    @property
-    def numbers(self) -> list[torch.Tensor]:
-        """For a decoded message: tensors that bound its entries, and hold any NaN."""
-        raise NotImplementedError
 
     def __add__(self, other: Operand) -> Sum:
         return Sum(self.terms + other.terms)
@@ -74,11 +71,11 @@ class Vector(Operand):
         self.device = self.parts[0].device
 
     @cached_property
-    def addresses(self) -> list[int]:
+    def addresses(self) -> tuple[int, ...]:
         # Raw addresses reach compiled code, so this is the last place to catch a wrong layout.
         if not all(part.dtype is torch.float32 and part.is_contiguous() for part in self.parts):
             raise TypeError("the parts of a Vector must be contiguous fp32 tensors")
-        return [part.data_ptr() for part in self.parts]
+        return tuple(part.data_ptr() for part in self.parts)
 
     def slice(self, start: int, stop: int) -> Vector:
         if start == stop:
@@ -88,6 +85,11 @@ class Vector(Operand):
         parts[-1] = parts[-1][: stop - self.offsets[last]]
         parts[0] = parts[0][start - self.offsets[first] :]
         return Vector(parts)
+
+    def split(self, sizes: Sequence[Sequence[int]]) -> Vector:
+        """Cut each part into pieces of these sizes."""
+        pairs = zip(self.parts, sizes, strict=True)
+        return Vector([piece for part, of in pairs for piece in part.split_with_sizes(of)])
 
     def joined(self) -> torch.Tensor:
         """Return a copy as one tensor."""
@@ -125,10 +127,6 @@ class Sparse(Operand):
     indices: torch.Tensor
     values: torch.Tensor
 
-    @property
-    def numbers(self) -> list[torch.Tensor]:
-        return [self.values]
-
 
 @dataclass(frozen=True, eq=False)
 class SparseRows(Operand):
@@ -141,10 +139,6 @@ class SparseRows(Operand):
         if self.indices.dim() != 2 or self.indices.shape != self.values.shape:
             raise ValueError("SparseRows needs two matrices of one shape")
 
-    @property
-    def numbers(self) -> list[torch.Tensor]:
-        return [self.values]
-
 
 @dataclass(frozen=True, eq=False)
 class Signs(Operand):
@@ -156,10 +150,6 @@ class Signs(Operand):
     words: torch.Tensor
     scales: torch.Tensor
     block: int
-
-    @property
-    def numbers(self) -> list[torch.Tensor]:
-        return [self.scales]
 
 
 @dataclass(frozen=True)
@@ -195,9 +185,9 @@ class IndexCode:
 
 
 def mean(operands: Sequence[Operand]) -> Sum:
-    """Return the mean, which is zero if there are no operands."""
+    """Return the mean over all their senders, which is zero if there are none."""
     terms = tuple(term for operand in operands for term in operand.terms)
-    return Sum(terms) * (1 / max(len(operands), 1))
+    return Sum(terms) * (1 / max(sum(operand.senders for operand in operands), 1))
 
 
 def shape_of(source: Operand) -> Vector:

@@ -1,5 +1,7 @@
 """The kernels in plain torch. They define the results, and serve any device."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch.nn.functional import pad
@@ -22,7 +24,23 @@ from slimgrad.kernels.operands import (
     check_vector,
     shape_of,
 )
-from slimgrad.kernels.shards import BF16, CHECK_TOTAL, CORRUPT, FP32, HEADER, INT8, SOME, Shards
+from slimgrad.kernels.reports import DAMAGED, PEAK
+from slimgrad.kernels.shards import (
+    BF16,
+    CHECK_TOTAL,
+    COUNT,
+    FP32,
+    HEADER,
+    INT8,
+    SOME,
+    STATED,
+    WORDS,
+    Layout,
+    Messages,
+    Shards,
+    SignShards,
+    check_messages,
+)
 from slimgrad.kernels.tiles import LEAST_SPAN, SPAN_SHIFT, Quantized
 from slimgrad.kernels.windows import Windows
 
@@ -63,7 +81,8 @@ def signs(source: Operand, block: int) -> Signs:
 
 def assign(out: Vector, source: Operand) -> None:
     """Store the source, which may mention `out` itself."""
-    check_terms(source, Sparse, SparseRows, Signs)
+    check_terms(source, Sparse, SparseRows, Signs, Messages)
+    check_messages(out, source)
     out.copy_(_evaluate(source, out))
 
 
@@ -88,14 +107,10 @@ def encode_shards(source: Operand, shards: Shards) -> tuple[torch.Tensor, Sparse
         values = picked.values
         if shard.sent > shard.picks:
             values = dense.new_zeros(shard.sent).index_add_(0, picked.indices, values)
-        sections = [picked.indices.new_tensor([shard.sent, 0])]
-        sections += [pack_indices(picked.indices, shard.code)] if shard.code.words else []
-        sections += _pack_values(values, shards.format) if shard.sent else []
-        message = torch.cat([section.view(torch.uint8) for section in sections])
-        words = pad(message, (0, -len(message) % 8)).view(torch.int32)
-        words[1] = CHECK_TOTAL - words.sum(dtype=torch.int32)
-        messages.append(words.view(torch.uint8))
-    return (message := torch.cat(messages)), decode_shards(message, shards)
+        words = pack_indices(picked.indices, shard.code) if shard.code.words else dense[:0]
+        messages.append(_frame(shard.sent, words, values, shards.format))
+    (decoded,) = _decode_shards(message := torch.cat(messages), shards)
+    return message, decoded
 
 
 def extract_shards(source: Operand, shards: Shards, residual: Vector) -> torch.Tensor:
@@ -106,26 +121,29 @@ def extract_shards(source: Operand, shards: Shards, residual: Vector) -> torch.T
     return message
 
 
-def decode_shards(message: torch.Tensor, shards: Shards) -> Sparse:
-    """Join the shards' entries, at indices in the whole Vector, or raise MessageError."""
-    indices, values = [], []
-    messages = shards.check_message(message).split(shards.sizes)
-    for shard, data in zip(shards.shards, messages, strict=True):
-        words, code = data.view(torch.int32), shard.code
-        if words.sum(dtype=torch.int32) != CHECK_TOTAL or words[0] != shard.sent:
-            raise MessageError(CORRUPT)
-        found = torch.arange(shard.sent, dtype=torch.int32, device=data.device)
-        if code.words:
-            found = unpack_indices(data[HEADER:].view(torch.int64)[: code.words], code)
-        indices.append(found + shard.start)
-        values.append(_unpack_values(data[HEADER + 8 * code.words :], shards.format, shard.sent))
-    return Sparse(torch.cat(indices), torch.cat(values))
+def encode_signs(source: Operand, layout: SignShards) -> torch.Tensor:
+    """Return the scaled signs of each shard, as joined messages."""
+    layout.check_source(source)
+    exact, rows = signs(layout.split_terms(source), layout.block), layout.table[:-1]
+    scales = exact.scales * 0 + 1 if layout.unit else exact.scales
+    sections = exact.words.split(rows[:, WORDS].tolist()), scales.split(rows[:, COUNT].tolist())
+    shards = zip(rows[:, STATED].tolist(), *sections, strict=True)
+    return torch.cat([_frame(*shard, layout.format) for shard in shards])
 
 
-def add_shards(out: Vector, message: torch.Tensor, shards: Shards, weight: float) -> None:
-    """Add each sender's entries in turn, weighted. On MessageError, nothing has been written."""
-    shards.check_target(out)
-    assign(out, out + shards.by_sender(decode_shards(message, shards)) * weight)
+def receive(message: torch.Tensor, layout: Layout, report: torch.Tensor) -> Messages:
+    """Check each message's checksum, count and indices, and tell the report what was found."""
+    message = layout.check_message(message)
+    try:
+        if isinstance(layout, Shards):
+            numbers = (decoded.values for decoded in _decode_shards(message, layout))
+        else:
+            numbers = (values for _, values in _unframe(message, layout))
+        for values in numbers:
+            report[PEAK].clamp_(min=peak(Vector([values])).view(torch.int32))
+    except MessageError:
+        report[DAMAGED] = 1
+    return Messages(message, layout, report)
 
 
 def pack_indices(indices: torch.Tensor, code: IndexCode) -> torch.Tensor:
@@ -319,7 +337,66 @@ def _evaluate(source: Operand, shape: Vector) -> torch.Tensor:
                 total.index_add_(0, indices, values * float(weight))
         elif isinstance(operand, Signs):
             total += _expand(operand, shape) * float(weight)
+        elif isinstance(operand, Messages):
+            _add_messages(total, operand, shape, float(weight))
     return total
+
+
+def _add_messages(total: torch.Tensor, messages: Messages, shape: Vector, weight: float) -> None:
+    if messages.report is not None and messages.report[DAMAGED]:
+        return
+    layout, source = messages.layout, messages.values or messages
+    if isinstance(layout, SignShards):
+        for packed in _decode_signs(messages.data, layout):
+            total += _expand(packed, layout.split(shape)) * weight
+        return
+    assert isinstance(layout, Shards)
+    pairs = zip(
+        _decode_shards(messages.data, layout), _unframe(source.data, source.layout), strict=True
+    )
+    for decoded, (_, values) in pairs:
+        total.index_add_(0, decoded.indices, values * weight)
+
+
+def _frame(count: int, words: torch.Tensor, values: torch.Tensor, form: int) -> torch.Tensor:
+    sections = [words.new_tensor([count, 0], dtype=torch.int32), words]
+    sections += _pack_values(values, form) if len(values) else []
+    message = torch.cat([section.view(torch.uint8) for section in sections if len(section)])
+    halves = pad(message, (0, -len(message) % 8)).view(torch.int32)
+    halves[1] = CHECK_TOTAL - halves.sum(dtype=torch.int32)
+    return halves.view(torch.uint8)
+
+
+def _unframe(
+    message: torch.Tensor, layout: Layout
+) -> Iterator[tuple[list[torch.Tensor], torch.Tensor]]:
+    """Give each sender's words by shard, and its values, or raise MessageError."""
+    each = layout.of(1)
+    for sent in message.chunk(layout.senders):
+        words, values = [], []
+        for row, data in zip(each.table.tolist(), sent.split(each.sizes), strict=False):
+            halves, rest = data.view(torch.int32), data[HEADER + 8 * row[WORDS] :]
+            if halves.sum(dtype=torch.int32) != CHECK_TOTAL or halves[0] != row[STATED]:
+                raise MessageError("a message does not match its checksum or its count")
+            words.append(data.view(torch.int64)[1 : 1 + row[WORDS]])
+            values.append(_unpack_values(rest, layout.format, row[COUNT]))
+        yield words, torch.cat(values)
+
+
+def _decode_shards(message: torch.Tensor, shards: Shards) -> Iterator[Sparse]:
+    for words, values in _unframe(message, shards):
+        indices = []
+        for shard, coded in zip(shards.shards, words, strict=True):
+            every = torch.arange(shard.sent, dtype=torch.int32, device=values.device)
+            indices.append(
+                shard.start + (unpack_indices(coded, shard.code) if len(coded) else every)
+            )
+        yield Sparse(torch.cat(indices), values)
+
+
+def _decode_signs(message: torch.Tensor, layout: SignShards) -> Iterator[Signs]:
+    for words, scales in _unframe(message, layout):
+        yield Signs(torch.cat(words), scales, layout.block)
 
 
 def _expand(packed: Signs, shape: Vector) -> torch.Tensor:

@@ -6,9 +6,9 @@ from types import ModuleType
 import numpy as np
 import torch
 
-from slimgrad.kernels import reference
+from slimgrad.kernels import reference, reports
 from slimgrad.kernels.operands import Exchange, IndexCode, Vector, mean
-from slimgrad.kernels.shards import VALUES, Shard, Shards
+from slimgrad.kernels.shards import VALUES, Messages, Shard, Shards, SignShards
 from slimgrad.kernels.windows import Windows
 
 
@@ -58,8 +58,7 @@ def exercise(
         picks.append(picked := backend.top_k(source, k := g.size // share + 1))
         yield from (("top_k", part) for part in (picked.indices, picked.values, data))
         code = IndexCode.smallest(g.size, k)
-        yield "pack_indices", (words := backend.pack_indices(picked.indices, code))
-        yield "unpack_indices", backend.unpack_indices(words, code)
+        yield "pack_indices", backend.pack_indices(picked.indices, code)
         yield "gather", backend.gather(r, picked.indices)
     backend.assign(e, Exchange(g, e, 1.0, weight=-decay))
     yield "assign", data
@@ -84,8 +83,15 @@ def exercise(
         yield from (("encode_shards", part) for part in (message, sent.indices, sent.values))
     later = backend.extract_shards(Exchange(g, e, decay, weight=-decay), shards, e)
     yield from (("extract_shards", part) for part in (later, data))
-    twice = Shards(cut_up, values, senders=2)
-    received = backend.decode_shards(both := torch.cat([message, later]), twice)
-    yield from (("decode_shards", part) for part in (received.indices, received.values))
-    backend.add_shards(g, both, twice, 0.5)
-    yield "add_shards", data
+    report = reports.blank(data.device)
+    both = backend.receive(torch.cat([message, later]), shards.of(2), report)
+    backend.assign(g, g + both * 0.5)
+    yield from (("receive", part) for part in (report, data))
+    layout = SignShards(sizes, shards.cuts, 128, "bf16")
+    votes = [backend.encode_signs(source, layout) for source in (g + e, Exchange(g, e, decay))]
+    yield from (("encode_signs", part) for part in (*votes, data))
+    both = backend.receive(torch.cat(votes), layout.of(2), report)
+    backend.assign(r, r * decay - Messages(votes[0], layout) + both * 0.5)
+    yield from (("receive", part) for part in (report, data))
+    backend.assign(r, r + backend.receive(message ^ 1, shards, report))
+    yield from (("receive", part) for part in (report[reports.DAMAGED], data))

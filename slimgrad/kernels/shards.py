@@ -1,7 +1,8 @@
-"""Where the top-k messages of several shards lie in one tensor.
+"""Where the messages of several shards, and of several senders, lie in one tensor.
 
-A message is an int32 count, an int32 check, the words of an `IndexCode`, and the values, padded
-with zeros to 8 bytes. What is not finite travels as NaN. The values are one of:
+A message is an int32 count, an int32 check, some words and some values, padded with zeros to 8
+bytes. For top-k, the words are an `IndexCode`. For scaled signs they are `Signs`' bits, and the
+values are the blocks' scales. What is not finite travels as NaN. The values are one of:
 
 - fp32 or bf16: one number an entry;
 - int8: an fp32 scale for each group of 64 entries, then each entry as a multiple of its scale;
@@ -12,8 +13,12 @@ of the larger sum. Its word flags those, and its scale is their mean magnitude, 
 set, and with their sign as the lowest bit.
 """
 
+import copy
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,10 +26,10 @@ import torch
 from slimgrad.errors import MessageError
 from slimgrad.kernels.operands import (
     WORD,
+    Exchange,
     IndexCode,
     Operand,
-    Sparse,
-    SparseRows,
+    Sum,
     Vector,
     ceil_div,
     check_terms,
@@ -32,56 +37,44 @@ from slimgrad.kernels.operands import (
     shape_of,
 )
 
+L = TypeVar("L", bound="Layout")
+
 HEADER = 8
 CHECK_TOTAL = 0x536C696D  # The check makes a message's int32 words add up to this.
 VALUES = "fp32", "bf16", "int8", "sign"
 FP32, BF16, INT8, SIGN = range(4)
 SOME = 0x8000
-CORRUPT = "a shard's message does not match its checksum, its count or its range of indices"
 
-# The columns of `Shards.table`. FIRST counts the entries of earlier messages, and AT their bytes.
-START, LENGTH, PICKS, COUNT, LOW, STEP, LOW_WORDS, WORDS, FIRST, AT = range(10)
-
-
-class Shard(NamedTuple):
-    """The `picks` largest of `length` entries travel. If `sent` is more, zeros fill the rest."""
-
-    start: int
-    length: int
-    picks: int
-    sent: int
-
-    @property
-    def code(self) -> IndexCode:
-        return IndexCode.smallest(self.length, self.sent)
+# The columns of `Layout.table`. COUNT is the number of values, and STATED the header's count.
+# FIRST counts the values of earlier messages, and AT their bytes.
+START, LENGTH, PICKS, COUNT, LOW, STEP, LOW_WORDS, WORDS, STATED, FIRST, AT = range(11)
 
 
-class Shards:
+class Layout:
     """Shards that follow each other from entry 0 on, and their messages, from each sender in turn.
 
     `table` has a row for each message, and one for the totals.
     """
 
-    def __init__(self, shards: Sequence[Shard], values: str, senders: int = 1) -> None:
-        # Compiled code trusts these numbers.
-        if not shards or senders < 1:
-            raise ValueError(f"there are no messages in {len(shards)} shards of {senders} senders")
-        self.size = 0
-        for start, length, picks, sent in shards:
-            fits = start == self.size and start + length < 2**31 and sent in (picks, length)
-            if not (fits and 0 <= min(length, 1) <= picks <= length):
-                raise ValueError(f"cannot send {picks} of {length} entries from {start} on")
-            self.size += length
-        self.shards, self.senders, self.format = [*shards] * senders, senders, VALUES.index(values)
-        codes = [shard.code for shard in self.shards]
-        counts = [code.count for code in codes]
-        self.sizes = [HEADER + 8 * code.words + self._value_bytes(code.count) for code in codes]
-        self.nbytes, self.count = sum(self.sizes), sum(counts)
-        self.longest, self.most = max(code.size for code in codes), max(counts)
-        self.table = np.zeros((len(codes) + 1, AT + 1), np.int64)
-        for row, shard, code in zip(self.table, self.shards, codes, strict=False):
-            row[:FIRST] = *shard, code.low, not code.bitmap, code.low_words, code.words
-        self.table[1:, FIRST], self.table[1:, AT] = np.cumsum(counts), np.cumsum(self.sizes)
+    def __init__(self, rows: Sequence[Sequence[int]], values: str) -> None:
+        if not rows:
+            raise ValueError("there are no messages in 0 shards")
+        self.format, self._rows = VALUES.index(values), np.array(rows, np.int64)
+        self.size, self.longest = sum(row[LENGTH] for row in rows), max(row[LENGTH] for row in rows)
+        self.cuts = (*(row[START] for row in rows), self.size)
+        self.most = max(row[COUNT] for row in rows)
+        self.entries = sum(row[STATED] for row in rows)  # That one sender's messages hold.
+        self._versions = {1: self}
+        self._tabulate(1)
+
+    def of(self: L, senders: int) -> L:
+        """Return the same shards from so many senders."""
+        if senders < 1:
+            raise ValueError(f"there are no messages from {senders} senders")
+        if senders not in self._versions:
+            self._versions[senders] = other = copy.copy(self)
+            other._tabulate(senders)
+        return self._versions[senders]  # type: ignore[return-value]
 
     def check_source(self, source: Operand, *residuals: Vector) -> Vector:
         """Return the shape of a Sum of Vectors that is to be encoded."""
@@ -111,14 +104,139 @@ class Shards:
         return (
             message
             if message.is_contiguous() and not message.storage_offset() % 8
-            else message.clone()
+            else message.clone(memory_format=torch.contiguous_format)
         )
 
-    def by_sender(self, decoded: Sparse) -> SparseRows:
-        shape = self.senders, self.count // self.senders
-        return SparseRows(decoded.indices.view(shape), decoded.values.view(shape))
+    def _tabulate(self, senders: int) -> None:
+        rows = np.tile(self._rows, (senders, 1))
+        counts, groups = rows[:, COUNT], -(-rows[:, COUNT] // WORD)
+        data = (4 * counts, 2 * counts, 4 * groups + counts, 10 * groups)[self.format]
+        sizes = HEADER + 8 * rows[:, WORDS] + data + -data % 8
+        self.table = np.zeros((len(rows) + 1, AT + 1), np.int64)
+        self.table[:-1, :FIRST] = rows
+        self.table[1:, FIRST], self.table[1:, AT] = counts.cumsum(), sizes.cumsum()
+        self.senders, self.sizes = senders, sizes.tolist()
+        self.count, self.nbytes = self.table[-1, FIRST:].tolist()
 
-    def _value_bytes(self, count: int) -> int:
-        groups = ceil_div(count, WORD)
-        size = (4 * count, 2 * count, 4 * groups + count, 10 * groups)[self.format]
-        return size + -size % 8
+
+class Shard(NamedTuple):
+    """The `picks` largest of `length` entries travel. If `sent` is more, zeros fill the rest."""
+
+    start: int
+    length: int
+    picks: int
+    sent: int
+
+    @property
+    def code(self) -> IndexCode:
+        return IndexCode.smallest(self.length, self.sent)
+
+
+class Shards(Layout):
+    """Top-k messages."""
+
+    def __init__(self, shards: Sequence[Shard], values: str) -> None:
+        rows, size = [], 0
+        for shard in shards:  # Compiled code trusts these numbers.
+            start, length, picks, sent = shard
+            fits = start == size and start + length < 2**31 and sent in (picks, length)
+            if not (fits and min(sent, 1) <= picks and 0 <= picks <= length):
+                raise ValueError(f"cannot send {picks} of {length} entries from {start} on")
+            size, code = size + length, shard.code
+            rows.append((*shard, code.low, not code.bitmap, code.low_words, code.words, sent))
+        self.shards = list(shards)
+        super().__init__(rows, values)
+
+
+class SignShards(Layout):
+    """Scaled signs of a Vector with these parts. Each part and each shard starts a new block.
+
+    With `unit`, a scale is 1, and serves only to carry NaN.
+    """
+
+    def __init__(
+        self, parts: Sequence[int], cuts: Sequence[int], block: int, values: str, unit: bool = False
+    ) -> None:
+        if values == "sign" or block < 1 or block % WORD or cuts[-1] != sum(parts):
+            raise ValueError(f"blocks of {block} in {values} do not cover {sum(parts)} entries")
+        self.parts, self.block, self.unit = list(parts), block, unit
+        ends = list(accumulate(parts, initial=0))
+        self._pieces = [_between(start, cuts, stop) for start, stop in pairwise(ends)]
+        rows = []
+        for start, stop in pairwise(cuts):
+            pieces = _between(start, ends, stop)
+            words, blocks = (sum(ceil_div(size, n) for size in pieces) for n in (WORD, block))
+            rows.append((start, stop - start, blocks, blocks, 0, 0, 0, words, stop - start))
+        super().__init__(rows, values)
+
+    def check_target(self, vector: Vector) -> None:
+        super().check_target(vector)
+        if vector.sizes != self.parts:
+            raise ValueError(f"signs of parts {self.parts} do not fit parts {vector.sizes}")
+
+    def split(self, vector: Vector) -> Vector:
+        """Cut the parts where shards begin, which gives the Vector that `Signs` stand for."""
+        return vector if len(self.cuts) == 2 else vector.split(self._pieces)
+
+    def split_terms(self, source: Operand) -> Operand:
+        """The same for a Sum of Vectors."""
+        if len(self.cuts) == 2:
+            return source
+        pieces = list(map(len, self._pieces))
+        weights = [np.repeat(w, pieces) if np.ndim(w) else w for w, _ in source.terms]
+        vectors = [self.split(term) for _, term in source.terms if isinstance(term, Vector)]
+        terms = tuple(zip(weights, vectors, strict=True))
+        if not isinstance(source, Exchange):
+            return Sum(terms)
+        rest = Sum(terms[2:]) if terms[2:] else None
+        return Exchange(vectors[0], vectors[1], weights[1], rest, weights[0])
+
+
+@dataclass(frozen=True, eq=False)
+class Messages(Operand):
+    """The sum of each sender's messages, in order. They stay as bytes until they are added.
+
+    They add nothing once their `report` tells of damage. This rank's own signs need none.
+    """
+
+    data: torch.Tensor
+    layout: Layout
+    report: torch.Tensor | None = None
+    bookmarks: torch.Tensor | None = None  # A backend's own, with a row for each message.
+    values: "Messages | None" = None  # Other values for these indices, in shards that hold all.
+
+    @property
+    def senders(self) -> int:  # type: ignore[override]
+        return self.layout.senders
+
+    def between(self, first: int, last: int) -> "Messages":
+        """Return those of a range of senders."""
+        size, rows = self.layout.nbytes // self.senders, len(self.layout.cuts) - 1
+        marks = None if self.bookmarks is None else self.bookmarks[first * rows : last * rows]
+        return replace(
+            self,
+            data=self.data[first * size : last * size],
+            layout=self.layout.of(last - first),
+            bookmarks=marks,
+            values=self.values and self.values.between(first, last),
+        )
+
+
+def check_messages(out: Vector, source: Operand) -> None:
+    """Raise unless the messages in a Sum can be added to this Vector."""
+    check_vector(out)
+    for _, term in source.terms:
+        if isinstance(term, Messages):
+            term.layout.check_target(out)
+            if term.data.device != out.device:
+                raise ValueError(f"a message is on {term.data.device}, and not on {out.device}")
+            if term.values and term.values.layout.count != term.layout.count:
+                raise ValueError("a message's values are not as many as its indices")
+            if isinstance(source, Exchange):
+                raise TypeError("an Exchange cannot add Messages")
+
+
+def _between(start: int, cuts: Sequence[int], stop: int) -> list[int]:
+    """Return the sizes into which rising cuts divide a range."""
+    inner = cuts[bisect_right(cuts, start) : bisect_left(cuts, stop)]
+    return [b - a for a, b in pairwise([start, *inner, stop])]

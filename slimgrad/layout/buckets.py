@@ -118,17 +118,16 @@ class Bucket:
     def read(self, tensors: Tensors, into: torch.Tensor) -> Vector:
         """Copy tensors of any type and stride into a flat buffer."""
         vector = self.cut(into)
-        for piece, part in zip(self.pieces, vector.parts, strict=True):
-            part.copy_(piece.of(tensors[piece.parameter.name]))
+        torch._foreach_copy_(vector.parts, [p.of(tensors[p.parameter.name]) for p in self.pieces])
         return vector
 
     def write(self, tensors: Tensors, vector: Vector) -> None:
-        for piece, part in zip(self.pieces, vector.parts, strict=True):
-            tensor = tensors[piece.parameter.name]
-            ordered = tensor.contiguous()
-            piece.of(ordered).copy_(part)
-            if ordered is not tensor:
-                tensor.copy_(ordered)
+        given = {piece.parameter.name: tensors[piece.parameter.name] for piece in self.pieces}
+        ordered = {name: tensor.contiguous() for name, tensor in given.items()}
+        torch._foreach_copy_([p.of(ordered[p.parameter.name]) for p in self.pieces], vector.parts)
+        for name, tensor in given.items():
+            if ordered[name] is not tensor:
+                tensor.copy_(ordered[name])
 
 
 @cache

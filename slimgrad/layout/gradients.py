@@ -1,9 +1,14 @@
 """The gradients of the step under way."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
 
+from slimgrad import kernels
+from slimgrad.kernels import halting
+from slimgrad.kernels.norms import norms
+from slimgrad.kernels.operands import Vector
 from slimgrad.layout.buckets import Bucket
 
 
@@ -34,3 +39,30 @@ class Gradients:
     def fill_with_nan(self) -> None:
         for result in (self.outputs or self.tensors).values():
             result.fill_(torch.nan)
+
+    def fill_with_nan_if(self, flag: torch.Tensor) -> None:
+        """The device decides, so the host does not wait."""
+        vector, others = self._sorted(flag.device)
+        if vector:
+            with halting.unless(1 - flag):
+                kernels.assign(vector, vector * math.nan)
+        for device in {other.device for other in others}:
+            factor = torch.where(flag.view(()) > 0, math.nan, 1.0).to(device)
+            torch._foreach_mul_([other for other in others if other.device == device], factor)
+
+    def peak(self, device: torch.device) -> torch.Tensor:
+        """Return the largest magnitude in fp32. It is finite if all entries are."""
+        vector, others = self._sorted(device)
+        peaks = [kernels.peak(vector)] if vector else []
+        peaks += [norms(others, math.inf, device).max().float()] if others else []
+        return torch.maximum(*peaks) if peaks[1:] else peaks[0]
+
+    def _sorted(self, device: torch.device) -> tuple[Vector | None, list[torch.Tensor]]:
+        """Return the gradients that kernels can work on, and the others."""
+        parts, others = [], []
+        for tensor in self.tensors.values():
+            if tensor.dtype is torch.float32 and tensor.device == device and tensor.is_contiguous():
+                parts.append(tensor.view(-1))
+            else:
+                others.append(tensor)
+        return Vector(parts) if parts else None, others

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from slimgrad.codecs.message import Codec
+from slimgrad.codecs.codec import Codec
 from slimgrad.codecs.sign import SignCodec
 from slimgrad.codecs.sparse import TopKCodec
 from slimgrad.config.settings import Choice, Share, Spec, Whole, setting

@@ -59,5 +59,5 @@ class CSER(Leading[CSERSpec, CSERState]):
         rounds = [(self._usual, state.before), (self._reset, w)]
         for codec, origin in rounds if self._resets else rounds[:1]:
             sent = codec.encode(origin - work.read())
-            received = yield from share(work, codec, sent)
+            received = yield from share(work, codec, sent.message)
             self.advance(work, w, sent.decoded, mean(received))

@@ -1,6 +1,7 @@
 """The dense baselines."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 
@@ -13,7 +14,7 @@ from slimgrad.methods.method import (
     Linear,
 )
 from slimgrad.work.gradient import GradientWork
-from slimgrad.work.patterns import dense_mean, round_trip, shards
+from slimgrad.work.patterns import dense_mean, round_trip
 from slimgrad.work.pipeline import Collectives
 from slimgrad.work.work import Commit
 
@@ -56,7 +57,7 @@ class Half(Linear[HalfSpec, NoState]):
         halves = torch.cat([part.half() for part in work.gradient.parts])
         if work.bucket.owner is not None:
             return (yield from _averaged(work, halves))
-        ranks, sizes = work.transport.size, [2 * shard.size for shard in shards(work, work.shape)]
+        ranks, sizes = work.transport.size, [2 * (b - a) for a, b in pairwise(work.cuts)]
 
         def reply(received: torch.Tensor) -> torch.Tensor:
             total = work.scratch.take(sizes[work.transport.rank] // 2, halves.device).zero_()

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from slimgrad import kernels
-from slimgrad.codecs.sharded import ShardedTopKCodec
 from slimgrad.codecs.sparse import TopKCodec
 from slimgrad.comm.transport import Pending, Transport
 from slimgrad.config.settings import VALUES, Between, Cap, Flag, OrZero, Share, Spec, setting
@@ -58,8 +58,7 @@ class _Drift(UpdateMethod[DriftSpec, OneWay]):
     def __init__(self, spec: DriftSpec, optimizers: Optimizers) -> None:
         super().__init__(spec, optimizers)
         self.state_type = TwoWay if spec.two_way else OneWay
-        self._whole = TopKCodec(spec.density, spec.values)
-        self._by_shard = ShardedTopKCodec(spec.density, spec.values)
+        self._codec = TopKCodec(spec.density, spec.values)
 
     @classmethod
     def why_not_over_nodes(cls, spec: DriftSpec, whole_model: bool) -> str | None:
@@ -111,36 +110,35 @@ class Drift(_Drift):
     def exchange(self, work: UpdateWork, state: OneWay) -> Collectives[None]:
         e = state.residual
         a = work.take_back(e, self._gains(work))
-        if isinstance(state, TwoWay) and not work.bucket.dense:
-            sent = self._by_shard.extract(a, work.cuts, e)
-            replies = yield from serve_at_once(work, self._by_shard, sent, state.server_residual)
-            work.write_carrying(lambda w: self._by_shard.add(w, replies, work.cuts, -1.0), e)
+        codec = self._codec
+        if work.bucket.dense:
+            p = yield from self._densely(work, a, e)
+        elif isinstance(state, TwoWay):
+            sent = codec.extract(a, e, work.cuts)
+            p = yield from serve_at_once(work, codec, sent, state.server_residual)
         else:
-            p = yield from (self._densely if work.bucket.dense else self._one_way)(work, a, e)
-            work.write_carrying(lambda w: kernels.assign(w, w - p), e)
+            p = mean((yield from share(work, codec, codec.extract(a, e))))
+        work.write_carrying(lambda w: kernels.assign(w, w - p), e)
 
     def revert(self, work: UpdateWork, state: OneWay) -> None:
         kernels.assign(state.residual, work.take_back(state.residual, self._gains(work)))
 
-    def calibrate(self, transport: Transport, trained: Sequence[Parameter]) -> Pending[None]:
+    def calibrate(
+        self, transport: Transport, trained: Sequence[Parameter]
+    ) -> Pending[Pending[None]]:
         if self._step < self.scalars.get("gains_due", 0):
-            return lambda: None
-        gains = measure_gains(self.optimizers, transport, trained)
+            return super().calibrate(transport, trained)
+        arrival = measure_gains(self.optimizers, transport, trained)
 
-        def update() -> None:
+        def update(gains: Pending[dict[str, float]]) -> None:
             measured = {f"gain.{name}": gain for name, gain in gains().items()}
             due = float(self._step + _GAIN_PERIOD)
             self.scalars = self.pool_scalars(self.scalars) | measured | {"gains_due": due}
 
-        return update
+        return lambda: partial(update, arrival())
 
     def pool_scalars(self, first: dict[str, float]) -> dict[str, float]:
         return {key: value for key, value in first.items() if not key.startswith("gain")}
-
-    def _one_way(self, work: UpdateWork, a: Operand, e: Vector) -> Collectives[Operand]:
-        sent = self._whole.encode(a)
-        kernels.assign(e, e - sent.decoded)
-        return mean((yield from share(work, self._whole, sent)))
 
     def _densely(self, work: UpdateWork, a: Operand, e: Vector) -> Collectives[Operand]:
         kernels.assign(e, a)
@@ -165,13 +163,11 @@ class LeadingDrift(_Drift, Leading[DriftSpec, OneWay]):
         self.lead, self.decay = spec.lead, spec.decay
 
     def send(self, work: UpdateWork, state: OneWay) -> Collectives[None]:
-        w = state.residual
+        w, codec = state.residual, self._codec
         if isinstance(state, TwoWay):
-            sent = self._by_shard.encode(w - work.read(), work.cuts)
-            s = state.server_residual
-            replies = yield from serve_at_once(work, self._by_shard, sent.message, s)
-            p: Operand = self._by_shard.decode(replies, work.cuts)
+            sent = codec.encode(w - work.read(), work.cuts)
+            p: Operand = yield from serve_at_once(work, codec, sent.message, state.server_residual)
         else:
-            sent = self._whole.encode(w - work.read())
-            p = mean((yield from share(work, self._whole, sent)))
+            sent = codec.encode(w - work.read())
+            p = mean((yield from share(work, codec, sent.message)))
         self.advance(work, w, sent.decoded, p)

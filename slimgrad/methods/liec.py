@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from slimgrad import kernels
 from slimgrad.config.settings import Whole, setting
-from slimgrad.kernels.operands import Vector
+from slimgrad.kernels.operands import Vector, mean
 from slimgrad.layout.state import (
     ServerResidual,
 )
@@ -14,7 +14,7 @@ from slimgrad.methods.method import (
 )
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.work.gradient import GradientWork
-from slimgrad.work.patterns import dense_mean, serve_with_feedback, shards
+from slimgrad.work.patterns import dense_mean, serve_with_feedback
 from slimgrad.work.pipeline import Collectives
 from slimgrad.work.work import Commit
 
@@ -61,25 +61,23 @@ class LIEC(Averaging[LIECSpec, LIECState]):
         return self._dense_round
 
     def _compressed(self, work: GradientWork, error: Vector) -> Collectives[Commit]:
-        sent = [self._codec.encode(g) for g in shards(work, work.gradient)]
+        sent, own = self._codec.encode(work.gradient, work.cuts)
         replies, commit_server = yield from serve_with_feedback(work, self._codec, sent, error)
 
         def commit(gradient: Vector) -> None:
-            commit_server(gradient)
-            for g, own, reply in zip(shards(work, gradient), sent, replies, strict=True):
-                kernels.assign(g, g - own.decoded + reply)
+            commit_server()
+            kernels.assign(gradient, gradient - own + replies)
 
         return commit
 
     def _dense(self, work: GradientWork, error: Vector) -> Collectives[Commit]:
         flat = work.gradient.joined()
-        served = shards(work, work.bucket.cut(flat))[work.transport.rank]
+        served = work.served(work.bucket.cut(flat))
         kernels.assign(served, served + error * work.transport.size)
         total = yield from dense_mean(work, flat)
 
         def commit(gradient: Vector) -> None:
             kernels.assign(gradient, total)
-            for part in error.parts:
-                part.zero_()
+            kernels.assign(error, mean([]))
 
         return commit

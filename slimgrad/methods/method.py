@@ -130,9 +130,14 @@ class UpdateMethod(Local[S, State]):
         """With no other rank, bring back the shared weights. The update so far stays unsent."""
         raise NotImplementedError
 
-    def calibrate(self, transport: Transport, trained: Sequence[Parameter]) -> Pending[None]:
-        """Start what ranks tell each other beside the buckets. It is awaited after them."""
-        return lambda: None
+    def calibrate(
+        self, transport: Transport, trained: Sequence[Parameter]
+    ) -> Pending[Pending[None]]:
+        """Start what ranks tell each other beside the buckets.
+
+        After them, the first wait is for the other ranks, and the second for the device.
+        """
+        return lambda: lambda: None
 
 
 class Linear(GradientMethod[S, State]):

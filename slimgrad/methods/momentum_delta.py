@@ -158,7 +158,7 @@ class MomentumDelta(GradientMethod[MomentumDeltaSpec, State]):
         momentum, carry = state.momentum, state.carry
         residual = state.residual if isinstance(state, WithFeedback) else None
         sent = self._codec.encode(work.accumulate(momentum, beta, residual and residual * ratio))
-        received = yield from share(work, self._codec, sent)
+        received = yield from share(work, self._codec, sent.message)
 
         def commit(gradient: Vector) -> None:
             if residual:
@@ -175,12 +175,12 @@ class MomentumDelta(GradientMethod[MomentumDeltaSpec, State]):
         codec = CorrectedCodec(self.spec.density, self.spec.values)
         predictor = _EstK(state.estimate, state.sent_at, beta, self._step + 1)
         first = codec.encode(work.accumulate(unpredicted, beta, residual * ratio))
-        sent = codec.correct(first, predictor.correction)
-        received = yield from share(work, codec, sent)
+        message, own = codec.correct(first, predictor.correction)
+        assert isinstance(own, Sparse)
+        received = yield from share(work, codec, message)
 
         def commit(gradient: Vector) -> None:
-            own = _correction(sent.decoded)
-            kernels.assign(residual, unpredicted + residual * ratio - sent.decoded)
+            kernels.assign(residual, unpredicted + residual * ratio - first.decoded)
             kernels.assign(unpredicted, unpredicted - own)
             predictor.learn(own)
             kernels.assign(gradient, carry * beta + mean(received))
@@ -189,7 +189,7 @@ class MomentumDelta(GradientMethod[MomentumDeltaSpec, State]):
         return commit
 
 
-def _correction(decoded: Operand) -> Sparse:
+def _correction(decoded: Operand) -> Operand:
     assert isinstance(decoded, Corrected)
     return decoded.correction
 

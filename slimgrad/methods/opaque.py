@@ -6,7 +6,8 @@ import torch
 
 from slimgrad import kernels
 from slimgrad.codecs import message as framing
-from slimgrad.codecs.message import Packet, all_finite
+from slimgrad.codecs.message import all_finite
+from slimgrad.kernels import reports
 from slimgrad.kernels.operands import Operand, Vector
 from slimgrad.layout.state import (
     OneWay,
@@ -16,7 +17,7 @@ from slimgrad.methods.method import (
     S,
 )
 from slimgrad.work.gradient import GradientWork
-from slimgrad.work.patterns import share
+from slimgrad.work.patterns import share_ragged
 from slimgrad.work.pipeline import Collectives
 from slimgrad.work.work import Commit
 
@@ -27,10 +28,6 @@ class Sealed(Operand):
 
     peak: torch.Tensor  # Its largest magnitude, or NaN.
     data: torch.Tensor
-
-    @property
-    def numbers(self) -> list[torch.Tensor]:
-        return [self.peak]
 
 
 class Opaque(GradientMethod[S, OneWay]):
@@ -63,8 +60,8 @@ class Opaque(GradientMethod[S, OneWay]):
 
     def reduce(self, work: GradientWork, state: OneWay) -> Collectives[Commit]:
         own = self.extract(work, state.residual)
-        packet = Packet(framing.frame(len(own.data), [own.peak, own.data]), own)
-        received = yield from share(work, _Envelope(), packet)
+        message = framing.frame(len(own.data), [own.peak, own.data])
+        received = yield from share_ragged(work, _Envelope(), message)
 
         def commit(gradient: Vector) -> None:
             for rank, sealed in enumerate(received):
@@ -75,9 +72,7 @@ class Opaque(GradientMethod[S, OneWay]):
 
 
 class _Envelope:
-    def size(self, shape: Vector) -> None:
-        return None
-
-    def decode(self, message: torch.Tensor, shape: Vector) -> Sealed:
+    def receive(self, message: torch.Tensor, shape: Vector, report: torch.Tensor) -> Sealed:
         peak, data = framing.unframe(message, [4, framing.read_count(message, len(message))])
+        reports.note(report, peak.view(torch.float32))
         return Sealed(peak.view(torch.float32), data)

@@ -1,13 +1,15 @@
 """signSGD with majority vote."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
 
 from slimgrad import kernels
-from slimgrad.codecs.message import Packet
 from slimgrad.codecs.sign import SignCodec
 from slimgrad.config.settings import Choice, Fraction, Spec, setting
-from slimgrad.kernels.operands import Operand, Signs, Vector, mean
+from slimgrad.kernels.operands import Operand, Vector
+from slimgrad.kernels.shards import Messages
 from slimgrad.layout.state import (
     Averaged,
     NoState,
@@ -17,7 +19,7 @@ from slimgrad.methods.method import (
 )
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.work.gradient import GradientWork
-from slimgrad.work.patterns import recode, serve, shards, share
+from slimgrad.work.patterns import recode, serve, share
 from slimgrad.work.pipeline import Collectives
 from slimgrad.work.work import Commit
 
@@ -27,13 +29,6 @@ class SignSGDSpec(Spec):
     method = "signsgd"
     beta: float = setting(0.9, Fraction())
     values: str = setting("bf16", Choice("bf16"))
-
-
-class _Votes(SignCodec):
-    """A block's scale is 1, and serves only to carry NaN."""
-
-    def pack(self, exact: Signs, shape: Vector) -> Packet:
-        return super().pack(replace(exact, scales=(exact.scales * 0).add_(1)), shape)
 
 
 @dataclass(frozen=True)
@@ -56,7 +51,7 @@ class SignSGD(GradientMethod[SignSGDSpec, Momentum | NoState]):
     def __init__(self, spec: SignSGDSpec, optimizers: Optimizers) -> None:
         super().__init__(spec, optimizers)
         self.state_type = Momentum if spec.beta else NoState
-        self._codec = _Votes(4096, spec.values)
+        self._codec = SignCodec(4096, spec.values, unit=True)
 
     def shrink(self) -> Collection[str]:
         """Votes show nothing of a gradient's size."""
@@ -66,31 +61,31 @@ class SignSGD(GradientMethod[SignSGDSpec, Momentum | NoState]):
         self._flip = -1.0 if step % 2 else 1.0
 
     def reduce(self, work: GradientWork, state: Momentum | NoState) -> Collectives[Commit]:
-        momentum, owner = state.momentum if isinstance(state, Momentum) else None, work.bucket.owner
+        momentum = state.momentum if isinstance(state, Momentum) else None
+        codec, rank, g, m = (
+            self._codec,
+            work.transport.rank,
+            work.gradient,
+            momentum or work.gradient,
+        )
+        # The last term clears the sign bit of a zero.
+        votes = (g + m * self.spec.beta + m * -0.0) * self._flip
 
-        def cut(vector: Vector) -> list[Vector]:
-            return shards(work, vector) if owner is None else [vector]
+        def count(received: Messages, shape: Vector) -> tuple[torch.Tensor, Operand]:
+            return recode(work, codec, received + received.between(rank, rank + 1) * 0.5, shape)
 
-        def vote(g: Vector, m: Vector) -> Packet:
-            # The last term clears the sign bit of a zero.
-            return self._codec.encode((g + m * self.spec.beta + m * -0.0) * self._flip)
-
-        def count(received: Sequence[Operand]) -> Operand:
-            return mean(received) * len(received) + received[work.transport.rank] * 0.5
-
-        votes = list(map(vote, cut(work.gradient), cut(momentum or work.gradient)))
-        if owner is None:
-            _, results = yield from serve(work, self._codec, votes, count)
+        results: list[Operand]
+        if work.bucket.owner is None:
+            sent, own = codec.encode(votes, work.cuts).message, work.served(g)
+            results = [(yield from serve(work, codec, sent, lambda each: count(each, own)[0]))]
         else:
-            received = yield from share(work, self._codec, votes[0])
-            results = []
-            if received:
-                results.append(recode(work, self._codec, count(received), work.gradient).decoded)
+            received = yield from share(work, codec, codec.encode(votes).message)
+            results = [count(each, g)[1] for each in received]
 
         def commit(gradient: Vector) -> None:
             if momentum:
                 kernels.assign(momentum, gradient + momentum * self.spec.beta)
-            for part, result in zip(cut(gradient), results, strict=False):
-                kernels.assign(part, result * self._flip)
+            for result in results:
+                kernels.assign(gradient, result * self._flip)
 
         return commit

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import torch
 
 from slimgrad import kernels
-from slimgrad.codecs.message import Packet, all_finite
+from slimgrad.codecs.codec import Packet
+from slimgrad.codecs.message import all_finite
 from slimgrad.codecs.sparse import SparseCodec, share_of
 from slimgrad.config.settings import Positive, Share, Spec, setting
 from slimgrad.errors import ConfigError
-from slimgrad.kernels.operands import Operand, Sparse, shape_of
+from slimgrad.kernels.operands import Operand, Sparse, mean, shape_of
 from slimgrad.layout.state import (
     OneWay,
 )
@@ -19,7 +20,7 @@ from slimgrad.methods.method import (
     ErrorFeedback,
 )
 from slimgrad.work.gradient import GradientWork
-from slimgrad.work.patterns import error_feedback
+from slimgrad.work.patterns import share_ragged
 from slimgrad.work.pipeline import Collectives
 from slimgrad.work.work import Commit
 
@@ -86,7 +87,12 @@ class Threshold(ErrorFeedback[ThresholdSpec, OneWay]):
         self._codec = _StepCodec(self.spec, self.spec.threshold or self.scalars.get("threshold"))
 
     def reduce(self, work: GradientWork, state: OneWay) -> Collectives[Commit]:
-        return error_feedback(work, self._codec, state.residual)
+        message, sent = self._codec.encode(work.accumulate(state.residual))
+        assert isinstance(sent, Sparse)
+        work.amend(state.residual, sent)
+        work.sent = len(sent.indices)
+        received = yield from share_ragged(work, self._codec, message)
+        return lambda gradient: kernels.assign(gradient, mean(received))
 
     def shrink(self) -> Collection[str]:
         self.scalars.pop("threshold", None)  # It was calibrated to the outlier.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from slimgrad import kernels
-from slimgrad.codecs.message import Codec
+from slimgrad.codecs.codec import Codec
 from slimgrad.codecs.sparse import TopKCodec
 from slimgrad.config.settings import Flag, Share, Spec, setting
 from slimgrad.kernels.operands import Vector
@@ -16,7 +16,7 @@ from slimgrad.methods.method import (
 )
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.work.gradient import GradientWork
-from slimgrad.work.patterns import error_feedback, serve_with_feedback, shards
+from slimgrad.work.patterns import error_feedback, serve_with_feedback
 from slimgrad.work.pipeline import Collectives
 from slimgrad.work.work import Commit
 
@@ -58,18 +58,13 @@ class TopK(ErrorFeedback[TopKSpec, OneWay]):
 
 
 def _two_way(work: GradientWork, codec: Codec, state: TwoWay) -> Collectives[Commit]:
-    residuals = shards(work, state.residual)
-    sent = [
-        codec.encode(g + e) for g, e in zip(shards(work, work.gradient), residuals, strict=True)
-    ]
+    sent = work.extract(codec, state.residual, cuts=work.cuts)
     replies, commit_server = yield from serve_with_feedback(
         work, codec, sent, state.server_residual
     )
 
     def commit(gradient: Vector) -> None:
-        commit_server(gradient)
-        for g, e, own, reply in zip(shards(work, gradient), residuals, sent, replies, strict=True):
-            kernels.assign(e, g + e - own.decoded)
-            kernels.assign(g, reply)
+        commit_server()
+        kernels.assign(gradient, replies)
 
     return commit

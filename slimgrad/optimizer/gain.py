@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from slimgrad.comm.transport import Pending, Transport
+from slimgrad.kernels.norms import norms
+from slimgrad.kernels.readback import Readback
 from slimgrad.layout.buckets import Parameter
 from slimgrad.layout.shards import Shard
 from slimgrad.optimizer.ensemble import Optimizers, held_by
@@ -21,21 +23,19 @@ _LEAST = 1e-3  # A residual is divided by its gain.
 
 def measure_gains(
     optimizers: Optimizers, transport: Transport, parameters: Sequence[Parameter]
-) -> Pending[dict[str, float]]:
-    """Give the gains that are not 1, by name. All ranks call it."""
-    zero = parameters[0].weights.new_zeros((), dtype=torch.float32)
-    moments = _squares(optimizers, parameters)
-    sums = (zero if moment is None else moment.sum(dtype=zero.dtype) for moment in moments)
-    own = torch.stack([each.to(zero.device) for each in sums])
+) -> Pending[Pending[dict[str, float]]]:
+    """Give the gains that are not 1, by name: wait for the other ranks, and then for the device."""
+    device, nothing = parameters[0].weights.device, parameters[0].weights.new_empty(0)
+    own = norms(
+        [nothing if m is None else m for m in _squares(optimizers, parameters)], 1, device
+    ).float()
     total = transport.all_reduce("gain", own.clone())
 
-    def wait() -> dict[str, float]:
+    def wait() -> Pending[dict[str, float]]:
         gains = (own / total() * transport.size).sqrt()
         # With no second moment, or one that is not finite, there is nothing to correct.
-        gains = gains.clamp(min=_LEAST).where(gains > 0, 1.0)
-        return {
-            p.name: gain for p, gain in zip(parameters, gains.tolist(), strict=True) if gain != 1
-        }
+        read = Readback(gains.clamp(min=_LEAST).where(gains > 0, 1.0))
+        return lambda: {p.name: g for p, g in zip(parameters, read.get(), strict=True) if g != 1}
 
     return wait
 
@@ -43,7 +43,7 @@ def measure_gains(
 def _squares(
     optimizers: Optimizers, parameters: Sequence[Parameter]
 ) -> Iterator[torch.Tensor | None]:
-    """Give each parameter's squared gradient, as a running mean if the optimizer keeps one."""
+    """Give each parameter's squared gradient, as a running mean if there is one, or their sum."""
     moments = {
         held: state[key]
         for held, state in optimizers.state.items()
@@ -60,7 +60,7 @@ def _squares(
     }
     pairs = zip(_parts(moments, parameters), _parts(gradients, parameters), strict=True)
     for moment, gradient in pairs:
-        yield moment if gradient is None else gradient.float().square()
+        yield moment if gradient is None else gradient.float().square().sum()
 
 
 def _parts(

@@ -9,7 +9,7 @@ import torch
 from slimgrad.codecs.sparse import share_of
 from slimgrad.config.settings import Spec
 from slimgrad.kernels.operands import ceil_div
-from slimgrad.methods.method import UpdateMethod
+from slimgrad.methods.method import Linear, UpdateMethod
 from slimgrad.methods.threshold import ThresholdSpec
 from slimgrad.plan import stock
 from slimgrad.plan.job import Job
@@ -51,12 +51,13 @@ def _of_one_rank(spec: Spec, job: Job, device: str) -> Cost:
         more_work, more_sent = measure(period - 1)
         work, sent = work + (more_work - work) / period, usual + (more_sent - usual) / period
     rounds = 2 if echo.served and not job.sharded else 1
-    late = isinstance(method, UpdateMethod)  # Then one more collective asks if all is finite.
+    late = isinstance(method, UpdateMethod)
     early = 0.0 if late else min(usual / sent / rounds, 1.0)
     if job.sharded:  # A rank sends all slices but its own.
         sent *= (1 - 1 / job.nodes) / (1 - 1 / echo.size)
     buckets, state = ceil_div(job.entries, spec.bucket_size), rank.synchronizer.state_bytes()
-    hops = (rounds * buckets + late) * (job.nodes - 1)
+    told = not isinstance(method, Linear)  # One more collective carries the verdict.
+    hops = (rounds * buckets + told) * (job.nodes - 1)
     return Cost(work, sent, early, buckets, hops, state=state * scale)
 
 

@@ -1,11 +1,12 @@
 """A bucket's gradient, and the guard that lets a step be taken back."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 
 from slimgrad import kernels
+from slimgrad.codecs.codec import Codec, Cuts
+from slimgrad.kernels import reports
 from slimgrad.kernels.operands import Exchange, Operand, Vector, Weight
 from slimgrad.layout.buckets import Bucket, Tensors
 from slimgrad.layout.gradients import Gradients
@@ -30,8 +31,7 @@ class GradientWork(Work):
         self._exchanged: Vector | None = None
         self._deferred: list[Commit] = []
         self._widened: list[tuple[Tensors, torch.Tensor]] = []
-        self._extremes: list[torch.Tensor] = []
-        self._limit, self.peak = math.inf, 0.0
+        self._compressed = True
         # Like the state's, its values may be read until the method first yields, and in the commit.
         self.gradient = self.read()
 
@@ -63,25 +63,32 @@ class GradientWork(Work):
         else:
             self._deferred.append(lambda _: kernels.assign(state, state - sent))
 
+    def extract(
+        self, codec: Codec, residual: Vector, decay: Weight = 1.0, cuts: Cuts = None
+    ) -> torch.Tensor:
+        """`accumulate`, encode and `amend`. Return the message."""
+        source = self.accumulate(residual, decay)
+        if self._in_place:
+            return codec.extract(source, residual, cuts)
+        message, sent = codec.encode(source, cuts)
+        self.amend(residual, sent)
+        return message
+
     def watch(self, result: torch.Tensor) -> None:
-        if result.numel():
-            self._extremes += result.aminmax()
+        self._compressed = False
+        reports.note(self.report, result)
 
-    def watch_messages(self, received: Sequence[Operand]) -> None:
-        """A residual can be far larger than a gradient, so it may overflow fp16 too."""
-        for operand in received:
-            for numbers in operand.numbers:
-                self.watch(numbers)
+    @property
+    def limit(self) -> float:
+        """What arrives must stay below it. A residual may overflow fp16 where no gradient does."""
         names = (piece.parameter.name for piece in self.bucket.pieces)
-        if self._view is None and any(self._tensors[n].dtype is torch.half for n in names):
-            # Some methods add a second term of this size.
-            self._limit = torch.finfo(torch.half).max / 2 / self._scale
-
-    def is_finite(self) -> bool:
-        """This is where the host waits for a GPU, once all of a step's work is queued."""
-        extremes = torch.stack(self._extremes).tolist() if self._extremes else []
-        self.peak = max(map(abs, extremes), default=0.0)
-        return all(abs(extreme) < self._limit for extreme in extremes)
+        narrow = self._view is None and any(self._tensors[n].dtype is torch.half for n in names)
+        # Some methods add a second term of this size.
+        return (
+            torch.finfo(torch.half).max / 2 / self._scale
+            if narrow and self._compressed
+            else math.inf
+        )
 
     def commit(self, action: Commit) -> None:
         gradient = self.read()
@@ -112,9 +119,11 @@ class GradientWork(Work):
         if self._scale != 1:
             kernels.assign(gradient, gradient * self._scale)
         if self.bucket.owner is not None:
+            owned = []
             for piece, part in zip(self.bucket.pieces, gradient.parts, strict=True):
                 assert piece.parameter.owned is not None
                 start = piece.start - piece.parameter.owned[self.bucket.owner][0]
-                self._outputs[piece.parameter.name][start : start + len(part)] = part
+                owned.append(self._outputs[piece.parameter.name][start : start + len(part)])
+            torch._foreach_copy_(owned, gradient.parts)
         elif self._view is None:
             self.bucket.write(self._tensors, gradient)

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 
 from slimgrad import kernels
+from slimgrad.codecs.codec import Codec, Cuts
+from slimgrad.kernels import halting, reports
 from slimgrad.kernels.operands import Exchange, Operand, Vector
 from slimgrad.layout.buckets import Bucket
 from slimgrad.work.work import Commit, Resources, Work
@@ -16,6 +18,21 @@ class UpdateWork(Work):
 
     def __init__(self, name: str, bucket: Bucket, resources: Resources) -> None:
         super().__init__(name, bucket, bucket.weights(), resources)
+        self._message: tuple[Codec, torch.Tensor, Cuts] | None = None
+
+    def count_sent(self, codec: Codec, message: torch.Tensor, cuts: Cuts = None) -> None:
+        super().count_sent(codec, message, cuts)
+        self._message = codec, message, cuts
+
+    def norm_sent(self) -> torch.Tensor:
+        """It is seldom asked, so it decodes this rank's message again."""
+        assert self._message is not None
+        (codec, message, cuts), device = self._message, self.bucket.device
+        sent = torch.zeros(self.bucket.size, device=device)
+        kernels.assign(
+            out := Vector([sent]), out + codec.receive(message, out, reports.blank(device), cuts)
+        )
+        return torch.linalg.vector_norm(sent)
 
     def write(self, action: Commit) -> None:
         """Let an action change the weights."""
@@ -27,6 +44,8 @@ class UpdateWork(Work):
         """Move the weights w to ``w - factor*residual``, and keep w in the residual's memory."""
         if self._view:
             kernels.assign(self._view, Exchange(residual, self._view, 1.0, weight=-factor))
+            return
+        if halting.is_halted():
             return
         for (weights, held), scale in zip(self._parts(residual), factor.tolist(), strict=True):
             exact = held.mul(-scale).add_(weights)
@@ -45,6 +64,8 @@ class UpdateWork(Work):
         """
         if self._view:
             return Exchange(self._view, residual, factor, weight=-factor)
+        if halting.is_halted():
+            return residual
         for (weights, held), scale in zip(self._parts(residual), factor.tolist(), strict=True):
             if weights.element_size() > 2:
                 w, moved = held, weights.float().mul(-scale).add_(held.mul(scale))
@@ -58,7 +79,7 @@ class UpdateWork(Work):
     def write_carrying(self, action: Commit, residual: Vector) -> None:
         """Like `write`, but what 16-bit weights round away is added to the residual."""
         action(exact := self.read())
-        if self._view is None:
+        if self._view is None and not halting.is_halted():
             for (weights, held), wanted in zip(self._parts(residual), exact.parts, strict=True):
                 weights.copy_(wanted)
                 if weights.element_size() <= 2:

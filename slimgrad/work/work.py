@@ -1,13 +1,16 @@
 """What both kinds of work share: the bucket's tensors, its state and the transport."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import torch
 
+from slimgrad.codecs.codec import Codec, Cuts
+from slimgrad.comm.owners import ToOwners
 from slimgrad.comm.transport import Transport
-from slimgrad.kernels.operands import Operand, Sparse, Vector
+from slimgrad.kernels.operands import Vector
+from slimgrad.kernels.reports import Reports
 from slimgrad.layout.buckets import Bucket, Tensors, shard_cuts
 from slimgrad.layout.scratch import Scratch
 from slimgrad.layout.state import Store, roles_of
@@ -21,6 +24,8 @@ class Resources(NamedTuple):
     transport: Transport
     store: Store
     scratch: Scratch
+    owners: ToOwners
+    reports: Reports
 
 
 class Work:
@@ -28,11 +33,19 @@ class Work:
 
     def __init__(self, name: str, bucket: Bucket, tensors: Tensors, resources: Resources) -> None:
         self.name, self.bucket, self._tensors = name, bucket, tensors
-        self.transport, self._store, self.scratch = resources
+        self.transport, self._store, self.scratch, self.owners, self._reports = resources
         self._view = bucket.view(tensors)
         self.sent = bucket.size  # Entries.
-        # Gives the numbers in this rank's message. It is seldom asked, so it may decode that.
-        self.numbers: Callable[[], list[torch.Tensor]] = list
+
+    @property
+    def report(self) -> torch.Tensor:
+        """Of what this rank's result is made of."""
+        return self._reports.named(self.name, self.bucket.device)
+
+    @property
+    def server_report(self) -> torch.Tensor:
+        """Of what this rank receives as a server."""
+        return self._reports.named(f"{self.name}.server", self.bucket.device)
 
     @cached_property
     def shape(self) -> Vector:
@@ -53,13 +66,12 @@ class Work:
     def watch(self, result: torch.Tensor) -> None:
         """Show the guard a result that may hold inf or NaN, if there is a guard."""
 
-    def watch_messages(self, received: Sequence[Operand]) -> None:
-        """The same, for decoded messages."""
+    def count_sent(self, codec: Codec, message: torch.Tensor, cuts: Cuts = None) -> None:
+        self.sent = codec.layout(self.shape, cuts).entries
 
-    def count_sent(self, sent: Sequence[Operand], shapes: Sequence[Vector]) -> None:
-        self.numbers = lambda: [numbers for operand in sent for numbers in operand.numbers]
-        pairs = zip(sent, shapes, strict=True)
-        self.sent = sum(len(p.indices) if isinstance(p, Sparse) else of.size for p, of in pairs)
+    def served(self, vector: Vector) -> Vector:
+        """Return the range of a bucket's Vector that this rank serves."""
+        return vector.slice(*self.bucket.shard(self.transport.rank, self.transport.size))
 
     def _field(self, field: str) -> Vector:
         return self._store.vector(field, self.bucket)

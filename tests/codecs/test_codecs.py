@@ -11,6 +11,7 @@ from slimgrad.codecs.sign import SignCodec
 from slimgrad.codecs.sparse import SparseCodec, TopKCodec
 from slimgrad.codecs.values import FORMATS
 from slimgrad.errors import MessageError
+from slimgrad.kernels import reports
 from slimgrad.kernels.operands import IndexCode, Vector
 from tests.models import assert_same, seeded
 
@@ -31,10 +32,21 @@ inputs = st.builds(
 
 
 def encode(codec, x):
-    packet = codec.encode(x)
+    message, decoded = packet = codec.encode(x)
     if isinstance(codec, CorrectedCodec):
-        return codec.correct(packet, lambda sent: sent.values / 3)
-    return packet
+        message, correction = codec.correct(packet, lambda sent: sent.values / 3)
+        decoded += correction
+    return message, decoded
+
+
+def receive(codec, message, shape, *where):
+    """Return the operand and its peak, or raise MessageError."""
+    operand = codec.receive(message, shape, report := reports.blank(message.device), *where)
+    ((peak, damaged),) = reports.read(report)
+    if damaged:
+        assert not expand(operand, shape).any()
+        raise MessageError("reported")
+    return operand, peak
 
 
 def expand(operand, shape):
@@ -45,30 +57,33 @@ def expand(operand, shape):
 
 @given(codecs, inputs)
 def test_receivers_decode_what_the_sender_subtracts(codec, x):
-    packet = encode(codec, x)
-    assert len(packet.message) == codec.size(x)
-    assert len(packet.message) % 8 == 0
-    received = expand(codec.decode(packet.message.clone(), x), x)
-    assert_same(received, expand(packet.decoded, x))
+    message, decoded = encode(codec, x)
+    assert len(message) % 8 == 0
+    assert isinstance(codec, CorrectedCodec) or len(message) == codec.layout(x).nbytes
+    operand, peak = receive(codec, message.clone(), x)
+    assert_same(received := expand(operand, x), expand(decoded, x))
     assert received.isfinite().all()
+    if not isinstance(codec, CorrectedCodec):
+        assert peak == max(received.abs().tolist(), default=0)
 
 
 @given(codecs, inputs.filter(lambda x: x.size), st.sampled_from([math.nan, math.inf, -math.inf]))
 def test_a_non_finite_input_arrives_as_nan_in_a_message_of_the_usual_size(codec, x, bad):
+    usual = len(encode(codec, x)[0])
     next(part for part in x.parts if len(part))[-1] = bad
-    packet = encode(codec, x)
-    assert len(packet.message) == codec.size(x)
-    assert torch.cat(codec.decode(packet.message, x).numbers).isnan().any()
+    message, _ = encode(codec, x)
+    assert len(message) == usual
+    assert math.isnan(receive(codec, message, x)[1])
 
 
 @given(codecs, inputs, st.integers(1, 40), st.integers(0, 10**6))
 def test_a_truncated_message_or_a_flipped_bit_is_an_error(codec, x, cut, place):
-    message = encode(codec, x).message.clone()
+    message = encode(codec, x)[0].clone()
     with pytest.raises(MessageError):
-        codec.decode(message[:-cut], x)
+        receive(codec, message[:-cut], x)
     message[place // 8 % len(message)] ^= 1 << place % 8
     with pytest.raises(MessageError):
-        codec.decode(message, x)
+        receive(codec, message, x)
 
 
 @pytest.mark.parametrize(("values", "error"), [("fp32", 0), ("bf16", 2**-8), ("int8", 1 / 127)])
@@ -93,10 +108,10 @@ def test_no_threshold_makes_a_message_larger_than_dense(values, threshold):
     codec = SparseCodec(values)
     message = codec.pack(kernels.at_least(x, threshold), x).message
     assert len(message) <= 8 + FORMATS[values].size(1024)
-    assert not expand(codec.decode(message, x), x)[x.joined().abs() < threshold].any()
+    assert not expand(receive(codec, message, x)[0], x)[x.joined().abs() < threshold].any()
 
 
 @pytest.mark.parametrize(("density", "ratio"), [(0.01, 120), (0.001, 1000)])
 def test_message_size(density, ratio):
     x = Vector([torch.empty(1 << 22)])
-    assert 4 * x.size / TopKCodec(density, "bf16").size(x) > ratio
+    assert 4 * x.size / TopKCodec(density, "bf16").layout(x).nbytes > ratio

@@ -7,7 +7,6 @@ import torch
 
 from benchmarks.in_process import run_ranks
 from slimgrad import ConfigError
-from slimgrad.errors import MessageError
 from tests.engines import OverTransport
 from tests.models import Stream, assert_same, flat, seeded, sgd, train
 
@@ -52,20 +51,6 @@ def test_the_order_of_submission_does_not_matter():
         return on_ranks(3, "topk:bucket_size=140", body)[0]
 
     assert_same(run(shuffled=True), run(shuffled=False))
-
-
-def test_a_corrupt_message_is_an_error_that_leaves_the_state_as_it_was():
-    def rank(transport):
-        model = Stream()
-        wrapped = OverTransport(transport).wrap("topk:bucket_size=200", model, sgd(model))
-        train(wrapped, model, transport.rank, range(2))
-        before, gather = wrapped.state_dict(), transport.all_gather
-        transport.all_gather = lambda name, m, sizes: gather(name, m + (name == "3.share"), sizes)
-        with pytest.raises(MessageError):
-            train(wrapped, model, transport.rank, [2])
-        assert_same(wrapped.state_dict()["state"], before["state"])
-
-    run_ranks(2, rank)
 
 
 @pytest.mark.parametrize("density", [0.01, 0.002])

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from benchmarks.in_process import run_ranks
-from slimgrad.errors import MessageError
 from tests.engines import start
 from tests.models import adam, assert_same, flat, train
 
@@ -106,19 +105,6 @@ def test_reading_the_model_inside_the_optimizers_step_changes_nothing(spec):
             train(wrapped, model, transport.rank, range(3))
             results.append(flat(model.parameters()))
         assert_same(*results)
-
-    run_ranks(2, rank)
-
-
-def test_a_corrupt_message_leaves_the_shared_weights_in_the_parameters():
-    def rank(transport):
-        model, wrapped = start(SPECS[0], transport, adam)
-        train(wrapped, model, transport.rank, range(2))
-        before, send = flat(model.parameters()), transport.all_to_all
-        transport.all_to_all = lambda name, m, *sizes: send(name, m + 1, *sizes)
-        with pytest.raises(MessageError):
-            train(wrapped, model, transport.rank, [2])
-        assert_same(flat(model.parameters()), before)
 
     run_ranks(2, rank)
 

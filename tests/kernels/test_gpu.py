@@ -4,13 +4,12 @@ import pytest
 import torch
 
 from slimgrad import kernels
-from slimgrad.errors import require
-from slimgrad.kernels import reference, selfcheck
+from slimgrad.kernels import reference, reports, selfcheck
 from slimgrad.kernels.operands import IndexCode, Vector
 from slimgrad.kernels.shards import VALUES, Shard, Shards
 from slimgrad.plan.timing import Echo, Rank
 from tests.kernels.test_kernels import PATTERNS, assign_all, packings, sources, vectors
-from tests.kernels.test_sharded import forge, outcome, receive
+from tests.kernels.test_sharded import forge, outcome, receive, sign_outcome
 from tests.kernels.test_thinning import SHAPES, case, round_trip
 from tests.models import assert_same, seeded
 
@@ -65,6 +64,8 @@ def test_shards(sizes, pattern):
     for i in range(5):
         setting = i, cuts, (0.001, 0.04, 0.6)[i % 3], VALUES[i % 4], i == 2
         assert_agrees(lambda b, device, s=setting: outcome(b, (sizes, pattern, 0, device), *s))
+        setting = i, cuts, (64, 192, 4096)[i % 3], VALUES[i % 3], i == 2
+        assert_agrees(lambda b, device, s=setting: sign_outcome(b, (sizes, pattern, 0, device), *s))
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)
@@ -107,11 +108,7 @@ def test_what_is_not_finite(values):
     assert_agrees(action)
 
 
-def test_forged_messages_meet_the_same_fate(monkeypatch):
-    def at_once(condition, complaint):  # An assertion on the device would end its use.
-        require(condition.cpu(), complaint)
-
-    monkeypatch.setattr("slimgrad.kernels.cuda.wire.require", at_once)
+def test_forged_messages_meet_the_same_fate():
     for seed in range(200):
         message, shards = forge(200 + seed, (0.04, 0.6)[seed // 100], VALUES[seed % 4], seed)
         assert_agrees(lambda b, device, m=message, s=shards: receive(b, m.to(device), s))
@@ -126,10 +123,13 @@ def test_the_largest_bucket_and_slab(size):
     picked, code = kernels.top_k(x, k), IndexCode.smallest(size, k)
     assert_same(vars(picked), vars(reference.top_k(x, k)))
     words = kernels.pack_indices(picked.indices, code)
-    assert_same(kernels.unpack_indices(words, code), picked.indices)
+    assert_same(reference.unpack_indices(words, code), picked.indices)
     shards = Shards([Shard(0, size, k, k)], "fp32")
     message = kernels.encode_shards(x, shards)[0]
-    assert_same(vars(kernels.decode_shards(message, shards)), vars(picked))
+    out = Vector([torch.zeros_like(x.parts[0])])
+    kernels.assign(out, out + kernels.receive(message, shards, reports.blank(GPU)))
+    assert_same(out.parts[0][picked.indices], picked.values)
+    assert out.parts[0].count_nonzero() == k
     torch.cuda.empty_cache()
 
 

@@ -15,7 +15,7 @@ from slimgrad.errors import MessageError
 from slimgrad.kernels import cpu, reference
 from slimgrad.kernels.cpu import selection
 from slimgrad.kernels.operands import Exchange, IndexCode, Operand, Vector, mean
-from slimgrad.kernels.shards import Shard, Shards
+from slimgrad.kernels.shards import Shard, Shards, SignShards
 from tests.models import assert_same, seeded
 
 PATTERNS = {
@@ -166,7 +166,9 @@ def assert_refuses_unknown_operands(backend):
     unknown = [Operand(), g + Operand(), Exchange(g, e, 0.5, Operand()), g.parts[0]]
     unknown += [g + e + r + g, Exchange(g, e, 0.5, r + r)]
     coded = [reference.top_k(r, 5), reference.signs(r, 64)]
-    for source in unknown:
+    message, report = reference.encode_shards(g, shards)[0], torch.zeros(2, dtype=torch.int32)
+    received = backend.receive(message, shards, report)
+    for source in [*unknown, Exchange(g, e, 0.5, received)]:
         with pytest.raises(TypeError):
             backend.assign(r, source)
     for vector in (Operand(), g + e, g.parts[0]):
@@ -175,7 +177,7 @@ def assert_refuses_unknown_operands(backend):
         with pytest.raises(TypeError):
             backend.extract_shards(Exchange(g, e, 0.5), shards, vector)
         with pytest.raises(TypeError):
-            backend.add_shards(vector, reference.encode_shards(g, shards)[0], shards, 1.0)
+            backend.assign(vector, received)
     for source in unknown + coded + [Exchange(g, e, 0.5, term) for term in coded]:
         for name, argument in [("top_k", 0), ("top_k", 3), ("at_least", 1.0), ("signs", 64)]:
             with pytest.raises(TypeError):
@@ -184,6 +186,8 @@ def assert_refuses_unknown_operands(backend):
             backend.encode_shards(source, shards)
         with pytest.raises(TypeError):
             backend.extract_shards(source, shards, e)
+        with pytest.raises(TypeError):
+            backend.encode_signs(source, SignShards(g.sizes, (0, 73), 64, "bf16"))
     assert_same(memory, before)
 
 

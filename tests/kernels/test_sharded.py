@@ -1,6 +1,7 @@
 """The CPU's kernels for shards equal the reference, on hard inputs and on forged messages."""
 
 import math
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -9,10 +10,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slimgrad.errors import MessageError
-from slimgrad.kernels import cpu, reference, selfcheck
+from slimgrad.kernels import cpu, reference, reports, selfcheck
 from slimgrad.kernels.operands import Exchange, Sparse, SparseRows, Vector
-from slimgrad.kernels.shards import CHECK_TOTAL, VALUES, Shard, Shards
+from slimgrad.kernels.shards import CHECK_TOTAL, VALUES, Messages, Shard, Shards, SignShards
 from tests.kernels.test_kernels import PATTERNS, cases, sources, vectors
 from tests.models import assert_same, seeded
 
@@ -20,28 +20,48 @@ densities = st.floats(0, 1) | st.sampled_from([0.001, 0.01, 0.04])
 formats = st.sampled_from(VALUES)
 
 
-def cut(cuts, density, values, filled=False, senders=1):
+def cut(cuts, density, values, filled=False):
     shards = []
     for start, stop in pairwise(cuts):
         picks = math.ceil(density * (stop - start))
         picks = max(picks, min(stop - start, 1))
         shards.append(Shard(start, stop - start, picks, stop - start if filled else picks))
-    return Shards(shards, values, senders)
+    return Shards(shards, values)
 
 
 def outcome(backend, case, kind, cuts, *setting):
     """Use each kernel once."""
     memory, (g, e, r) = vectors(*case)
-    shards, twice = cut(cuts, *setting), cut(cuts, *setting, senders=2)
+    shards, report = cut(cuts, *setting), reports.blank(g.device)
     first, own = backend.encode_shards(sources(g, e, r)[kind], shards)
     second = backend.extract_shards(sources(g, e, r)[kind], shards, e)
-    both = torch.cat([first, second])
-    decoded = backend.decode_shards(both, twice)
-    backend.add_shards(g, first, shards, -1.0)
-    backend.add_shards(r, both, twice, 0.3)
-    backend.assign(e, e + g + twice.by_sender(decoded) * 0.7 - own)
-    found = {"memory": memory, "messages": both, "own": vars(own), "decoded": vars(decoded)}
-    return found | {"peak": backend.peak(e), "signs": decoded.values.signbit()}
+    both = backend.receive(torch.cat([first, second]), shards.of(2), report)
+    backend.assign(r, r + both * 0.3)
+    swapped = replace(both.between(0, 1), values=both.between(1, 2))
+    backend.assign(e, e + g + swapped * 0.7 - own)
+    found = {"memory": memory, "messages": both.data, "own": vars(own), "report": report}
+    return found | {"peak": backend.peak(e), "signs": own.values.signbit()}
+
+
+def sign_outcome(backend, case, kind, cuts, *setting):
+    memory, (g, e, r) = vectors(*case)
+    layout, report = SignShards(g.sizes, cuts, *setting), reports.blank(g.device)
+    sent = [backend.encode_signs(source, layout) for source in (sources(g, e, r)[kind], r)]
+    both = backend.receive(torch.cat(sent), layout.of(2), report)
+    backend.assign(e, e * np.linspace(1, 2, len(e.parts)) + both * 0.3 - Messages(sent[0], layout))
+    backend.assign(g, both.between(1, 2))
+    return {"memory": memory, "messages": both.data, "report": report}
+
+
+@given(
+    cases,
+    st.integers(0, 4),
+    st.lists(st.floats(0, 1), max_size=4),
+    st.tuples(st.sampled_from([64, 192, 4096]), st.sampled_from(VALUES[:3]), st.booleans()),
+)
+def test_shards_of_signs(case, kind, shares, setting):
+    cuts = [int(share * sum(case[0])) for share in (0, *sorted(shares), 1)]
+    assert_same(*(sign_outcome(b, case, kind, cuts, *setting) for b in (reference, cpu)))
 
 
 @given(
@@ -116,11 +136,12 @@ def forge(size, density, values, seed):
 
 def receive(backend, message, shards):
     memory, (out, _, _) = vectors([2, shards.size - 2], "gaussian", 0, message.device)
-    try:
-        backend.add_shards(out, message, shards, 1.0)
-    except MessageError:
+    before, report = memory.clone(), reports.blank(message.device)
+    backend.assign(out, out + backend.receive(message, shards, report))
+    if report[reports.DAMAGED]:
+        assert_same(memory, before)
         return {"refused": memory}
-    return {"accepted": memory}
+    return {"accepted": memory, "peak": report.view(torch.float32)[reports.PEAK]}
 
 
 @given(st.integers(1, 300) | st.just(5000), densities, formats, st.integers(0, 999))
@@ -137,8 +158,8 @@ def assert_refuses_wrong_indices(backend):
         message = torch.cat([torch.tensor([len(indices)]), words, torch.tensor([0])])
         halves = message.view(torch.int32)
         halves[1] = CHECK_TOTAL - halves.sum(dtype=torch.int32)
-        with pytest.raises(MessageError):
-            backend.decode_shards(message.view(torch.uint8), shards)
+        backend.receive(message.view(torch.uint8), shards, report := reports.blank("cpu"))
+        assert report[reports.DAMAGED]
 
 
 @pytest.mark.parametrize("backend", [reference, cpu])
@@ -176,7 +197,7 @@ def test_few_rows(backend, shape):
 
 @pytest.mark.parametrize(
     "shard",
-    [(1, 5, 2, 2), (0, -1, 0, 0), (0, 5, 0, 0), (0, 5, 6, 6), (0, 5, 2, 3), (0, 2**31, 1, 1)],
+    [(1, 5, 2, 2), (0, -1, 0, 0), (0, 5, 0, 5), (0, 5, 6, 6), (0, 5, 2, 3), (0, 2**31, 1, 1)],
 )
 def test_impossible_shards_are_refused(shard):
     with pytest.raises(ValueError, match="cannot send"):

@@ -89,7 +89,7 @@ def test_the_papers_rule_is_top_k():
         x, code, dtype, _ = case(seed)
         picked = reference.top_k(Vector([x.float().view(-1)]), code.count)
         words, values = kernels.thin(x, code, dtype, False)
-        assert_same(kernels.unpack_indices(words[: code.words], code), picked.indices)
+        assert_same(reference.unpack_indices(words[: code.words], code), picked.indices)
         assert_same(values, picked.values.to(dtype))
 
 

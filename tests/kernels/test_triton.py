@@ -4,16 +4,17 @@ Triton chooses between the two when it is imported, so each runs in a process of
 """
 
 import functools
+import os
 import sys
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from slimgrad import kernels
-from slimgrad.errors import MessageError
-from slimgrad.kernels import cpu, reference, selfcheck
-from slimgrad.kernels.operands import IndexCode, Vector
+from slimgrad.kernels import cpu, readback, reference, selfcheck
+from slimgrad.kernels.operands import Exchange, IndexCode, Vector
 from slimgrad.kernels.shards import VALUES, Shard, Shards
 from slimgrad.plan.timing import Echo, Rank
 from tests.kernels.test_kernels import (
@@ -24,7 +25,14 @@ from tests.kernels.test_kernels import (
     sources,
     vectors,
 )
-from tests.kernels.test_sharded import assert_refuses_wrong_indices, forge, outcome, receive
+from tests.kernels.test_sharded import (
+    assert_refuses_wrong_indices,
+    cut,
+    forge,
+    outcome,
+    receive,
+    sign_outcome,
+)
 from tests.kernels.test_thinning import assert_equal_over_chunks, case, round_trip
 from tests.launch import run
 from tests.models import assert_same, seeded
@@ -32,7 +40,7 @@ from tests.models import assert_same, seeded
 CPU = torch.device("cpu")
 
 
-def interpret():
+def interpret_kernels():
     from slimgrad.kernels import cuda
 
     # The interpreter cuts fp32 down to bf16 where a GPU rounds, so bf16 is only compiled.
@@ -66,12 +74,7 @@ def interpret():
     for size, count in [(2**28, 3), (5000, 700), (100, 99), (70_000, 40)]:
         code = IndexCode.smallest(size, count)
         indices = torch.arange(count, dtype=torch.int32) * (size // count) + size % count
-        words = cuda.pack_indices(indices, code)
-        assert_same(words, reference.pack_indices(indices, code))
-        assert_same(cuda.unpack_indices(words, code), indices)
-        for damaged in (torch.full_like(words, -1), torch.zeros_like(words), words[:-1]):
-            with pytest.raises(MessageError):
-                cuda.unpack_indices(damaged, code)
+        assert_same(cuda.pack_indices(indices, code), reference.pack_indices(indices, code))
 
 
 def interpret_shards():
@@ -89,10 +92,68 @@ def interpret_shards():
             *(backend.encode_shards(Vector([x]), shards)[0] for backend in (cuda, reference))
         )
     assert cuda.peak(Vector([x])).isnan()
-    for seed in range(16):
-        forged = forge(200, (0.04, 0.6)[seed // 8], VALUES[seed % 4], seed)
-        assert_same(receive(cuda, *forged), receive(reference, *forged))
+
+
+def on_cuda_and_reference(action):
+    from slimgrad.kernels import cuda
+
+    assert_same(*(action(backend) for backend in (cuda, reference)))
+
+
+def interpret_signs():
+    for i, pattern in enumerate(["gaussian", "zeros", "ties", "denormal"]):
+        case, cuts = ([130, 1, 2500], pattern, i), (0, 0, 1 + 43 * i, 2631)
+        setting = (64, 192, 4096)[i % 3], VALUES[i % 3], i == 2
+        on_cuda_and_reference(lambda b: sign_outcome(b, case, 1 + i, cuts, *setting))  # noqa: B023
+
+
+def interpret_selection():
+    """Several programs to a shard, with samples that mislead in both directions."""
+    from slimgrad.kernels.cuda import selection
+
+    def extract(backend, pattern, density):
+        memory, (g, e, r) = vectors([20_000, 3, 9000], pattern, 0)
+        source, shards = Exchange(g, e, 0.9, r * 0.5), cut((0, 27_001, 29_003), density, "bf16")
+        return {"message": backend.extract_shards(source, shards, e), "memory": memory}
+
+    for pattern, density in ("gaussian", 0.1), ("ties", 0.01), ("mostly zero", 0.01):
+        on_cuda_and_reference(functools.partial(extract, pattern=pattern, density=density))
+    for key in 0, 0x7F000000:
+        with patch.object(selection, "_ranked", lambda keys, rank, key=key: rank * 0 + key):
+            on_cuda_and_reference(functools.partial(extract, pattern="gaussian", density=0.01))
+
+
+def interpret_forgeries():
+    from slimgrad.kernels import cuda
+
+    fates = set()
+    for seed in range(int(os.environ.get("FORGERIES", 48))):
+        size, density = (3, 200, 9000)[seed % 3], (0.04, 0.6, 0.002, 1)[seed // 12 % 4]
+        forged = forge(size, density, VALUES[seed % 4], seed + seed // 12)
+        assert_same(fate := receive(cuda, *forged), receive(reference, *forged))
+        fates |= set(fate)
+    assert {"accepted", "refused"} <= fates
     assert_refuses_wrong_indices(cuda)
+
+
+def interpret_training():
+    """The steps of a rank, of which the last is halted on the device or undone."""
+
+    def train(spec):
+        rank = Rank(spec, Echo(3), [700, 300], adam=spec == "auto")
+        for step in range(3):
+            gradient = torch.randn(1000, generator=seeded(step))
+            gradient[7] = torch.inf if step == 2 else 0
+            rank.step(gradient)
+        state = rank.synchronizer.state_dict()
+        assert state.pop("stats")["steps"] == 2
+        return state | {"gradient": rank.gradient}
+
+    for spec in "auto", "topk:two_way=true,values=int8", "liec", "momentum_delta":
+        with patch.object(readback, "runs_ahead", lambda _: True):
+            found = train(spec)
+        with patch.object(kernels, "_backend", lambda _: cpu):
+            assert_same(found, train(spec))
 
 
 def compile_for_gpus():
@@ -102,17 +163,7 @@ def compile_for_gpus():
     from triton.runtime.jit import mangle_type
 
     from slimgrad.kernels import cuda
-    from slimgrad.kernels.cuda import (
-        arithmetic,
-        indices,
-        launch,
-        levels,
-        packing,
-        selection,
-        sharded,
-        thinning,
-        wire,
-    )
+    from slimgrad.kernels.cuda import launch
 
     compiled = set()
 
@@ -135,27 +186,22 @@ def compile_for_gpus():
     launch.run, kernels._backend = record, lambda device: cuda
     data = torch.empty(3, 5000, device="meta")
     assert list(selfcheck.exercise(cuda, data, (4000, 1000), (torch.bfloat16,)))
-    for spec in (
-        "topk:values=sign",
-        "signsgd",
-        "topk:two_way=true,values=int8",
-        "liec",
-        "momentum_delta",
-    ):
-        rank = Rank(spec, Echo(3), [4000, 1000], "meta")
-        step = rank.synchronizer.step
-        step._agreed = True
-        rank.send()
-        for work, commit in zip(step.driver._works, step.driver._pipeline.finish(), strict=True):
-            work.commit(commit)
-    modules = arithmetic, indices, levels, packing, selection, sharded, thinning, wire
+    modules = [module for name, module in sys.modules.items() if name.startswith(cuda.__name__)]
     everything = (f for module in modules for f in vars(module).values())
     assert compiled == {f for f in everything if getattr(f, "do_not_specialize", None)}
 
 
+def interpret_all():
+    from benchmarks.launches.interpreting import interpreting
+
+    with interpreting():
+        for name, job in globals().items():
+            if name.startswith("interpret_") and job is not interpret_all:
+                job()
+
+
 @pytest.mark.parametrize(
-    ("job", "interpreted"),
-    [("interpret", "1"), ("interpret_shards", "1"), ("compile_for_gpus", "0")],
+    ("job", "interpreted"), [("interpret_all", "1"), ("compile_for_gpus", "0")]
 )
 def test_without_a_gpu(job, interpreted, tmp_path):
     command = [sys.executable, "-m", __name__, job]

@@ -73,6 +73,6 @@ def test_the_gain_follows_each_ranks_gradient_unless_the_step_does(kind):
         weights.grad = torch.full_like(weights, (1, 7)[transport.rank])
         optimizer.step()
         gains = measure_gains(Optimizers(optimizer), transport, [Parameter("w", weights)])
-        return gains().get("w", 1)
+        return gains()().get("w", 1)
 
     assert run_ranks(2, rank) == pytest.approx([1, 1] if kind is optim.SGD else [0.2, 1.4])

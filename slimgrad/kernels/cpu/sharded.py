@@ -1,22 +1,20 @@
-"""Encoding and decoding all the shards of a Vector in one call. A thread takes whole shards."""
+"""Encoding all the shards of a Vector in one call. A thread takes whole shards."""
 
-import threading
 from typing import Any
 
 import numpy as np
 import torch
 from numpy import int64
 
-from slimgrad.errors import MessageError
 from slimgrad.kernels.cpu import simd, wire
 from slimgrad.kernels.cpu.compiling import inner, kernel
-from slimgrad.kernels.cpu.launch import Table, share, spread, tabulate
-from slimgrad.kernels.cpu.scattering import add_rows, subtract
+from slimgrad.kernels.cpu.launch import Table, share, tabulate
+from slimgrad.kernels.cpu.scattering import subtract
+from slimgrad.kernels.cpu.scratch import scratch
 from slimgrad.kernels.cpu.sifting import room_for, sift
 from slimgrad.kernels.operands import Operand, Sparse, Vector
 from slimgrad.kernels.shards import (
     AT,
-    CORRUPT,
     COUNT,
     FIRST,
     HEADER,
@@ -27,9 +25,7 @@ from slimgrad.kernels.shards import (
     Shards,
 )
 
-_MOST_KEPT = 1 << 20  # Entries of working memory that a thread keeps for each use.
 _NOWHERE = np.empty(0, int64)
-_kept = threading.local()
 
 
 def encode_shards(source: Operand, shards: Shards) -> tuple[torch.Tensor, Sparse]:
@@ -42,21 +38,6 @@ def extract_shards(source: Operand, shards: Shards, residual: Vector) -> torch.T
     return _encoded(table, shards, np.array(residual.addresses), (0, 0))
 
 
-def decode_shards(message: torch.Tensor, shards: Shards) -> Sparse:
-    _decode_to(_addresses(decoded := _blank(shards)), message, shards)
-    return decoded
-
-
-def add_shards(out: Vector, message: torch.Tensor, shards: Shards, weight: float) -> None:
-    shards.check_target(out)
-    offsets, target = np.array(out.offsets), np.array(out.addresses)
-    memory = _scratch("decoded", 2 * shards.count)
-    base = memory.ctypes.data
-    _decode_to(places := (base, base + 4 * shards.count), message, shards)
-    rows, factor = (*places, shards.senders, shards.count // shards.senders), np.float32(weight)
-    spread(lambda start, stop: add_rows(offsets, target, start, stop, rows, factor), out)
-
-
 def _blank(shards: Shards) -> Sparse:
     columns = np.empty(shards.count, np.int32), np.empty(shards.count, np.float32)
     return Sparse(*map(torch.from_numpy, columns))
@@ -66,41 +47,17 @@ def _addresses(sparse: Sparse) -> tuple[int, int]:
     return sparse.indices.data_ptr(), sparse.values.data_ptr()
 
 
-def _scratch(use: str, size: int) -> np.ndarray:
-    """Fresh memory would cost a page fault for every few hundred entries, more than their work."""
-    memory = getattr(_kept, use, None)
-    if memory is None or len(memory) < size:
-        memory = np.empty(size, np.int32)
-        if size <= _MOST_KEPT:
-            setattr(_kept, use, memory)
-    return memory
-
-
 def _encoded(
     table: Table, shards: Shards, target: np.ndarray, out: tuple[int, int]
 ) -> torch.Tensor:
     message, room = np.zeros(shards.nbytes, np.uint8), room_for(shards.longest, shards.most)
 
     def encode(first: int, last: int) -> None:
-        memory = _scratch("shard", 4 * room)[: 4 * room]
+        memory = scratch("shard", 4 * room)[: 4 * room]
         _encode(table, shards.table[first : last + 1], shards.format, message, target, out, memory)
 
     share(encode, len(shards.sizes), shards.size)
     return torch.from_numpy(message)
-
-
-def _decode_to(out: tuple[int, int], message: torch.Tensor, shards: Shards) -> None:
-    message = shards.check_message(message)
-
-    def decode(first: int, last: int) -> bool:
-        memory = _scratch("shard", shards.most + simd.LANES)
-        return _decode(
-            message.data_ptr(), shards.table[first : last + 1], shards.format, out, memory
-        )
-
-    # An index takes about as long to decode as eight entries take to stream.
-    if not all(share(decode, len(shards.sizes), 8 * shards.count)):
-        raise MessageError(CORRUPT)
 
 
 @kernel
@@ -150,16 +107,3 @@ def _fill_gaps(indices: int, values: int, shard: simd.Pointer) -> None:
             left -= 1
             number += value[left]
         index[i], value[i] = shard[START] + i, number
-
-
-@kernel
-def _decode(message: int, shards: np.ndarray, form: int, out: Any, memory: np.ndarray) -> bool:
-    for number in range(len(shards) - 1):
-        shard = simd.int64s(int64(shards.ctypes.data) + number * shards.strides[0])
-        count, at = shard[COUNT], message + shard[AT]
-        if wire.shortfall(at, shards[number + 1, AT] - shard[AT]) or simd.int32s(at)[0] != count:
-            return False
-        if not wire.read_indices(at, shard, out[0] + 4 * shard[FIRST], int64(memory.ctypes.data)):
-            return False
-        wire.read_values(at + HEADER + 8 * shard[WORDS], form, out[1] + 4 * shard[FIRST], count)
-    return True

@@ -4,8 +4,9 @@ They are queued on the current stream of their operands' device. Only `at_least`
 no size known in advance, waits for the device.
 """
 
-from slimgrad.kernels.cuda.arithmetic import assign, gather, peak, signs
-from slimgrad.kernels.cuda.indices import pack_indices, unpack_indices
+from slimgrad.kernels.cuda.arithmetic import assign, gather, peak
+from slimgrad.kernels.cuda.blocks import encode_signs, signs
+from slimgrad.kernels.cuda.indices import pack_indices
 from slimgrad.kernels.cuda.packing import (
     dequantize,
     pack_mask,
@@ -14,17 +15,18 @@ from slimgrad.kernels.cuda.packing import (
     unpack_mask,
     unpack_places,
 )
-from slimgrad.kernels.cuda.selection import at_least, top_k
-from slimgrad.kernels.cuda.sharded import add_shards, decode_shards, encode_shards, extract_shards
+from slimgrad.kernels.cuda.receiving import receive
+from slimgrad.kernels.cuda.sharded import at_least, encode_shards, extract_shards, top_k
 from slimgrad.kernels.cuda.thinning import thin, unthin
 
+HALTS = True  # They look at the flag of `halting` themselves.
+
 __all__ = [
-    "add_shards",
     "assign",
     "at_least",
-    "decode_shards",
     "dequantize",
     "encode_shards",
+    "encode_signs",
     "extract_shards",
     "gather",
     "pack_indices",
@@ -32,10 +34,10 @@ __all__ = [
     "pack_places",
     "peak",
     "quantize",
+    "receive",
     "signs",
     "thin",
     "top_k",
-    "unpack_indices",
     "unpack_mask",
     "unpack_places",
     "unthin",

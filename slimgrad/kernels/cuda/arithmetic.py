@@ -1,280 +1,230 @@
-"""Storing a Sum, taking its signs, and reading single entries.
-
-A table with a row for each part, and one for the totals, describes Vectors to the device.
-"""
-
-from typing import Any
+"""Storing a Sum, and reading a Vector's peak or single entries."""
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
 
-from slimgrad.kernels.cuda import launch
-from slimgrad.kernels.cuda.launch import as_word, kernel
+from slimgrad.kernels.cuda import launch, receiving, segments, wire
+from slimgrad.kernels.cuda.blocks import as_messages
+from slimgrad.kernels.cuda.launch import as_flags, kernel
+from slimgrad.kernels.cuda.segments import (
+    COLUMNS,
+    FIRST_BLOCK,
+    FIRST_WORD,
+    OFFSET,
+    OUT,
+    SHARD,
+    Table,
+    entries,
+    evaluate,
+    floats,
+    is_wide,
+    key_of,
+    locate,
+    within,
+)
 from slimgrad.kernels.operands import (
     WORD,
-    Exchange,
     Operand,
     Signs,
     Sparse,
-    SparseRows,
     Vector,
     ceil_div,
     check_terms,
     check_vector,
-    shape_of,
 )
+from slimgrad.kernels.reports import DAMAGED
+from slimgrad.kernels.shards import Messages, SignShards, check_messages
 
-_TILE, _BLOCKS = 1024, 16  # Entries, and blocks of signs, for one program.
-
-# The columns: where the part starts among entries, tiles, words and blocks; the address to write
-# to; then the address and the weight of each of three Vectors.
-_OFFSET, _FIRST_TILE, _FIRST_WORD, _FIRST_BLOCK, _OUT, _TERMS = map(tl.constexpr, range(6))
-_COLUMNS = tl.constexpr(11)
+_LINES, _DAMAGED = tl.constexpr(32), tl.constexpr(DAMAGED)  # A line is 64 entries.
+_TILE, _SCATTERED, _PEAK_SPAN = _LINES.value * WORD, 256, 32768  # Entries for one program.
 
 
 def assign(out: Vector, source: Operand) -> None:
-    check_terms(source, Sparse, SparseRows, Signs)
+    """One launch adds the Vectors, and the first term if it is signs. Other terms take one each."""
+    check_terms(source, Sparse, Signs, Messages)
+    check_messages(out, source)
     vectors = [(weight, term) for weight, term in source.terms if isinstance(term, Vector)]
-    packed = [(weight, term) for weight, term in source.terms if isinstance(term, Signs)]
-    block = packed[0][1].block if packed else WORD
-    rows = _rows(out, block)
-    for column, (weight, vector) in enumerate(vectors):
-        if vector.sizes != out.sizes:
-            raise ValueError(f"cannot add Vectors with parts {vector.sizes} and {out.sizes}")
-        rows[:-1, 5 + 2 * column], rows[:-1, 6 + 2 * column] = vector.addresses, _bits(weight)
-    if any((t.block, len(t.words), len(t.scales)) != (block, *rows[-1, 2:4]) for _, t in packed):
-        raise ValueError("Signs must fit the Vector")
-    table = _upload(rows, out)
+    coded = [
+        (float(weight), as_messages(term, out) if isinstance(term, Signs) else term)
+        for weight, term in source.terms
+        if not isinstance(term, Vector)
+    ]
+    if coded and _are_signs(coded[0][1]):
+        _combine_into(out, source, *coded.pop(0))
     # In `x = x + sparse`, only the listed entries need a visit.
-    if packed or len(vectors) != 1 or vectors[0][1] is not out or np.any(vectors[0][0] != 1):
-        coded = [[t.words.data_ptr(), t.scales.data_ptr(), _bits(w)] for w, t in packed]
-        places = launch.upload(np.array(coded, np.int64), out.device) if coded else table[0]
-        kinds = len(vectors), isinstance(source, Exchange), _TILE
-        launch.run(_combine, int(rows[-1, 1]), *table, places, len(packed), block, *kinds)
-    for weight, term in source.terms:
-        if isinstance(term, Sparse):
-            _visit(table, term.indices, term.values, float(weight), writing=True)
-        elif isinstance(term, SparseRows) and len(term.indices) == 1:
-            _visit(table, term.indices[0], term.values[0], float(weight), writing=True)
-        elif isinstance(term, SparseRows) and term.indices.numel():
-            _add_rows(table, out.size, term, float(weight))
-
-
-def flattened(source: Operand) -> torch.Tensor:
-    """Evaluate a Sum of Vectors into one new tensor."""
-    check_terms(source)
-    shape = shape_of(source)
-    flat = shape.parts[0].new_empty(shape.size)
-    assign(Vector(flat.split(shape.sizes)), source)
-    return flat
+    elif len(vectors) != 1 or vectors[0][1] is not out or np.any(vectors[0][0] != 1):
+        _combine_into(out, source, 0.0, None)
+    for weight, term in coded:
+        if _are_signs(term):
+            _combine_into(out, out, weight, term)
+        elif isinstance(term, Messages):
+            receiving.add(_places(out), term, weight)
+        elif isinstance(term, Sparse):
+            _visit(out, term.indices, term.values, weight, writing=True)
 
 
 def gather(vector: Vector, indices: torch.Tensor) -> torch.Tensor:
     values = vector.parts[0].new_zeros(len(indices))
-    _visit(_upload(_rows(vector, WORD), vector), indices, values, 1.0, writing=False)
+    _visit(vector, indices, values, 1.0, writing=False)
     return values
 
 
 def peak(vector: Vector) -> torch.Tensor:
     check_vector(vector)
-    rows, key = _rows(vector, WORD), vector.parts[0].new_zeros((), dtype=torch.int32)
-    launch.run(_peak, int(rows[-1, 1]), *_upload(rows, vector), key, _TILE)
+    table, key = _places(vector), vector.parts[0].new_zeros((), dtype=torch.int32)
+    launch.run(_peak, table.programs, *table.search, key, _PEAK_SPAN, _TILE)
     return key.view(torch.float32)
 
 
-def signs(source: Operand, block: int) -> Signs:
-    flat, shape = flattened(source), shape_of(source)
-    rows = _rows(shape, block)
-    word_count, block_count = rows[-1, 2:4].tolist()
-    words, scales = flat.new_empty(word_count, dtype=torch.int64), flat.new_empty(block_count)
-    arguments = *_upload(rows, shape), flat, words, scales, block, _BLOCKS
-    launch.run(_signs, ceil_div(block_count, _BLOCKS), *arguments)
-    return Signs(words, scales, block)
+def _are_signs(term: Operand) -> bool:
+    return isinstance(term, Messages) and isinstance(term.layout, SignShards)
 
 
-def _rows(vector: Vector, block: int) -> np.ndarray:
-    sizes = np.array([0, *vector.sizes])
-    rows = np.zeros((len(sizes), _COLUMNS.value), np.int64)
-    for column, unit in enumerate((1, _TILE, WORD, block)):
-        rows[:, column] = (-(-sizes // unit)).cumsum()
-    rows[:-1, 4] = vector.addresses
-    return rows
+def _places(vector: Vector) -> Table:
+    return segments.tabulate(vector, None, _PEAK_SPAN)
 
 
-def _upload(rows: np.ndarray, vector: Vector) -> tuple[torch.Tensor, int, int]:
-    """Return the table, its number of parts, and the depth of a search in it."""
-    parts = len(vector.parts)
-    return launch.upload(rows, vector.device), parts, (parts - 1).bit_length()
-
-
-def _bits(weight: Any) -> np.ndarray:
-    return np.asarray(weight, np.float32).view(np.int32)
+def _combine_into(out: Vector, source: Operand, weight: float, signs: Operand | None) -> None:
+    nothing, layout = launch.zeros(out.device), None
+    coded: tuple[object, ...] = nothing, nothing, nothing, 0, 0, 1, weight, -1
+    if isinstance(signs, Messages) and isinstance(layout := signs.layout, SignShards):
+        rows, report = wire.table_of(layout, out.device), signs.report
+        counts = len(layout.cuts) - 1, layout.senders, layout.block // WORD
+        coded = (
+            rows,
+            signs.data,
+            nothing if report is None else report,
+            *counts,
+            weight,
+            layout.format,
+        )
+    table, halt = segments.tabulate(out, source, _TILE, layout), launch.halt(out.device)
+    launch.run(
+        _combine, table.programs, *table.search, halt, *coded, *segments.kinds(source), warps=8
+    )
 
 
 def _visit(
-    table: Any, indices: torch.Tensor, values: torch.Tensor, weight: float, writing: bool
+    vector: Vector, indices: torch.Tensor, values: torch.Tensor, weight: float, writing: bool
 ) -> None:
-    count = min(len(indices), len(values))
-    arguments = indices.contiguous(), values.contiguous(), count, weight, writing, _TILE // 4
-    launch.run(_scatter, ceil_div(count, _TILE // 4), *table, *arguments)
-
-
-def _add_rows(table: Any, size: int, term: SparseRows, weight: float) -> None:
-    indices, values, tile = term.indices.contiguous(), term.values.contiguous(), _TILE // 2
-    height, tiles = len(indices), ceil_div(size, tile)
-    edges = torch.arange(tiles + 1, device=indices.device).mul_(tile).clamp_(max=size).int()
-    firsts = torch.searchsorted(indices, edges.repeat(height, 1))
-    arguments = indices, values, height, indices.shape[1], firsts, weight, tile
-    launch.run(_scatter_rows, tiles, *table, *arguments)
-
-
-@triton.jit
-def _find(
-    table: tl.tensor, parts: tl.tensor, depth: tl.tensor, column: tl.constexpr, value: tl.tensor
-) -> tl.tensor:
-    """Return the row of the last part that starts at or before the value."""
-    part = value * 0
-    for level in range(depth):
-        guess = tl.minimum(part + (1 << (depth - 1 - level)), parts - 1)
-        part = tl.where(tl.load(table + guess * _COLUMNS + column) <= value, guess, part)
-    return table + part * _COLUMNS
-
-
-@triton.jit
-def _floats(cell: tl.tensor) -> tl.tensor:
-    return tl.load(cell).to(tl.pointer_type(tl.float32))
-
-
-@triton.jit
-def _weight(cell: tl.tensor) -> tl.tensor:
-    return tl.load(cell).to(tl.int32).to(tl.float32, bitcast=True)
+    count, halt = min(len(indices), len(values)), launch.halt(vector.device)
+    arguments = indices.contiguous(), values.contiguous(), count, weight, halt, writing, _SCATTERED
+    launch.run(_scatter, ceil_div(count, _SCATTERED), *_places(vector).search, *arguments)
 
 
 @kernel
 def _combine(
     table: tl.tensor,
-    parts: tl.int32,
+    rows: tl.int32,
     depth: tl.int32,
-    coded: tl.tensor,
-    terms: tl.int32,
-    block: tl.int32,
+    halt: tl.tensor,
+    shards: tl.tensor,
+    message: tl.tensor,
+    report: tl.tensor,
+    count: tl.int32,
+    senders: tl.int32,
+    lines: tl.int32,
+    weight: tl.float32,
+    FORMAT: tl.constexpr,
     VECTORS: tl.constexpr,
     EXCHANGE: tl.constexpr,
-    TILE: tl.constexpr,
 ) -> None:
-    row = _find(table, parts, depth, _FIRST_TILE, tl.program_id(0))
-    at = (tl.program_id(0) - tl.load(row + _FIRST_TILE)) * TILE + tl.arange(0, TILE)
-    inside = at < tl.load(row + _COLUMNS + _OFFSET) - tl.load(row + _OFFSET)
-    total = tl.zeros([TILE], tl.float32)
-    if VECTORS > 0:
-        total = tl.load(_floats(row + _TERMS) + at, inside) * _weight(row + _TERMS + 1)
-    if VECTORS > 1:
-        state = tl.load(_floats(row + _TERMS + 2) + at, inside)
-        total += state * _weight(row + _TERMS + 3)
-        if EXCHANGE:
-            tl.store(_floats(row + _TERMS) + at, state, inside)
-            tl.store(_floats(row + _TERMS + 2) + at, total, inside)
-    if VECTORS > 2:
-        total += tl.load(_floats(row + _TERMS + 4) + at, inside) * _weight(row + _TERMS + 5)
-    for term in range(terms):
-        words = tl.load(coded + 3 * term).to(tl.pointer_type(tl.int64))
-        word = tl.load(words + tl.load(row + _FIRST_WORD) + at // 64, inside)
-        scales = _floats(coded + 3 * term + 1) + tl.load(row + _FIRST_BLOCK)
-        scale = tl.load(scales + at // block, inside) * _weight(coded + 3 * term + 2)
-        total += scale * (1 - 2 * ((word >> (at % 64)) & 1)).to(tl.float32)
-    tl.store(_floats(row + _OUT) + at, total, inside)
+    """There are signs unless the format is negative: in `count` shards, and blocks of `lines`."""
+    if tl.load(halt) != 0:
+        return
+    row, skipped, length = locate(table, rows, depth, tl.program_id(0), _LINES * 64)
+    senders = tl.where(tl.load(report + _DAMAGED) != 0, 0, senders)
+    signs = shards, message, count, senders, lines, weight
+    if is_wide(row, length):
+        _store(row, skipped, length, *signs, FORMAT, VECTORS, EXCHANGE, True)
+    else:
+        _store(row, skipped, length, *signs, FORMAT, VECTORS, EXCHANGE, False)
+
+
+@triton.jit
+def _store(
+    row: tl.tensor,
+    skipped: tl.tensor,
+    length: tl.tensor,
+    shards: tl.tensor,
+    message: tl.tensor,
+    count: tl.tensor,
+    senders: tl.tensor,
+    lines: tl.tensor,
+    weight: tl.tensor,
+    FORMAT: tl.constexpr,
+    VECTORS: tl.constexpr,
+    EXCHANGE: tl.constexpr,
+    WIDE: tl.constexpr,
+) -> None:
+    line = tl.arange(0, _LINES)
+    at = line[:, None] * 64 + tl.arange(0, 64)[None, :]
+    inside = within(at, length, WIDE)
+    total = evaluate(row, skipped, at, inside, True, VECTORS, EXCHANGE, WIDE)
+    if FORMAT >= 0:
+        used, number = line * 64 < length, (skipped // 64).to(tl.int32) + line
+        word, block = (
+            tl.load(row + FIRST_WORD) + number,
+            tl.load(row + FIRST_BLOCK) + number // lines,
+        )
+        for sender in range(senders):
+            shard = shards + (sender * count + tl.load(row + SHARD)) * wire.COLUMNS
+            flags = as_flags(tl.load(wire.words_of(message, shard) + word, used, other=0))
+            scale = wire.read_values(message, shard, block, used, FORMAT) * weight
+            total += scale[:, None] * (1 - 2 * flags).to(tl.float32)
+    tl.store(floats(row + OUT, skipped, WIDE) + at, total, inside)
 
 
 @kernel
 def _scatter(
     table: tl.tensor,
-    parts: tl.int32,
+    rows: tl.int32,
     depth: tl.int32,
     indices: tl.tensor,
     values: tl.tensor,
     count: tl.int32,
     weight: tl.float32,
+    halt: tl.tensor,
     WRITING: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """Indices do not repeat within a term, and terms go one by one, so nothing is atomic."""
     at = tl.program_id(0) * TILE + tl.arange(0, TILE)
     index = tl.load(indices + at, at < count, other=-1)
-    inside = (index >= 0) & (index < tl.load(table + parts * _COLUMNS + _OFFSET))
-    row = _find(table, parts, depth, _OFFSET, index)
-    entry = _floats(row + _OUT) + (index - tl.load(row + _OFFSET))
+    inside = (index >= 0) & (index < tl.load(table + rows * COLUMNS + OFFSET))
+    entry = entries(table, rows, depth, index)
     if WRITING:
+        inside &= tl.load(halt) == 0
         tl.store(entry, tl.load(entry, inside) + tl.load(values + at, inside) * weight, inside)
     else:
         tl.store(values + at, tl.load(entry, inside), inside)
 
 
 @kernel
-def _scatter_rows(
+def _peak(
     table: tl.tensor,
-    parts: tl.int32,
+    rows: tl.int32,
     depth: tl.int32,
-    indices: tl.tensor,
-    values: tl.tensor,
-    height: tl.int32,
-    count: tl.int32,
-    firsts: tl.tensor,
-    weight: tl.float32,
+    key: tl.tensor,
+    SPAN: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """A program owns a tile of the Vector, and adds the rows to it in order."""
-    size = tl.load(table + parts * _COLUMNS + _OFFSET)
-    firsts += tl.program_id(0)
-    for _ in range(height):
-        at = tl.load(firsts) + tl.arange(0, TILE)
-        index = tl.load(indices + at, at < tl.load(firsts + 1), other=-1)
-        inside = (index >= 0) & (index < size)
-        row = _find(table, parts, depth, _OFFSET, index)
-        entry = _floats(row + _OUT) + (index - tl.load(row + _OFFSET))
-        tl.store(entry, tl.load(entry, inside) + tl.load(values + at, inside) * weight, inside)
-        tl.debug_barrier()  # Another thread may meet the same entry in the next row.
-        firsts += tl.num_programs(0) + 1
-        indices += count
-        values += count
+    row, skipped, length = locate(table, rows, depth, tl.program_id(0), SPAN)
+    if is_wide(row, length):
+        most = _largest(row, skipped, length, TILE, True)
+    else:
+        most = _largest(row, skipped, length, TILE, False)
+    tl.atomic_max(key, most, sem="relaxed")
 
 
-@kernel
-def _peak(
-    table: tl.tensor, parts: tl.int32, depth: tl.int32, key: tl.tensor, TILE: tl.constexpr
-) -> None:
-    row = _find(table, parts, depth, _FIRST_TILE, tl.program_id(0))
-    at = (tl.program_id(0) - tl.load(row + _FIRST_TILE)) * TILE + tl.arange(0, TILE)
-    inside = at < tl.load(row + _COLUMNS + _OFFSET) - tl.load(row + _OFFSET)
-    bits = tl.load(_floats(row + _OUT) + at, inside, other=0.0).to(tl.int32, bitcast=True)
-    tl.atomic_max(key, tl.max(bits & 0x7FFFFFFF), sem="relaxed")
-
-
-@kernel
-def _signs(
-    table: tl.tensor,
-    parts: tl.int32,
-    depth: tl.int32,
-    flat: tl.tensor,
-    words: tl.tensor,
-    scales: tl.tensor,
-    block: tl.int32,
-    BLOCKS: tl.constexpr,
-) -> None:
-    number = tl.program_id(0) * BLOCKS + tl.arange(0, BLOCKS)
-    row = _find(table, parts, depth, _FIRST_BLOCK, number)
-    within = (number - tl.load(row + _FIRST_BLOCK)) * block
-    start = tl.load(row + _OFFSET) + within
-    length = tl.minimum(tl.load(row + _COLUMNS + _OFFSET) - start, block)
-    word = tl.load(row + _FIRST_WORD) + within // 64
-    sums = tl.zeros([BLOCKS, 64], tl.float32)
-    for line in range(block // 64):
-        at = line * 64 + tl.arange(0, 64)[None, :]
-        x = tl.load(flat + start[:, None] + at, at < length[:, None], other=0.0)
-        sums += tl.abs(x)
-        tl.store(words + word + line, as_word(x.to(tl.int32, bitcast=True) < 0), line * 64 < length)
-    for level in tl.static_range(6):  # By halves, as the reference adds.
-        sums = tl.sum(tl.reshape(sums, [BLOCKS, 2, 32 >> level]), axis=1)
-    mean = tl.div_rn(tl.reshape(sums, [BLOCKS]), tl.maximum(length, 1).to(tl.float32))
-    tl.store(scales + number, mean, length > 0)
+@triton.jit
+def _largest(
+    row: tl.tensor, skipped: tl.tensor, length: tl.tensor, TILE: tl.constexpr, WIDE: tl.constexpr
+) -> tl.tensor:
+    keys, start = tl.zeros([TILE], tl.int32), floats(row + OUT, skipped, WIDE)
+    for first in range(0, length, TILE):
+        at = first + tl.arange(0, TILE)
+        keys = tl.maximum(keys, key_of(tl.load(start + at, within(at, length, WIDE), other=0.0)))
+    return tl.max(keys)

@@ -3,12 +3,27 @@
 import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
+
+from slimgrad.kernels import halting
+
+
+class Queue(NamedTuple):
+    """What is kept on a device is kept for each stream, so that its uses are in order."""
+
+    device: torch.device
+    stream: int
+
+
+def queue_of(device: torch.device) -> Queue:
+    stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+    return Queue(device, stream)
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -30,6 +45,21 @@ def upload(table: np.ndarray, device: torch.device) -> torch.Tensor:
     """From pinned memory, the copy is queued like a kernel."""
     host = torch.from_numpy(table)
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+
+
+def zeros(device: torch.device) -> torch.Tensor:
+    """Return int32 that stand for a flag or a report that is never set."""
+    return _zeros(queue_of(device))
+
+
+def halt(device: torch.device) -> torch.Tensor:
+    flag = halting.flag()
+    return flag if flag is not None and flag.device == device else zeros(device)
+
+
+@cache
+def _zeros(queue: Queue) -> torch.Tensor:
+    return torch.zeros(2, dtype=torch.int32, device=queue.device)
 
 
 @triton.jit

@@ -1,0 +1,24 @@
+"""Reading a few numbers from a device, without waiting for what was queued after them."""
+
+from typing import Any
+
+import torch
+
+
+def runs_ahead(device: torch.device) -> bool:
+    """Whether the host only queues the device's work."""
+    return device.type != "cpu"
+
+
+class Readback:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor, self._copied = tensor, None
+        if tensor.is_cuda:
+            self._tensor = tensor.to("cpu", non_blocking=True)  # Into pinned memory.
+            self._copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def get(self) -> Any:
+        """Return the numbers, as a list."""
+        if self._copied is not None:
+            self._copied.synchronize()
+        return self._tensor.tolist()
