@@ -98,7 +98,8 @@ class Rank:
 
     def update(self, on_optimizer: Callable[[], None] = lambda: None) -> None:
         """`on_optimizer` is called where the optimizer's own kernels would be queued."""
-        if not self._step.finish():
+        self._step.finish()
+        if not self._step.reduced:
             raise RuntimeError("the step was skipped, so its work cannot be counted")
         self._step.before_update()
         on_optimizer()
