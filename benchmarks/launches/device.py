@@ -16,7 +16,7 @@ from benchmarks.launches import aten
 from benchmarks.launches.memory import Allocator
 from slimgrad import kernels
 from slimgrad.kernels import cuda
-from slimgrad.kernels.cuda import launch
+from slimgrad.kernels.cuda import launch, sharded
 from slimgrad.kernels.readback import Readback
 
 _PACKAGE = f"{Path(slimgrad.__file__).parent}/"
@@ -56,6 +56,7 @@ class Device(TorchDispatchMode):
             (launch, "run", self._run),
             (launch, "upload", self._upload),
             (torch.Tensor, "data_ptr", self._data_ptr),
+            (sharded, "select", self._select),
             (Readback, "__init__", self._read_back),
             (Readback, "get", self._get),
             # These reach the meta device without the dispatcher.
@@ -139,6 +140,10 @@ class Device(TorchDispatchMode):
     def _upload(self, stock: Any, *args: Any) -> torch.Tensor:
         self.queue("copy", "upload")
         with self.uncounted():
+            return stock(*args)
+
+    def _select(self, stock: Any, *args: Any) -> Any:
+        with self.memory.scratch():
             return stock(*args)
 
     def _data_ptr(self, stock: Any, tensor: torch.Tensor) -> int:

@@ -3,6 +3,8 @@
 import heapq
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -16,6 +18,7 @@ class Block:
     address: int
     size: int
     is_message: bool = False
+    is_scratch: bool = False
 
 
 class Allocator:
@@ -45,9 +48,19 @@ class Allocator:
     def reset_peak(self) -> None:
         self._events = []
 
-    def peak(self) -> int:
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        """What is both made and freed inside is scratch."""
+        first = len(self._events)
+        yield
+        made = {block for block, sign in self._events[first:] if sign > 0}
+        for block, sign in self._events[first:]:
+            block.is_scratch = sign < 0 and block in made
+
+    def peak(self, scratch: bool) -> int:
         """Return the most bytes alive at once, of those made since the reset, but for messages."""
         made = {block for block, sign in self._events if sign > 0 and not block.is_message}
+        made = {block for block in made if block.is_scratch == scratch}
         changes = (sign * block.size for block, sign in self._events if block in made)
         return max(accumulate(changes, initial=0))
 

@@ -87,9 +87,10 @@ class Rank:
             if p.owned
         }
         engine = Engine(ballots=_Unanimous, sharded=stage > 0)
-        self._step = Synchronizer(
+        made = Synchronizer(
             parse_spec(spec), transport, self._optimizer, self.parameters, engine=engine
-        ).step
+        )
+        self._step, self.buckets = made.step, len(made.context.buckets)
 
     def backward(self) -> None:
         self._step.stepping.before_forward()

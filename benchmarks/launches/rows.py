@@ -52,6 +52,11 @@ def _operations(spec: str, stage: int = 0) -> Result:
     return Result(f"{_listed(added)} (and {_listed(fixed)} a step)", met, details)
 
 
+def _operations_by_owner(stage: int) -> Result:
+    counts = [steps.operations_by_owner("auto:node_size=1", ranks, stage) for ranks in RANKS]
+    return Result(_listed(counts), max(counts) <= 20)
+
+
 def _waits() -> Result:
     before, whole = steps.waits("auto", ranks=8)
     details = [*(f"before: {each}" for each in before), *(f"in all: {each}" for each in whole)]
@@ -64,9 +69,9 @@ def _collectives(stage: int) -> Result:
     return Result(_listed(counts), max(counts) <= 2)
 
 
-def _held(spec: str, stage: int = 0) -> Result:
+def _held(spec: str, stage: int = 0, scratch: bool = False) -> Result:
     """Tables have a row for each rank, so a little growth is no decoded message."""
-    peaks = [steps.held(spec, ranks, stage) / 2**20 for ranks in RANKS]
+    peaks = [steps.held(spec, ranks, stage, scratch) / 2**20 for ranks in RANKS]
     return Result(f"{_listed(peaks)} MiB", max(peaks) <= peaks[0] + 0.25)
 
 
@@ -126,6 +131,10 @@ def table(shrink: int) -> list[Row]:
     """Bytes are counted on `shrink` times fewer entries."""
     return [
         *(Row(f"operations a bucket: {s}", "20, flat", partial(_operations, s)) for s in _METHODS),
+        *(
+            Row(f"operations an owner's bucket: {n}", "20", partial(_operations_by_owner, s))
+            for s, n in _STAGES.items()
+        ),
         *_pass_rows(ENCODING, ENCODING, 20, shrink),
         Row("host waits in a step: auto", "0 before the optimizer, 1", _waits),
         *(
@@ -146,8 +155,5 @@ def table(shrink: int) -> list[Row]:
             for s, n in _STAGES.items()
         ),
         *(Row(f"other operations: {spec}", "", partial(_operations, spec)) for spec in _VARIANTS),
-        *(
-            Row(f"other operations: {n}", "", partial(_operations, "auto", s))
-            for s, n in _STAGES.items()
-        ),
+        Row("selection's scratch: auto", "", partial(_held, "auto", scratch=True)),
     ]

@@ -37,6 +37,14 @@ def operations(spec: str, ranks: int, stage: int = 0) -> tuple[Counts, Counts]:
     return added, {each: one.get(each, 0) - count for each, count in added.items()}
 
 
+def operations_by_owner(spec: str, ranks: int, stage: int) -> float:
+    """Under ZeRO a bucket has one owner, so a small model has a bucket for each rank."""
+    with _running(spec, ranks, _BUCKETS, stage) as (device, rank):
+        start = len(device.operations)
+        rank.steps(1)
+        return (len(device.operations) - start) / rank.buckets
+
+
 def collectives(spec: str, ranks: int, stage: int) -> float:
     """Return a step's collectives, divided by its gradients' size in buckets."""
     counts = _in_a_step(spec, ranks, _BUCKETS, stage, steps=1)
@@ -55,9 +63,9 @@ def waits(spec: str, ranks: int) -> tuple[list[str], list[str]]:
     return max(before, key=len), max(whole, key=len)
 
 
-def held(spec: str, ranks: int, stage: int = 0) -> int:
-    """Return the peak of the bytes that a step allocates, but for messages as they travel."""
+def held(spec: str, ranks: int, stage: int, scratch: bool) -> int:
+    """Return the peak of the selection's scratch, or else of all other bytes but messages."""
     with _running(spec, ranks, _BUCKETS, stage) as (device, rank):
         device.memory.reset_peak()
         rank.steps(1)
-        return device.memory.peak()
+        return device.memory.peak(scratch)

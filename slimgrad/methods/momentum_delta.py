@@ -207,9 +207,12 @@ class _EstK:
         self._now = now % _CLOCK
 
     def correction(self, sent: Sparse) -> torch.Tensor:
-        offsets = sent.indices.new_tensor(self._estimate.offsets)
+        offsets, betas = (
+            torch.from_numpy(table).to(sent.indices.device, non_blocking=True)
+            for table in (np.array(self._estimate.offsets, np.int32), self._beta.astype(np.float32))
+        )
         counts = torch.searchsorted(sent.indices, offsets).diff()
-        beta = sent.values.new_tensor(self._beta).repeat_interleave(counts)
+        beta = betas.repeat_interleave(counts, output_size=len(sent.indices))
         self._old = kernels.gather(self._estimate, sent.indices)
         self._then = kernels.gather(self._sent_at, sent.indices)
         steps = (self._now - 1 - self._then) % _CLOCK + 1

@@ -71,7 +71,7 @@ def error_feedback(
 ) -> Collectives[Commit]:
     """``a = g + decay*e;  p = C(a);  e = a - p;  gradient = mean(p)``."""
     received = yield from share(work, codec, work.extract(codec, residual, decay))
-    return lambda gradient: kernels.assign(gradient, mean(received))
+    return lambda gradient: kernels.assign(gradient, mean(received)) if received else None
 
 
 def recode(

@@ -37,7 +37,7 @@ _BITS, _BINS, _LAST_BINS = tl.constexpr(11), tl.constexpr(2048), tl.constexpr(51
 # A shard's state: its histograms, and before them each level's lowest key and bins' width as a
 # shift. The first bin's count is never needed, so its cell counts the keys above the last bin.
 _REACHED, _BRACKET, _NARROWED, _FINAL = map(tl.constexpr, (0, 2, 4, 6))
-_TOTALS, _COARSE, _SPARE, _FINE, _STATE = map(tl.constexpr, (8, *range(2048 + 8, 8201, 2048)))
+_TOTALS, _COARSE, _SPARE, _FINE, _STATE = map(tl.constexpr, (8, *range(8 + 512, 6665, 2048)))
 
 
 def select(
