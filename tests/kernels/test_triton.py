@@ -175,7 +175,7 @@ def compile_for_gpus():
             assert triton.compile(source, target, {"enable_fp_fusion": False}).asm["cubin"]
         compiled.add(function)
 
-    def record(function, programs, *args, warps=4):
+    def record(function, programs, *args, **options):
         pairs = list(zip(function.params, args, strict=True))
         kinds = (
             "constexpr" if p.is_constexpr else p.annotation_type or mangle_type(x) for p, x in pairs

@@ -33,12 +33,15 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=counts)
 
 
-def run(function: Any, programs: int, *args: Any, warps: int = 4) -> None:
+def run(
+    function: Any, programs: int, *args: Any, warps: int = 4, registers: int | None = None
+) -> None:
+    """Unless it is given `registers`, ptxas may spill a few so that more programs fit."""
     device = args[0].device
     if programs:
         with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
             # A fused multiply-add would round differently from the reference.
-            function[(programs,)](*args, num_warps=warps, enable_fp_fusion=False)
+            function[(programs,)](*args, num_warps=warps, maxnreg=registers, enable_fp_fusion=False)
 
 
 def upload(table: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -47,8 +47,8 @@ def add(out: Table, messages: Messages, weight: float) -> None:
     count, tiles = len(marks) // messages.senders, marks.shape[1]
     arguments = [wire.table_of(messages.layout, device), messages.data, marks, tiles, count]
     arguments += [wire.table_of(source.layout, device), source.data, messages.senders, weight]
-    flags = messages.report, launch.halt(device)
-    launch.run(_add, count * tiles, *out.search, *arguments, *flags, source.layout.format)
+    arguments += [messages.report, launch.halt(device), source.layout.format]
+    launch.run(_add, count * tiles, *out.search, *arguments, registers=128)
 
 
 @triton.jit

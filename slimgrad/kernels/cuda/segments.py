@@ -117,14 +117,14 @@ def is_wide(row: tl.tensor, length: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def within(at: tl.tensor, length: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
-    """Here and in `floats`, the rounding changes nothing. It lets Triton read 128 bits at once."""
+    """The rounding changes nothing. It lets Triton read 128 bits at once."""
     return at < (length // 4 * 4 if WIDE else length)
 
 
 @triton.jit
 def floats(cell: tl.tensor, skipped: tl.tensor, WIDE: tl.constexpr) -> tl.tensor:
-    address = tl.load(cell) + 4 * skipped
-    return (address // 16 * 16 if WIDE else address).to(tl.pointer_type(tl.float32))
+    pointer = (tl.load(cell) + 4 * skipped).to(tl.pointer_type(tl.float32))
+    return tl.multiple_of(pointer, 16) if WIDE else pointer
 
 
 @triton.jit

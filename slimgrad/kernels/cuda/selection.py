@@ -59,7 +59,7 @@ def select(
     )
     common = *table.search, span, rows, state, found, values
     launch.run(_sift, programs, *common, places, launch.halt(out.device), *kinds, warps=8)
-    launch.run(_narrow, programs, *common, places, *kinds, warps=8)
+    launch.run(_narrow, programs, *common, places, *kinds, warps=8, registers=128)
     launch.run(_count, programs, *common, tails)
     launch.run(_collect, programs, *common, places, tails, picked.indices, picked.values)
     return picked, table

@@ -42,14 +42,12 @@ def write(message: torch.Tensor, layout: Layout, picked: Sparse, residual: Table
 
     Without indices, the words are the caller's to write, and to take off the check.
     """
-    table, tiles = (
-        table_of(layout, message.device),
-        ceil_div(layout.most, _GROUPS.value * WORD) or 1,
-    )
+    table = table_of(layout, message.device)
+    tiles = ceil_div(layout.most, _GROUPS.value * WORD) or 1
     indexed, halt = picked.indices.numel() > 0, launch.halt(message.device)
     target = residual.search if residual else (table, 0, 0)
     arguments = message, picked.indices, picked.values, *target, halt, layout.format, indexed
-    launch.run(_write, len(layout.sizes) * tiles, table, tiles, *arguments)
+    launch.run(_write, len(layout.sizes) * tiles, table, tiles, *arguments, registers=128)
 
 
 @triton.jit
