@@ -53,9 +53,10 @@ class HeldGradients:
             self._reduction.refresh()
         gradients, outputs = {}, {}
         for member in self._reduction.trained:
-            like = member.core.weights
-            zeros = like.new_zeros((), dtype=self._dtype).expand(like.shape)
-            gradients[member], outputs[member] = self._sums.pop(member, zeros), self._output(member)
+            like, held = member.core.weights, self._sums.pop(member, None)
+            if held is None:
+                held = like.new_zeros((), dtype=self._dtype).expand(like.shape)
+            gradients[member], outputs[member] = held, self._output(member)
         if self._first:  # Reentrant checkpointing gives a shared weight several gradients.
             self._once = {m for m in self._reduction.members if self._arrivals[m] <= 1}
             self._first = False

@@ -14,6 +14,7 @@ from slimgrad.comm.background import beside, reaching
 from slimgrad.config.settings import Spec
 from slimgrad.drivers.driver import Engine
 from slimgrad.drivers.verdict import Verdict
+from slimgrad.kernels import readback
 from slimgrad.layout.buckets import Parameter
 from slimgrad.methods.method import GradientMethod
 from slimgrad.synchronizer import Synchronizer
@@ -53,7 +54,7 @@ class Reduction:
         self.trained = [m for m in members if m.model.requires_grad]
         self.synchronizers: dict[str, Synchronizer] = {}
         self.bucket_size, self._over_nodes = spec.bucket_size, engine.nodes is not None
-        self._overflowed = False
+        self._overflowed: torch.Tensor | bool = False
         self._submitted: set[Member] = set()
         self.count = 0  # Reductions since the optimizer's last step.
         self.finite = True  # All of them were.
@@ -83,12 +84,17 @@ class Reduction:
 
     def absorb(self, member: Member, gradient: torch.Tensor, scale: float) -> bool:
         """Move a gradient into the residual if it can go there, so that it need not be held."""
-        if not all_finite(gradient):
+        step = self._steps.get(member.team)
+        if step is None or not gradient.numel():
+            return False
+        if readback.runs_ahead(gradient.device):  # A copy costs less than a wait for the device.
+            low, high = gradient.aminmax()
+            overflowed = ~(torch.maximum(-low, high) < torch.inf)
+            self._overflowed = overflowed | self._overflowed
+            gradient = gradient.masked_fill(overflowed, 0)
+        elif not all_finite(gradient):
             self._overflowed = True
             return True
-        step = self._steps.get(member.team)
-        if step is None:
-            return False
         step.scale_by(scale)
         return step.absorb(member.name, gradient)
 

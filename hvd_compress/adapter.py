@@ -13,6 +13,7 @@ from hvd_compress import elastic
 from hvd_compress.seam import Wrapper
 from hvd_compress.transport import BackgroundTransport, HorovodBallot, HorovodTransport
 from slimgrad.comm.nodes import Hosts
+from slimgrad.comm.streams import HomeStreams
 from slimgrad.comm.transport import Transport
 from slimgrad.config.settings import Spec
 from slimgrad.drivers.driver import Engine
@@ -45,6 +46,7 @@ class Adapter:
         self._unsent: dict[torch.Tensor, str] | None = None  # None between steps.
         self._latest: torch.Tensor | None = None
         self._reduced: list[weakref.ref[Any]] = []  # The gradients, from synchronize() to step().
+        self._replaced: list[torch.Tensor] = []  # Gradients that the home stream may still read.
         self._lock = threading.Lock()  # Autograd has a thread for each device.
         process_set = self._optimizer.process_set
         members = tuple(process_set.ranks) if process_set.process_set_id else ()
@@ -72,6 +74,7 @@ class Adapter:
         if stock_can_serve and not elastic.is_on() and self.synchronizer.is_alone():
             wrapper.go_dense()
             return
+        self._home = HomeStreams(p.device for p in self._names)
         installed.callback(wrapper.take_over(self._on_gradient, self._finish, self._end_step))
         self._scale = LossScale(self.synchronizer.optimizers, self._settle)
         installed.callback(self._scale.remove)
@@ -130,7 +133,7 @@ class Adapter:
     def _on_gradient(self, weights: torch.Tensor) -> None:
         # One gradient behind: while its own hook runs, autograd still holds a gradient's memory,
         # and there is no telling whether the rest of the backward pass reads it too.
-        with self._lock:
+        with self._lock, self._home.entered():
             self._scale.see_gradient(first=self._latest is None)
             previous, self._latest = self._latest, weights
             if previous is not None:
@@ -146,15 +149,23 @@ class Adapter:
 
     def _submit(self, weights: torch.Tensor) -> None:
         name = self._open_step().pop(weights)
-        if weights.grad is not None and weights.grad.is_sparse:
-            self._sparse_dims[weights] = weights.grad.sparse_dim()
-        self._step.submit(name, own_dense_gradient(weights))
+        given, gradient = weights.grad, own_dense_gradient(weights)
+        if given is not None and given is not gradient:
+            self._replaced.append(given)
+            if given.is_sparse:
+                self._sparse_dims[weights] = given.sparse_dim()
+        self._step.submit(name, gradient)
 
     def _finish(self) -> None:
         pairs = zip(self._trained, self._reduced, strict=False)
         same = self._reduced and all(p.grad is not None and p.grad is old() for p, old in pairs)
         if same and not self._wrapper.has_new_gradients:
             return  # step() after synchronize(): these gradients are reduced already.
+        with self._home.entered():
+            self._reduce()
+        self._replaced = []
+
+    def _reduce(self) -> None:
         try:
             for weights in list(self._open_step()):
                 self._submit(weights)

@@ -10,6 +10,7 @@ import torch
 
 from hvd_compress import seam
 from slimgrad.comm.ballot import Ballot, Ticket
+from slimgrad.comm.streams import from_default_stream
 from slimgrad.comm.transport import Pending, size_of
 from slimgrad.errors import ConfigError, MessageError
 from slimgrad.patching import Undo
@@ -28,7 +29,7 @@ class HorovodTransport:
         handle = hvd.allreduce_async_(
             tensor, op=hvd.Sum, postscale_factor=one, **self._address(name)
         )
-        return lambda: self._wait(handle)
+        return lambda: self._result(handle)
 
     def all_gather(
         self, name: str, message: torch.Tensor, sizes: Sequence[int]
@@ -39,22 +40,27 @@ class HorovodTransport:
                 "Horovod gathers less than 2 GiB at a time. Lower bucket_size."
             )
         handle = hvd.allgather_async(message, **self._address(name))
-        return lambda: self._wait(handle)
+        return lambda: self._result(handle)
 
     def all_gather_ragged(self, name: str, message: torch.Tensor) -> Pending[list[torch.Tensor]]:
         # Horovod gathers unequal messages, but does not say where each one ends.
         handle = hvd.allgather_async(torch.cat([size_of(message), message]), **self._address(name))
-        return lambda: self._separate(self._wait(handle))
+        return lambda: self._separate(self._result(handle))
 
     def all_to_all(
         self, name: str, messages: torch.Tensor, sent: Sequence[int], received: Sequence[int]
     ) -> Pending[torch.Tensor]:
         splits = torch.tensor(sent, dtype=torch.int32, device="cpu")
         handle = hvd.alltoall_async(messages, splits, **self._address(name))
-        return lambda: self._wait(handle)[0]
+        return lambda: self._result(handle)
 
     def _address(self, name: str) -> dict[str, object]:
         return {"name": f"{self.prefix}.{name}", "process_set": self.process_set}
+
+    def _result(self, handle: int) -> torch.Tensor:
+        result = self._wait(handle)  # That of an all-to-all comes with its sizes.
+        # Horovod's thread allocates on the default stream, and makes only that one wait.
+        return from_default_stream(result[0] if isinstance(result, tuple) else result)
 
     def _wait(self, handle: int) -> Any:
         return hvd.synchronize(handle)

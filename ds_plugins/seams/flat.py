@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
+import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.runtime import bf16_optimizer
@@ -16,6 +17,7 @@ from ds_plugins.held import HeldGradients
 from ds_plugins.reduction import Member, Reduction
 from ds_plugins.seams.backend import Backend, Fragment, require, stage3_fragments
 from ds_plugins.weights import Partitioned
+from slimgrad.comm.streams import HomeStreams
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.integrations.gradients import own_dense_gradient
 
@@ -133,11 +135,13 @@ class Stage1And2(Sharded):
         "get_gradient_for_reduction",
         "grad_start_offset",
         "gradient_accumulation_dtype",
+        "gradient_reduction_w_predivide",
         "independent_gradient_partition_epilogue",
         "parallel_partitioned_bit16_groups",
         "param_to_partition_ids",
         "real_dp_process_group",
         "reduce_independent_p_g_buckets_and_remove_grads",
+        "reduce_scatter",
         "single_partition_of_fp32_groups",
         "use_grad_accum_attribute",
     )
@@ -172,14 +176,15 @@ class Stage1And2(Sharded):
 
     def attach(self, reduction: Reduction, options: Options, meter: Meter) -> None:
         super().attach(reduction, options, meter)
-        o = self.optimizer
+        o, home = self.optimizer, HomeStreams([self.engine.device])
         enqueue = o.reduce_independent_p_g_buckets_and_remove_grads
         epilogue = o.independent_gradient_partition_epilogue
 
         def take(p: Any, group: int) -> None:
             gradient = o.get_gradient_for_reduction(p)
             if gradient is not None and getattr(p, "ds_grad_is_ready", True):
-                self.take(p, gradient)
+                with home.entered():
+                    self.take(p, gradient)
                 o.clear_grad_attribute(p)
 
         def feed(member: Member, result: torch.Tensor | None) -> None:
@@ -191,7 +196,7 @@ class Stage1And2(Sharded):
             setattr(p, "grad_accum" if o.use_grad_accum_attribute else "grad", gradient)
             enqueue(p, member.core.group)
 
-        def end_backward() -> None:
+        def feed_all() -> None:
             due = self.is_due
             if due or (o.cpu_offload and self.held.used):
                 # Offloading expects a gradient in each micro-step, to restart its sums.
@@ -199,7 +204,11 @@ class Stage1And2(Sharded):
                 for member, result in self.held.reduce(self.loss_scale) if due else zeros:
                     if member.own_range[0] < member.own_range[1]:
                         feed(member, result)
-            epilogue()
+
+        def end_backward() -> None:
+            with home.entered():
+                feed_all()
+                epilogue()
 
         def keep(tensor: torch.Tensor, dtype: torch.dtype) -> None:
             # With fp32 accumulation, it is the reduction that fills the partition's buffer.
@@ -208,7 +217,8 @@ class Stage1And2(Sharded):
 
         o.reduce_independent_p_g_buckets_and_remove_grads = take
         o.independent_gradient_partition_epilogue = end_backward
-        o.average_tensor = keep
+        # average_tensor must still run, since it orders the reduction stream behind the buckets.
+        o.reduce_scatter, o.gradient_reduction_w_predivide = False, lambda tensor, _: tensor
         # The two ways around average_tensor, when contiguous_gradients is off.
         o.buffered_reduce_fallback = lambda *_, **__: None
         o._buffered_reduce_fallback_preserving_fp32 = lambda grads, _, dtype, **__: keep(
@@ -227,6 +237,7 @@ class Stage3(Sharded):
         "gradient_accumulation_dtype",
         "independent_gradient_partition_epilogue",
         "partition_grads",
+        "reduce_and_partition_stream",
         "reduce_scatter",
         "sub_group_to_group_id",
     )
@@ -264,6 +275,9 @@ class Stage3(Sharded):
         super().attach(reduction, options, meter)
         o = self.optimizer
         epilogue = o.independent_gradient_partition_epilogue
+        # ZeRO calls `take` on this stream, and looks for an overflow there without waiting.
+        with deepspeed.get_accelerator().stream(o.reduce_and_partition_stream):
+            home = HomeStreams([self.engine.device])
 
         def blank(p: Any) -> torch.Tensor:
             dtype = o.gradient_accumulation_dtype
@@ -274,13 +288,17 @@ class Stage3(Sharded):
                 self.take(p, p.grad)
             return [blank(p) for p in parameters]
 
+        def add_results() -> None:
+            for member, result in self.held.reduce(self.loss_scale):
+                padded = blank(member.model)
+                padded[: len(result)] = result
+                o.partition_grads([member.model], [padded])
+
         def end_backward() -> None:
             epilogue()
             if self.is_due:
-                for member, result in self.held.reduce(self.loss_scale):
-                    padded = blank(member.model)
-                    padded[: len(result)] = result
-                    o.partition_grads([member.model], [padded])
+                with home.entered():
+                    add_results()
 
         setattr(o, self._SCATTER, take)
         o.reduce_scatter = True  # Or ZeRO would all-reduce whole buckets by another path.

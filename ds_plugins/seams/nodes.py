@@ -120,6 +120,9 @@ class InsideNode(Backend):
             for member, gradient in gradients.items():
                 o.norm_for_param_grads[o.get_param_id(member.model)] = gradient.double().norm()
 
+    def hand_back(self) -> None:
+        """ZeRO's step is about to read the gradients."""
+
     def before_gathering(self, action: Callable[[], None]) -> AbstractContextManager[None]:
         """Act once every master copy is updated."""
 
@@ -155,6 +158,7 @@ class InsideNode(Backend):
         reduction.reduce(gradients, self.loss_scale)
         if not on_weights:
             self.heed(gradients)
+        self.hand_back()
 
 
 class Stage1And2(InsideNode, flat.Stage1And2):
@@ -194,6 +198,7 @@ class PartitionedBF16(InsideNode, flat.PartitionedBF16):
 
 
 class Stage3(InsideNode, flat.Stage3):
+    _GATHER_STREAM = "_DeepSpeedZeRoOffload__allgather_stream"
     optimizer_names = (
         "_post_step",
         "_reassign_or_swap_out_partitioned_parameters",
@@ -201,11 +206,14 @@ class Stage3(InsideNode, flat.Stage3):
         "fp16_groups",
         "fp32_partitioned_groups_flat",
         "has_overflow",
+        "parameter_offload",
+        "reduce_and_partition_stream",
         "sub_group_to_group_id",
     )
 
     def attach(self, reduction: Reduction, options: Options, meter: Meter) -> None:
         super().attach(reduction, options, meter)
+        require(self.optimizer.parameter_offload, self._GATHER_STREAM)
         self.count_gathers()
         self._edits = Edits(self.engine, self.groups)
         if self.engine._config.zero_config.pipeline_loading_checkpoint:
@@ -238,6 +246,17 @@ class Stage3(InsideNode, flat.Stage3):
     def publish(self) -> None:
         for master in range(len(self.masters())):
             self.optimizer._reassign_or_swap_out_partitioned_parameters(master)
+        # ZeRO counts on the step being over by the next forward pass. The exchange takes longer.
+        _hold_up(getattr(self.optimizer.parameter_offload, self._GATHER_STREAM))
+
+    def hand_back(self) -> None:
+        _hold_up(self.optimizer.reduce_and_partition_stream)  # It looks for an overflow.
+
+
+def _hold_up(stream: Any) -> None:
+    """Have one of ZeRO's streams wait for the current one. On the CPU it has none."""
+    if stream is not None:
+        stream.wait_stream(deepspeed.get_accelerator().current_stream())
 
 
 def _cut(fragment: Fragment, flat: torch.Tensor) -> torch.Tensor:

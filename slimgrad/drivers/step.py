@@ -6,7 +6,6 @@ from typing import Any, Protocol
 import torch
 
 from slimgrad.comm.agreement import agree
-from slimgrad.comm.streams import StreamOrder
 from slimgrad.diagnostics.meter import ring_bytes
 from slimgrad.drivers.averaging import AveragingDriver
 from slimgrad.drivers.divergence import Divergence
@@ -56,7 +55,7 @@ class Step:
 
     def __init__(self, method: Method[Any, Any], context: Context, owner: Owner) -> None:
         self._context, self._counts, self._owner = context, context.meter.counts, owner
-        self._gradients, self._streams, self._begun = Gradients(), StreamOrder(), False
+        self._gradients, self._begun = Gradients(), False
         self._dense = GradientDriver(Dense(method.spec, context.optimizers), context)
         self.driver = _driver_for(method, context)
         self.stepping = Stepping(context, self.driver, owner.adopt)
@@ -141,7 +140,6 @@ class Step:
             self._dense.begin(-1)
             self._current.begin(self._age)
         self._gradients.tensors[name] = gradient.detach() if gradient.requires_grad else gradient
-        self._streams.follow(gradient.device)
         if out is not None:
             self._gradients.outputs[name] = out
         if self._agreed and not self._context.replica:
@@ -176,7 +174,6 @@ class Step:
     def _receive(self, tell: bool) -> torch.Tensor:
         context, gradients, tensors = self._context, self._gradients, self._gradients.tensors
         try:
-            self._streams.catch_up()
             self.agree()
             self._compare_weights()
             if missing := [p.name for p in context.trained if p.name not in tensors]:

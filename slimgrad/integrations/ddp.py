@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from slimgrad.comm.agreement import agree
 from slimgrad.comm.background import beside
 from slimgrad.comm.ballot import ballots_of
 from slimgrad.comm.nodes import Hosts, launched_host, split_job
+from slimgrad.comm.streams import HomeStreams
 from slimgrad.comm.transport import TorchTransport
 from slimgrad.config.parsing import SpecLike
 from slimgrad.config.settings import Spec
@@ -90,6 +92,7 @@ class Hook(Handle):
         self._ddp: Callable[[], Any] = weakref.ref(ddp)
         self._views = ddp.gradient_as_bucket_view
         self._deliveries: list[_Delivery] = []
+        self._home = HomeStreams(p.device for p in trained)
         self._installed.callback(Registration(ddp, self._on_bucket).remove)
         self._scale = LossScale(self._synchronizer.optimizers)
         self._installed.callback(self._scale.remove)
@@ -98,6 +101,10 @@ class Hook(Handle):
         self._synchronizer.attach()
 
     def _on_bucket(self, _: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        with self._home.entered():
+            return self._take(bucket)
+
+    def _take(self, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
         if bucket.index() == 0:
             self._begin()
         buffer, parameters = bucket.buffer(), bucket.parameters()
@@ -134,12 +141,13 @@ class Hook(Handle):
     def _finish(self) -> None:
         self._attached().step.finish()
         deliveries, self._deliveries = self._deliveries, []
+        if self._may_skip:
+            dense = (each.gradients for each in deliveries if not each.buffer.is_sparse)
+            _hand_over({p: g for gradients in dense for p, g in gradients.items()}, self._views)
         for future, buffer, gradients in deliveries:
-            for p, gradient in gradients.items():
-                if buffer.is_sparse:
-                    buffer = gradient.to_sparse(buffer.sparse_dim())
-                elif self._may_skip:
-                    _hand_over(p, gradient, self._views)
+            if buffer.is_sparse:
+                (gradient,) = gradients.values()
+                buffer = gradient.to_sparse(buffer.sparse_dim())
             future.set_result(buffer)
 
 
@@ -159,9 +167,12 @@ def _laid_out_like(weights: torch.Tensor, gradient: torch.Tensor) -> torch.Tenso
     return gradient.as_strided(weights.shape, weights.stride()) if dense else gradient
 
 
-def _hand_over(weights: torch.Tensor, gradient: torch.Tensor, view: bool) -> None:
+def _hand_over(gradients: dict[torch.Tensor, torch.Tensor], view: bool) -> None:
     """DDP drops the result for a parameter that no rank used, though a residual may have come."""
-    if weights.grad is not None:
-        weights.grad.copy_(gradient)
-    elif gradient.any():
-        weights.grad = gradient if view else gradient.clone()
+    for p, gradient in gradients.items():
+        if p.grad is not None:
+            p.grad.copy_(gradient)
+    if unused := [p for p in gradients if p.grad is None]:  # The host waits once for them all.
+        found = torch.stack([gradients[p].any().to(unused[0].device) for p in unused])
+        for p in compress(unused, found.tolist()):
+            p.grad = gradients[p] if view else gradients[p].clone()

@@ -17,7 +17,13 @@ _MESH = (
     'mesh = init_device_mesh("{device}", (nodes, ranks_a_node), mesh_dim_names=("replicate", '
     '"shard")), and pass mesh=mesh to each fully_shard'
 )
-_GROUP_NAMES = "all_reduce_grads", "_all_gather_result", "_all_reduce_hook", "reduce_grads"
+_GROUP_NAMES = (
+    "all_reduce_grads",
+    "_all_gather_result",
+    "_all_reduce_hook",
+    "_all_reduce_hook_stream",
+    "reduce_grads",
+)
 
 
 def is_sharded(model: object) -> bool:
@@ -89,6 +95,13 @@ class Sharded:
                 on_gather(group._all_gather_result.all_gather_output.nbytes)
             stock()
 
+        def post_backward(group: Any, stock: Callable[..., None], *unused: Any) -> None:
+            # With no all-reduce, FSDP would free a reduced shard while the hook's stream reads it.
+            with ExitStack() as during:
+                stream = group.comm_ctx.reduce_scatter_stream
+                during.callback(replace(group, "_all_reduce_hook_stream", stream))
+                stock(*unused)
+
         def scattered(group: Any, reduced: torch.Tensor) -> None:
             if getattr(group, "gradient_divide_factor", None):  # Stock would then add the nodes up.
                 reduced.mul_(self._mesh.size(0))
@@ -107,6 +120,7 @@ class Sharded:
             replaced = {
                 "mesh_info": inside_only,
                 "wait_for_unshard": partial(wait_for_unshard, group, group.wait_for_unshard),
+                "post_backward": partial(post_backward, group, group.post_backward),
                 "_all_reduce_hook": partial(scattered, group),
             }
             for name, value in replaced.items():
