@@ -1,4 +1,8 @@
-"""How many collectives a rank has started on a process group, whoever asked for them."""
+"""How many collectives a rank has started, whoever asked for them.
+
+Those of the job's default group count with the transport's. DeepSpeed trains on a copy of that
+group, and on NCCL, ranks that use two groups in different orders wait for each other.
+"""
 
 import threading
 from typing import Any
@@ -25,7 +29,8 @@ class CollectiveCount:
             return self._sequence_number() - self._left_out if self._held is None else self._held
 
     def leave_out_point_to_point(self) -> Undo:
-        names = _POINT_TO_POINT if "gloo" in dist.get_backend(self._transport.group) else ()
+        on_gloo = any("gloo" in dist.get_backend(group) for group in self._groups())
+        names = _POINT_TO_POINT if on_gloo else ()
         return together(intercept(dist.ProcessGroup, name, self._leave_out) for name in names)
 
     def _leave_out(self, stock: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -37,9 +42,17 @@ class CollectiveCount:
             with self._lock:
                 self._left_out, self._held = self._sequence_number() - before, None
 
+    def _groups(self) -> list[Any]:
+        own, job = self._transport.group, dist.group.WORLD
+        stands_alone = not isinstance(own, dist.ProcessGroup)  # Gloo's, which no GPU waits for.
+        return [own] if stands_alone or job in (None, own) else [own, job]
+
     def _sequence_number(self) -> int:
-        group: Any = self._transport.group
-        try:
-            return int(group._get_sequence_number_for_group())
-        except RuntimeError:
-            return 0
+        return sum(map(_sequence_number, self._groups()))
+
+
+def _sequence_number(group: Any) -> int:
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0

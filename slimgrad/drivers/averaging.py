@@ -7,7 +7,7 @@ from typing import Any
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.drivers.driver import Context
 from slimgrad.drivers.gradient import GradientDriver
-from slimgrad.drivers.listener import Listener, Mean, mean_weights
+from slimgrad.drivers.listener import Listener, Mean, Progress, mean_weights
 from slimgrad.drivers.watcher import ScriptWatcher
 from slimgrad.layout.buckets import Bucket
 from slimgrad.methods.method import Averaging
@@ -24,7 +24,7 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
         self._buckets: list[Bucket] = []  # Those of the last reduction, on which all ranks agree.
         self._differ = self._due = False
         self._reduced: int | None = None  # The step whose gradients the optimizer has yet to use.
-        self._step = 0  # The last one that it is done with.
+        self._progress = Progress.now(0, [])
 
     def attach(self) -> None:
         if background := self._context.engine.background:
@@ -89,16 +89,18 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
 
     def forget(self) -> None:
         self._differ = self._due = False
-        self._step, self._reduced = 0, None
+        self._progress, self._reduced = Progress.now(0, []), None
         self._stop_listening()
 
     def _move_on(self, differ: bool) -> None:
         self._differ = differ
+        step = self._progress.step if self._reduced is None else self._reduced
+        self._progress = Progress.now(step, self._buckets)
         if self._reduced is not None:
-            self._step, self._reduced = self._reduced, None
+            self._reduced = None
             self._watcher.see_step()
         if differ and self._background and not self._listener:
-            self._listener = Listener(self._background, lambda: (self._step, self._buckets))
+            self._listener = Listener(self._background, lambda: self._progress)
 
     def _collect(self) -> None:
         listener, self._listener = self._listener, None

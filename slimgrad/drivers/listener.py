@@ -3,18 +3,24 @@
 Averaging needs every rank, but scripts often evaluate or save on rank 0 alone, while the others
 train on, wait in a barrier or exit. So while replicas differ, a thread on each rank asks the
 others a few times a second whether one wants the mean, and contributes its weights if so.
+
+On a GPU, the script's stream may be waiting for the very rank that asks. So the thread reads the
+weights on a stream of its own, and averages them on the host.
 """
 
 import threading
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
+from slimgrad.comm.mark import Mark
 from slimgrad.comm.transport import Transport
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.layout.buckets import Bucket
 
+_HOST = torch.device("cpu")
 _BEAT = 0.2  # Seconds.
 _PATIENCE = 600  # Beats for which a request waits for the others to take the same step.
 
@@ -25,20 +31,36 @@ class Mean(NamedTuple):
     own: torch.Tensor | None  # This rank's share in it, if the mean is taken up later.
 
     def adopt(self) -> None:
-        flat = self.flat
+        flat = self.flat.to(device := self.bucket.device)
         if self.own is not None:  # What the script has written since then stays.
-            now = _read(self.bucket)
-            flat = torch.where(now == self.own, flat, now)
+            now = _read(self.bucket, device)
+            flat = torch.where(now == self.own.to(device), flat, now)
         self.bucket.write(self.bucket.weights(), self.bucket.cut(flat))
 
 
+class Progress(NamedTuple):
+    """The last step that the optimizer is done with."""
+
+    step: int
+    buckets: list[Bucket]
+    end: Mark
+
+    @classmethod
+    def now(cls, step: int, buckets: list[Bucket]) -> "Progress":
+        return cls(step, buckets, Mark(bucket.device for bucket in buckets))
+
+
 def mean_weights(
-    buckets: list[Bucket], transport: Transport, name: str, for_later: bool = False
+    buckets: list[Bucket],
+    transport: Transport,
+    name: str,
+    for_later: bool = False,
+    device: torch.device | None = None,
 ) -> list[Mean]:
     """Return the mean weights, and leave the replica as it is. All ranks call it."""
     means, pending = [], []
     for index, bucket in enumerate(buckets):
-        flat = _read(bucket)
+        flat = _read(bucket, device or bucket.device)
         means.append(Mean(bucket, flat, flat.clone() if for_later else None))
         pending.append(transport.all_reduce(f"{name}.{index}", flat))
     for wait in pending:
@@ -47,9 +69,9 @@ def mean_weights(
 
 
 class Listener:
-    """The thread. It ends after one mean. `progress` gives the last step, and its buckets."""
+    """The thread. It ends after one mean."""
 
-    def __init__(self, meter: Meter, progress: Callable[[], tuple[int, list[Bucket]]]) -> None:
+    def __init__(self, meter: Meter, progress: Callable[[], Progress]) -> None:
         self._meter, self._progress = meter, progress
         self._wake = threading.Event()
         self._wanted = self._leaving = self.contributing = False
@@ -61,6 +83,10 @@ class Listener:
 
     def collect(self) -> list[Mean]:
         """Ask for the mean, unless another rank has, and wait for it."""
+        # The script's edits count, and may be queued behind a collective that needs our answer.
+        queued = Mark(bucket.device for bucket in self._progress().buckets)
+        while self._thread.is_alive() and not queued.is_reached():
+            time.sleep(0.001)
         self._wanted = not self.contributing
         self._wake.set()
         self._thread.join()
@@ -83,8 +109,9 @@ class Listener:
                 # Nobody can take the next step without the rank that is waiting for the mean.
                 if any(wanted) and len(set(steps)) == 1:
                     self.contributing = True
-                    buckets, later = self._progress()[1], not self._wanted
-                    self._outcome = mean_weights(buckets, self._meter, "requested", later)
+                    (_, buckets, end), later = self._progress(), not self._wanted
+                    end.branch()
+                    self._outcome = mean_weights(buckets, self._meter, "requested", later, _HOST)
                     return
                 if any(leaving):
                     return
@@ -97,13 +124,13 @@ class Listener:
 
     def _ask(self) -> list[list[int]]:
         transport = self._meter.transport  # Votes are not counted: their number depends on time.
-        vote = torch.tensor([self._wanted, self._leaving, self._progress()[0]], device="cpu")
+        vote = torch.tensor([self._wanted, self._leaving, self._progress().step], device=_HOST)
         sizes = [vote.nbytes] * transport.size
         votes = transport.all_gather("beat", vote.view(torch.uint8), sizes)()
         return votes.view(torch.int64).view(transport.size, -1).T.tolist()
 
 
-def _read(bucket: Bucket) -> torch.Tensor:
-    flat = torch.empty(bucket.size, dtype=torch.float32, device=bucket.device)
+def _read(bucket: Bucket, device: torch.device) -> torch.Tensor:
+    flat = torch.empty(bucket.size, dtype=torch.float32, device=device)
     bucket.read(bucket.weights(), flat)
     return flat
