@@ -1,9 +1,9 @@
 """Many ranks in one process, running the shipped synchronizer over a Transport in memory."""
 
 import threading
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 from typing import Any, TypeVar
 
 import torch
@@ -24,38 +24,41 @@ class _World:
     def __init__(self, size: int) -> None:
         self.size = size
         self.turn = threading.Condition()  # Held by the one rank that is running.
-        self.posts: dict[tuple[str, int], dict[int, Any]] = defaultdict(dict)
+        self.posts: dict[int, tuple[str, dict[int, Any]]] = {}  # By their order of issue.
         self.gone: set[int] = set()
 
 
 class InProcessTransport:
+    """Collectives meet by their order, as on NCCL, and must have one name, as under Horovod."""
+
     def __init__(self, world: _World, rank: int) -> None:
         self._world, self.rank, self.size = world, rank, world.size
-        self._uses: Counter[str] = Counter()
+        self._issued = count()
 
     def all_reduce(self, name: str, tensor: torch.Tensor) -> Pending[torch.Tensor]:
-        wait = self._post(name, tensor.clone())
+        wait = self._post(f"all_reduce '{name}' of {tensor.numel()} {tensor.dtype}", tensor.clone())
         return lambda: tensor.copy_(sum(wait()))
 
     def all_gather(
         self, name: str, message: torch.Tensor, sizes: Sequence[int]
     ) -> Pending[torch.Tensor]:
-        wait = self._post(name, message.clone())
+        wait = self._post(f"all_gather '{name}' of {list(sizes)}", message.clone())
         return lambda: torch.cat(wait())
 
     def all_gather_ragged(self, name: str, message: torch.Tensor) -> Pending[list[torch.Tensor]]:
-        return self._post(name, message.clone())
+        return self._post(f"all_gather_ragged '{name}'", message.clone())
 
     def all_to_all(
         self, name: str, messages: torch.Tensor, sent: Sequence[int], received: Sequence[int]
     ) -> Pending[torch.Tensor]:
-        wait = self._post(name, messages.clone().split(list(sent)))
+        wait = self._post(f"all_to_all '{name}'", messages.clone().split(list(sent)))
         return lambda: torch.cat([pieces[self.rank] for pieces in wait()])
 
-    def _post(self, name: str, item: T) -> Pending[list[T]]:
-        world, key = self._world, (name, self._uses[name])
-        self._uses[name] += 1
-        items = world.posts[key]
+    def _post(self, call: str, item: T) -> Pending[list[T]]:
+        world, key = self._world, next(self._issued)
+        first, items = world.posts.setdefault(key, (call, {}))
+        if call != first:
+            raise RuntimeError(f"rank {self.rank} has {call} in the same place as others' {first}")
         items[self.rank] = item
         if len(items) == self.size:
             del world.posts[key]
@@ -64,7 +67,7 @@ class InProcessTransport:
         def wait() -> list[T]:
             world.turn.wait_for(lambda: len(items) == self.size or world.gone - items.keys())
             if len(items) < self.size:
-                raise _PeerFailed(f"a rank ended before it joined '{name}'")
+                raise _PeerFailed(f"a rank ended before it joined {call}")
             return [items[rank] for rank in range(self.size)]
 
         return wait

@@ -1,7 +1,7 @@
 """Starting real ranks, and running many cases in one launch.
 
 A module lists its cases in `CASES`, a dict of functions that each rank calls with its engine,
-and says in `PLAN` which run where.
+and says in `PLAN` which run where. A case also fails if it would on NCCL, as tests/comm/ judges.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import gc
 import importlib
 import json
 import os
+import pickle
 import re
 import socket
 import subprocess
@@ -20,6 +21,8 @@ import traceback
 from pathlib import Path
 
 import psutil
+
+from tests.comm import order
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -78,7 +81,20 @@ def _results(module, engine, ranks, timeout=500):
             status, log = run(command, timeout)
         except subprocess.TimeoutExpired:
             status, log = 1, "the launch timed out"
-        return status, log, [json.loads(file.read_text()) for file in Path(folder).glob("*.json")]
+        reports = [json.loads(file.read_text()) for file in Path(folder).glob("*.json")]
+        return status, log, reports, _faults(sorted(Path(folder).glob("*.calls")))
+
+
+def _faults(files):
+    """Replay the collectives of each case that all ranks have finished."""
+
+    def cases(file):
+        with file.open("rb") as stream, contextlib.suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                yield pickle.load(stream)
+
+    by_case = zip(*map(cases, files), strict=False)
+    return {ranks[0][0]: order.fault([calls for _, calls in ranks]) for ranks in by_case}
 
 
 def register(cases, *variants):
@@ -109,11 +125,12 @@ def plan(cases, launches):
 
 def check(module, case, engine, ranks, **options):
     """Assert that a case passed on every rank, and that the launch ended cleanly."""
-    status, log, reports = _results(module, engine, ranks, **options)
+    status, log, reports, faults = _results(module, engine, ranks, **options)
     failures = [report[case] for report in reports if report.get(case)]
     assert not failures, failures[0]
     assert sum(case in report for report in reports) == ranks, log[-6000:]
     assert status == 0, log[-6000:]
+    assert not faults[case], faults[case]
 
 
 def keep_alive():
@@ -123,14 +140,19 @@ def keep_alive():
 
 def _run_cases(module, engine_name, folder):
     gc.disable()  # Collecting takes half the time of these imports.
+    from tests.comm import journal
     from tests.engines import ENGINES
 
     for name in "torch._dynamo", *["ds_plugins"] * (engine_name == "deepspeed"):
         importlib.import_module(name)
     module = importlib.import_module(module)
     gc.enable()
+    if engine_name != "horovod":  # It matches collectives by name, and puts them in order itself.
+        journal.record()
     engine, report = ENGINES[engine_name](), {}
     engine.folder = Path(folder)
+    calls = Path(folder, f"{engine.rank:03}.calls")
+    calls.touch()
     for name, case in module.CASES.items():
         if (engine_name, engine.size, name) not in module.PLAN:
             continue
@@ -144,6 +166,9 @@ def _run_cases(module, engine_name, folder):
         except BaseException:
             report[name] = f"rank {engine.rank}: {traceback.format_exc()}"
             print(report[name], file=sys.stderr, flush=True)  # The others may now hang.
+        with calls.open("ab") as stream:
+            pickle.dump((name, journal.CALLS), stream)
+        journal.CALLS.clear()
         Path(folder, f"{engine.rank}.json").write_text(json.dumps(report))
     if engine_name == "deepspeed":
         gc.unfreeze()

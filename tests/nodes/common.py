@@ -1,12 +1,14 @@
 """What must hold over nodes under every engine. Each case takes the kind of job first."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
 
 from benchmarks.in_process import run_ranks
 from slimgrad import ConfigError
+from slimgrad.kernels import readback
 from tests import engines
 from tests.models import Stream, adam, assert_same, flat, sgd
 from tests.nodes.jobs import SHAPES, Streamed, assert_one_model, launched_on, logged, owed, start
@@ -114,8 +116,8 @@ def ranks_keep_only_their_share(kind, ranks):
     assert counts[:, 0].max() < 0.56 * total
 
 
-def an_inf_in_one_shard_of_one_node_skips_the_step_everywhere(kind, ranks):
-    for spec in (LOSSY["two_way"], LOSSY["drift"]):
+def an_inf_in_one_shard_of_one_node_skips_the_step_everywhere(kind, ranks, specs=()):
+    for spec in specs or (LOSSY["two_way"], LOSSY["drift"]):
         job = start(kind, ranks, spec, model=Streamed)
         job.train(range(2))
         before = job.weights(), job.state()
@@ -134,6 +136,11 @@ def an_inf_in_one_shard_of_one_node_skips_the_step_everywhere(kind, ranks):
         job.train([3])
         assert (job.stats()["steps"], job.stats()["skipped_steps"]) == (3, 1)
         assert_one_model(job)
+
+
+def an_inf_does_so_when_the_host_runs_ahead(kind, ranks):
+    with mock.patch.object(readback, "runs_ahead", return_value=True):
+        an_inf_in_one_shard_of_one_node_skips_the_step_everywhere(kind, ranks, [LOSSY["drift"]])
 
 
 def assert_resumes_exactly(kind, ranks, spec, folder, **options):
@@ -236,6 +243,7 @@ CASES = [
     each_shard_follows_the_method,
     ranks_keep_only_their_share,
     an_inf_in_one_shard_of_one_node_skips_the_step_everywhere,
+    an_inf_does_so_when_the_host_runs_ahead,
     a_run_resumes_bit_for_bit,
     other_nodes_take_over_what_was_not_sent,
     auto_takes_its_nodes_from_the_launcher,
