@@ -1,6 +1,9 @@
 """The benchmarks run, and their in-process ranks equal real ones. Nothing here is timed."""
 
+import re
 import sys
+import time
+from argparse import Namespace
 from functools import partial
 
 import pytest
@@ -9,6 +12,10 @@ import torch
 from benchmarks import predictors
 from benchmarks.convergence import training
 from benchmarks.convergence.peers import Periodic, PowerSGD
+from benchmarks.gpu import __main__ as gpu
+from benchmarks.gpu import gpt, kernels, launching, report, steps
+from benchmarks.gpu.launching import Launch, Results, Settings
+from benchmarks.gpu.ranks import Case, Finding
 from benchmarks.in_process import Compressed, run_ranks
 from tests import launch
 from tests.models import Stream, assert_same, flat, sgd, train
@@ -86,3 +93,60 @@ def test_the_convergence_benchmark_reports_and_resumes(tmp_path):
     assert launch.run(command)[0] == 0
     assert journal.read_text() == complete
     assert (tmp_path / "table.md").read_text("utf-8") == table
+
+
+def test_the_gpu_benchmark_trains_through_each_engine_and_judges_its_targets():
+    rows = [
+        r"kernels: (`e|`torch|the self-check$|add, select and encode$)",
+        r"steps: (stock|`auto`|checkpointing|DropIT, `auto`)$",
+        "scaling: `auto`|(ddp|horovod): auto trains$|fsdp: auto in bf16|deepspeed: stage 3, nodes",
+    ]
+    command = [sys.executable, "-m", "benchmarks.gpu", "--small", "--ranks", "2", "--minutes", "4"]
+    status, log = launch.run([*command, "--cases", "|".join(rows)])
+    assert status == 0, log
+    assert "14 passed, 0 failed and 0 not run" in log, log
+    assert len(re.findall(r"\d[x%] \| (met|missed) \|", log)) == 4
+    assert len(re.findall(r"on 2 ranks\n\n.*\n.*\n.*\| loss \d", log)) == 4
+    assert f"| torch | {torch.__version__}" in log
+
+
+def test_a_case_that_fails_on_the_gpu_stops_no_other():
+    cases, results = [Case("kernels", "absent"), Case("kernels", kernels.ADDITION)], Results()
+    results.planned["kernels"] = 1, cases
+    Launch(1, horovod=False).run(cases, Settings("gloo", small=True), 200, results)
+    text = report.write({}, results, True, 1)
+    assert "1 passed, 1 failed and 0 not run" in text
+    assert re.search("FAILED kernels: absent.*KeyError: 'absent'", text, re.DOTALL)
+
+
+def test_the_gpu_benchmark_reports_what_is_absent_broken_or_out_of_time(monkeypatch):
+    monkeypatch.setattr(gpu, "find_spec", lambda name: name != "horovod")
+    monkeypatch.setitem(sys.modules, "benchmarks.gpu.fsdp", None)
+    monkeypatch.setattr(launching, "_STALL", 0)
+    results = Results()
+    launches = gpu.plan(Namespace(only=None, cases="", ranks=2), 1, results)
+    gpu.run(launches, Settings("gloo", small=True), time.monotonic() + 0.2, results)
+    text = report.write({}, results, True, 1)
+    assert "0 passed, 1 failed" in text
+    assert "### FAILED fsdp: importing" in text
+    assert "### STOPPED kernels: `e += g`" in text
+    assert "### horovod: not installed" in text
+    assert "### scaling: needs several GPUs" in text
+    assert text.count("not measured") == 4
+
+
+@pytest.mark.parametrize(
+    ("times", "verdict"),
+    [((2.9, 1, 15, 20, 1.04, 1, 1.2, 1.3), "met"), ((3.1, 1, 20, 15, 1.06, 1, 1.3, 1.2), "missed")],
+)
+def test_the_targets_on_a_gpu(times, verdict):
+    names = {
+        "kernels": (kernels.ENCODING, kernels.ADDITION, *kernels.PEERS),
+        "steps": (steps.AUTO, steps.STOCK, steps.DROPIT, steps.CHECKPOINTING),
+    }
+    cases = [Case(part, name) for part in names for name in names[part]]
+    found = {case: Finding("", seconds) for case, seconds in zip(cases, times, strict=True)}
+    assert [row[2] for row in report.targets(Results(findings=found))] == [verdict] * 4
+    with torch.device("meta"):
+        model = gpt.build(gpt.FULL, torch.device("meta"))
+    assert round(sum(p.numel() for p in model.parameters()) / 1e6) == 124

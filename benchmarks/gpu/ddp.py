@@ -3,7 +3,7 @@
 import copy
 import tempfile
 from contextlib import nullcontext
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from unittest import mock
 
@@ -53,14 +53,24 @@ def falling(losses: list[torch.Tensor]) -> str:
     return line
 
 
-def _start(spec: str, job: Job, dtype: torch.dtype = torch.float32, **options: Any) -> Any:
-    model = gpt.build(size_of(job), job.device).to(dtype)
+def saving(stats: dict[str, float]) -> str:
+    return f"{stats['dense_bytes'] / stats['bytes_sent']:.1f}x fewer bytes"
+
+
+def optimizer_for(spec: str, model: nn.Module, job: Job, fused: bool = True) -> Any:
     if spec.startswith("momentum_delta"):
-        optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
-    else:
-        optimizer = gpt.adamw(model, size_of(job), **options)
+        return torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+    return gpt.adamw(model, size_of(job), fused)
+
+
+def _start(
+    spec: str, job: Job, dtype: torch.dtype = torch.float32, dropit: str = "", fused: bool = True
+) -> Any:
+    model = gpt.build(size_of(job), job.device, dropit).to(dtype)
+    optimizer = optimizer_for(spec, model, job, fused)
     wrapped = DistributedDataParallel(model, bucket_cap_mb=2)
-    return wrapped, optimizer, slimgrad.register_ddp_hook(wrapped, optimizer, bucketed(spec))
+    spec = bucketed(spec.format(node_size=job.ranks // 2))
+    return wrapped, optimizer, slimgrad.register_ddp_hook(wrapped, optimizer, spec)
 
 
 def _train(job: Job, model: nn.Module, optimizer: Any, steps: range, **options: Any) -> list[Any]:
@@ -74,12 +84,34 @@ def trains(spec: str, job: Job, **options: Any) -> str:
     hook.average_parameters()
     assert_identical(list(model.parameters()))
     hook.remove()
-    return falling(losses)
+    return f"{falling(losses)}, {saving(hook.stats())}"
+
+
+def uses_the_fast_kernels(job: Job) -> str:
+    assert kernels._backend(job.device) is not kernels.reference, "the self-check has failed"
+    return "on every rank"
+
+
+def is_averaged_for_one_rank(job: Job) -> str:
+    """The others' threads must answer it while their streams wait in a collective."""
+    model, optimizer, hook = _start("liec:period=100", job)
+    _train(job, model, optimizer, range(3))
+    if job.rank == 0:
+        model.eval()
+    dist.barrier()
+    hook.remove()
+    assert_identical(list(model.parameters()))
+    return "while the others wait in a barrier"
 
 
 def on_another_stream(spec: str, job: Job) -> str:
     with torch.cuda.stream(torch.cuda.Stream()) if job.device.type == "cuda" else nullcontext():
         return trains(spec, job, fused=False)
+
+
+@cache
+def _gloo() -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo")
 
 
 def equals_the_cpu(spec: str, job: Job) -> str:
@@ -104,7 +136,7 @@ def equals_the_cpu(spec: str, job: Job) -> str:
 
     found = run(job.device, None)
     with mock.patch.object(kernels, "_backend", return_value=kernels.reference):
-        wanted = run(torch.device("cpu"), dist.new_group(backend="gloo"))
+        wanted = run(torch.device("cpu"), _gloo())
     torch.testing.assert_close(found, wanted)
     return "bit for bit" if torch.equal(found, wanted) else "but for rounding"
 
@@ -129,7 +161,7 @@ def with_a_loss_scale(spec: str, job: Job, fused: bool) -> str:
 def resumes(spec: str, job: Job) -> str:
     with tempfile.TemporaryDirectory() as folder:  # Only rank 0 opens the file.
         model, optimizer, hook = _start(spec, job)
-        _train(job, model, optimizer, range(5), dtype=None)
+        _train(job, model, optimizer, range(5), autocast=False)
         hook.save(f"{folder}/slimgrad.pt")
         saved = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
         runs = [(model, optimizer, hook), (twin := _start(spec, job))]
@@ -137,21 +169,39 @@ def resumes(spec: str, job: Job) -> str:
         twin[1].load_state_dict(saved[1])
         twin[2].load(f"{folder}/slimgrad.pt")
     for model, optimizer, hook in runs:
-        _train(job, model, optimizer, range(5, 10), dtype=None)
+        with gpt.repeatable():
+            _train(job, model, optimizer, range(5, 10), autocast=False)
         hook.remove()
     torch.testing.assert_close(*(run[0].state_dict() for run in runs), rtol=0, atol=0)
     return "bit for bit"
 
 
-CASES = {
-    **{f"{spec} trains": partial(trains, spec) for spec in SPECS},
-    **{f"{spec} equals the CPU": partial(equals_the_cpu, spec) for spec in SPECS},
-}
-for _spec in ("auto", "drift", "topk"):
-    CASES |= {
-        f"{_spec} with bf16 weights": partial(trains, _spec, dtype=torch.bfloat16),
-        f"{_spec} on another stream": partial(on_another_stream, _spec),
-        f"{_spec} in fp16": partial(with_a_loss_scale, _spec, fused=False),
-        f"{_spec} in fp16, fused": partial(with_a_loss_scale, _spec, fused=True),
-        f"{_spec} resumes": partial(resumes, _spec),
+def _of_a_method(spec: str) -> dict[str, Any]:
+    return {
+        f"{spec} trains": partial(trains, spec),
+        f"{spec} equals the CPU": partial(equals_the_cpu, spec),
     }
+
+
+def _in_other_ways(spec: str) -> dict[str, Any]:
+    return {
+        f"{spec} with bf16 weights": partial(trains, spec, dtype=torch.bfloat16),
+        f"{spec} on another stream": partial(on_another_stream, spec),
+        f"{spec} in fp16": partial(with_a_loss_scale, spec, fused=False),
+        f"{spec} in fp16, fused": partial(with_a_loss_scale, spec, fused=True),
+        f"{spec} resumes": partial(resumes, spec),
+    }
+
+
+CASES = _of_a_method("auto") | {
+    "the fast kernels are used": uses_the_fast_kernels,
+    "auto with DropIT": partial(trains, "auto", dropit="auto"),
+    "auto over nodes": partial(trains, "auto:node_size={node_size}"),
+}
+for _more in (
+    _in_other_ways("auto"),
+    *map(_of_a_method, SPECS),
+    *map(_in_other_ways, ["topk", "drift"]),
+):
+    CASES |= _more
+CASES["liec is averaged for one rank"] = is_averaged_for_one_rank

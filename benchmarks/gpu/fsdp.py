@@ -1,4 +1,4 @@
-"""Short checks under FSDP2, on 2 nodes of 2 ranks."""
+"""Short checks under FSDP2, on 2 nodes."""
 
 from functools import cache, partial
 from typing import Any
@@ -16,19 +16,21 @@ BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
 
 @cache
-def _mesh(device: torch.device) -> DeviceMesh:
-    return init_device_mesh(device.type, (2, 2), mesh_dim_names=("replicate", "shard"))
+def _mesh(job: Job) -> DeviceMesh:
+    return init_device_mesh(
+        job.device.type, (2, job.ranks // 2), mesh_dim_names=("replicate", "shard")
+    )
 
 
 def _train(spec: str, job: Job, **options: Any) -> list[torch.Tensor]:
-    size, mesh = size_of(job), _mesh(job.device)
+    size, mesh = size_of(job), _mesh(job)
     model = gpt.build(size, job.device)
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh, **options)
     optimizer = gpt.adamw(model, size)
     hook = slimgrad.register_fsdp_hook(model, optimizer, bucketed(spec)) if spec else None
     texts = (gpt.batch(size, job.device, job.rank, step) for step in range(size.steps))
-    losses = [gpt.train_step(model, optimizer, text, None) for text in texts]
+    losses = [gpt.train_step(model, optimizer, text, autocast=False) for text in texts]
     shards = [p.to_local().to(job.device) for p in model.parameters()]
     assert_identical(shards, mesh.get_group("replicate"))
     if hook:
@@ -41,16 +43,20 @@ def trains(spec: str, job: Job, **options: Any) -> str:
 
 
 def dense_equals_stock(job: Job) -> str:
-    torch.testing.assert_close(_train("none", job), _train("", job), rtol=0, atol=1e-4)
+    with gpt.repeatable():
+        torch.testing.assert_close(_train("none", job), _train("", job), rtol=0, atol=1e-4)
     return "within 0.0001 of each loss"
 
 
-CASES = {"none equals stock": dense_equals_stock}
-for _spec in ("auto", "topk"):
-    CASES |= {
-        f"{_spec} in fp32": partial(trains, _spec),
-        f"{_spec} in bf16": partial(trains, _spec, mp_policy=BF16),
-    }
-CASES["auto with offload"] = lambda job: trains(
-    "auto", job, offload_policy=CPUOffloadPolicy(pin_memory=job.device.type == "cuda")
-)
+def with_offload(spec: str, job: Job) -> str:
+    return trains(spec, job, offload_policy=CPUOffloadPolicy(pin_memory=job.device.type == "cuda"))
+
+
+CASES = {
+    "auto in bf16": partial(trains, "auto", mp_policy=BF16),
+    "none equals stock": dense_equals_stock,
+    "auto with offload": partial(with_offload, "auto"),
+    "auto in fp32": partial(trains, "auto"),
+    "topk in bf16": partial(trains, "topk", mp_policy=BF16),
+    "topk in fp32": partial(trains, "topk"),
+}

@@ -1,56 +1,116 @@
-"""The kernels' time on one large tensor, against their peers."""
+"""The kernels' results against the reference, and their time on one large tensor."""
 
+import importlib
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import torch
 
+from benchmarks.gpu.ranks import Finding, Job
 from benchmarks.harness import ENTRIES
 from benchmarks.speed import BUCKET, STEP_SPECS, torch_topk
-from slimgrad import kernels
 from slimgrad.dropit import forms
+from slimgrad.kernels import selfcheck
 from slimgrad.plan.timing import Echo, Rank, seconds
 
+ADDITION, ENCODING = "`e += g`", "add, select and encode"
+PEERS = {"`torch.topk`, by bucket": BUCKET, "`torch.topk`, at once": ENTRIES}
 
-def _timers(e: torch.Tensor, g: torch.Tensor) -> Iterator[tuple[str, Callable[[], float]]]:
-    def timed(action: Callable[..., object], *arguments: object) -> Callable[[], float]:
-        return partial(seconds, partial(action, *arguments))
-
-    def phases(spec: str, count: int) -> Callable[[], float]:
-        rank = Rank(spec, Echo(4), [len(g)], g.device.type, adam=spec.startswith("auto"))
-        return lambda: sum(rank.step(torch.randn_like(g))[:count])
-
-    def there_and_back(form: Callable[..., forms.Stored], *settings: object) -> None:
-        form(narrow, *settings).restore()
-
-    narrow = g[: len(g) // 1024 * 1024].bfloat16().view(-1, 1024)
-    for name, bucket in ("by bucket", BUCKET), ("at once", len(g)):
-        yield f"`torch.topk` at density 0.01, {name}", timed(torch_topk, e, g, 0.01, bucket)
-    yield "add, select and encode, by bucket", phases("topk", 1)
-    yield "add, select and encode, at once", phases(f"topk:bucket_size={len(g)}", 1)
-    for spec in ("auto", f"auto:bucket_size={len(g)}", *STEP_SPECS):
-        if spec != "co3":  # Its entropy coder runs on the host.
-            yield f"whole step at 4 ranks, `{spec.removesuffix(',period=1e6')}`", phases(spec, 2)
-    yield (
-        "bf16, stored and restored: DropIT at 0.9",
-        timed(there_and_back, forms.largest, -1, 0.9, narrow.dtype, True),
-    )
-    yield "bf16, stored and restored: a mask", timed(there_and_back, forms.mask, 1.0)
-    yield "bf16, stored and restored: 4 bits", timed(there_and_back, forms.quantized, 4)
+Clock = Callable[[Callable[[], object]], float]
+_HEAD_START = 40_000_000  # Cycles, about 20 ms.
 
 
-def report(device: torch.device, small: bool) -> None:
-    assert kernels._backend(device) is not kernels.reference, "the self-check has failed"
-    e, g = torch.randn(2, 10_000 if small else ENTRIES, device=device)
+def equal_the_reference(job: Job, large: bool = False) -> str:
+    backend = importlib.import_module(f"slimgrad.kernels.{job.device.type}")
+    sizes = (1003, 5, 300) if job.small else (1_000_003, 5, 300_000)
+    more = (sizes, (torch.bfloat16, torch.half)) if large else ()
+    selfcheck.compare(backend, job.device, *more)
+    return "bit for bit"
 
-    def median(timer: Callable[[], float]) -> float:
-        return statistics.median([timer() for _ in range(23)][8:])
 
+def _noise(job: Job) -> torch.Tensor:
+    return torch.randn(10_240 if job.small else ENTRIES, device=job.device)
+
+
+def _median(timer: Callable[[], float]) -> float:
+    return statistics.median([timer() for _ in range(23)][8:])
+
+
+def _in_the_stream(action: Callable[[], object]) -> float:
+    """The time without the launches, as when the host is ahead of a backward pass."""
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(_HEAD_START)
+    start.record()
+    action()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1000
+
+
+def _timed(job: Job, timer: Callable[[Clock], float]) -> Finding:
+    taken, line = _median(partial(timer, seconds)), ""
+    if job.device.type == "cuda":
+        line = f"{1e3 * _median(partial(timer, _in_the_stream)):.3f} ms with the host ahead"
+    return Finding(line, taken)
+
+
+def addition(job: Job) -> Finding:
+    e, g = _noise(job), _noise(job)
     # Many in a row, since one is hardly longer than the wait for the device.
-    addition = median(lambda: seconds(lambda: [e.add_(g) for _ in range(20)])) / 20
-    print(f"\n| {len(g):,} entries | ms | over `e += g` |\n|---|---|---|")
-    print(f"| `e += g` | {1e3 * addition:.2f} | 1 |")
-    for name, timer in _timers(e, g):
-        taken = median(timer)
-        print(f"| {name} | {1e3 * taken:.2f} | {taken / addition:.1f} |", flush=True)
+    taken = _median(lambda: seconds(lambda: [e.add_(g) for _ in range(20)])) / 20
+    return Finding(f"{len(g):,} entries", taken)
+
+
+def peer(bucket: int, job: Job) -> Finding:
+    action = partial(torch_topk, _noise(job), _noise(job), 0.01, bucket)
+    return _timed(job, lambda clock: clock(action))
+
+
+def _rank(spec: str, job: Job) -> Rank:
+    return Rank(spec, Echo(4), [len(_noise(job))], job.device.type, adam=spec.startswith("auto"))
+
+
+def encoding(spec: str, job: Job) -> Finding:
+    rank = _rank(spec, job)
+
+    def timer(clock: Clock) -> float:
+        rank.gradient.normal_()
+        taken, step = clock(rank.send), rank.synchronizer.step
+        step.finish()
+        step.before_update()
+        step.after_update()
+        return taken
+
+    return _timed(job, timer)
+
+
+def whole_step(spec: str, job: Job) -> Finding:
+    rank = _rank(spec, job)
+    return Finding("", _median(lambda: sum(rank.step(_noise(job)))))
+
+
+def there_and_back(form: Callable[..., forms.Stored], settings: tuple, job: Job) -> Finding:
+    narrow = _noise(job).bfloat16().view(-1, 1024)
+    return _timed(job, lambda clock: clock(lambda: form(narrow, *settings).restore()))
+
+
+_FORMS = {
+    "DropIT at 0.9": (forms.largest, (-1, 0.9, torch.bfloat16, True)),
+    "a mask": (forms.mask, (1.0,)),
+    "4 bits": (forms.quantized, (4,)),
+}
+CASES = {
+    ADDITION: addition,
+    "the self-check": equal_the_reference,
+    ENCODING: partial(encoding, "topk"),
+    **{name: partial(peer, bucket) for name, bucket in PEERS.items()},
+    "the self-check on large and narrow tensors": partial(equal_the_reference, large=True),
+    f"{ENCODING}, in one bucket": partial(encoding, f"topk:bucket_size={ENTRIES}"),
+    **{f"bf16, stored and restored: {k}": partial(there_and_back, *v) for k, v in _FORMS.items()},
+    **{
+        f"whole step at 4 ranks, `{spec.removesuffix(',period=1e6')}`": partial(whole_step, spec)
+        for spec in ("auto", *STEP_SPECS)
+        if spec != "co3"  # Its entropy coder runs on the host.
+    },
+}

@@ -1,8 +1,8 @@
 """The time and memory of a GPT's step, for one rank of four with the network taken out."""
 
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import torch
@@ -11,23 +11,58 @@ from torch.nn.parallel import DistributedDataParallel
 
 import slimgrad
 from benchmarks.gpu import gpt
+from benchmarks.gpu.ranks import Finding, Job, assert_identical
 from slimgrad.comm.ballot import StoreBallot
 from slimgrad.comm.transport import TorchTransport
 from slimgrad.plan.timing import Echo, seconds
 
-# The spec, and how activations are saved.
-VARIANTS = {
-    "stock": ("", ""),
-    "`auto`": ("auto", ""),
-    "`auto:bucket_size=33554432`": ("auto:bucket_size=33554432", ""),
-    "`topk`": ("topk", ""),
-    "`topk:bucket_size=33554432`": ("topk:bucket_size=33554432", ""),
-    "checkpointing": ("", "checkpointing"),
-    "DropIT, `0.9`": ("", "0.9"),
-    "DropIT, `auto`": ("", "auto"),
-    "stock, again": ("", ""),  # Shows the noise.
-}
+STOCK, AUTO, DROPIT, CHECKPOINTING = "stock", "`auto`", "DropIT, `auto`", "checkpointing"
 _CYCLE = 20  # Steps, within which every periodic cost falls due.
+_FIXED, _A_TOKEN = 4e9, 1.2e6  # Bytes that the full model may take: for good, and in activations.
+
+
+def measure(spec: str, saving: str, job: Job) -> Finding:
+    """Time a step under DDP, over the ranks that there are."""
+    size, on_gpu = gpt.SMALL if job.small else gpt.FULL, job.device.type == "cuda"
+    model = gpt.build(size, job.device, saving)
+    model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    optimizer, passes = gpt.adamw(model, size), _passes(size, job.device)
+    texts = [gpt.batch(size, job.device, job.rank, step) for step in range(_CYCLE)]
+    hook = slimgrad.register_ddp_hook(model, optimizer, spec) if spec else None
+
+    def take(steps: int) -> list[torch.Tensor]:
+        return [gpt.train_step(model, optimizer, text, passes=passes) for text in texts[:steps]]
+
+    take(5)
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    taken = seconds(partial(take, _CYCLE))
+    before = hook and hook.stats()
+    taken = min(taken, seconds(partial(take, _CYCLE)))
+    facts = [f"peak {torch.cuda.max_memory_allocated() / 1e9:.2f} GB"] if on_gpu else []
+    if hook:
+        stats = {key: (value - before[key]) / _CYCLE for key, value in hook.stats().items()}
+        assert 0 < stats["bytes_sent"] < stats["dense_bytes"], "nothing was compressed"
+        phases = "encode", "wait", "decode"
+        facts += [f"{phase} {1e3 * stats[f'{phase}_seconds']:.1f} ms" for phase in phases]
+    elif not saving:
+        count = sum(p.numel() for p in model.parameters())
+        facts += [f"{count / 1e6:.1f}M parameters", f"{size.batch * size.context:,} tokens"]
+        facts += [f"in {passes} passes"] * (passes > 1)
+    assert take(1)[0].isfinite(), "the loss is not finite"
+    assert_identical(list(model.parameters()))
+    if hook:
+        hook.remove()
+    return Finding(", ".join(facts), taken / _CYCLE)
+
+
+def _passes(size: gpt.Size, device: torch.device) -> int:
+    """Into how many the batch must be cut to fit the GPU."""
+    if device.type != "cuda":
+        return 1
+    room = torch.cuda.get_device_properties(device).total_memory - _FIXED
+    needed = size.batch * size.context * _A_TOKEN
+    return next((count for count in (1, 2, 4, 8) if needed / count < room), 16)
 
 
 @contextmanager
@@ -44,42 +79,21 @@ def _ballot(echo: Echo, device: torch.device, name: str) -> StoreBallot:
     return StoreBallot(TorchTransport(), device, name)
 
 
-@contextmanager
-def stepping(
-    device: torch.device, size: gpt.Size, spec: str, saving: str
-) -> Iterator[Callable[[int], object]]:
-    """Give a function that takes so many steps."""
-    model = DistributedDataParallel(gpt.build(size, device, saving), gradient_as_bucket_view=True)
-    optimizer, texts = gpt.adamw(model, size), [gpt.batch(size, device, 0, i) for i in range(20)]
-    with mock.patch.multiple(
-        "slimgrad.integrations.ddp", TorchTransport=lambda _: Echo(4), ballots_of=lambda _: _ballot
-    ):
-        hook = slimgrad.register_ddp_hook(model, optimizer, spec) if spec else None
-    yield lambda count: [gpt.train_step(model, optimizer, text) for text in texts[:count]]
-    if hook:
-        assert hook.stats()["steps"], "the hook has not run"
-        hook.remove()
+def with_echoes(spec: str, saving: str, job: Job) -> Finding:
+    others = {"TorchTransport": lambda _: Echo(4), "ballots_of": lambda _: _ballot}
+    with alone(job.device), mock.patch.multiple("slimgrad.integrations.ddp", **others):
+        return measure(spec, saving, job)
 
 
-def measure(device: torch.device, size: gpt.Size, spec: str, saving: str) -> tuple[float, int]:
-    """Return the seconds of a step, and the peak of allocated bytes on a GPU."""
-    gc.collect()
-    with stepping(device, size, spec, saving) as take:
-        take(5)
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        taken = min(seconds(lambda: take(_CYCLE)) for _ in range(2)) / _CYCLE
-        return taken, torch.cuda.max_memory_allocated() if device.type == "cuda" else 0
-
-
-def report(device: torch.device, size: gpt.Size) -> None:
-    count = sum(p.numel() for p in gpt.build(size, torch.device("meta")).parameters())
-    title = f"{count / 1e6:.1f}M parameters, {size.batch * size.context:,} tokens"
-    print(f"\n| {title} | ms a step | over stock | peak, GB |\n|---|---|---|---|")
-    stock = 0.0
-    with alone(device):
-        for name, variant in VARIANTS.items():
-            taken, peak = measure(device, size, *variant)
-            stock = stock or taken
-            cells = f"{1e3 * taken:.1f} | {taken / stock:.2f} | {peak / 1e9:.2f}"
-            print(f"| {name} | {cells} |", flush=True)
+# The spec, and how activations are saved.
+_VARIANTS = {
+    STOCK: ("", ""),
+    AUTO: ("auto", ""),
+    CHECKPOINTING: ("", "checkpointing"),
+    DROPIT: ("", "auto"),
+    "stock, again": ("", ""),  # Shows the noise.
+    "`topk`": ("topk", ""),
+    "`auto:bucket_size=33554432`": ("auto:bucket_size=33554432", ""),
+    "DropIT, `0.9`": ("", "0.9"),
+}
+CASES = {name: partial(with_echoes, *variant) for name, variant in _VARIANTS.items()}

@@ -1,0 +1,8 @@
+"""The time of a GPT's step under DDP, with one rank on each GPU."""
+
+from functools import partial
+
+from benchmarks.gpu.steps import AUTO, STOCK, measure
+
+_SPECS = {STOCK: "", AUTO: "auto", "`topk`": "topk"}
+CASES = {name: partial(measure, spec, "") for name, spec in _SPECS.items()}
