@@ -41,7 +41,8 @@ def measure(x: torch.Tensor, code: IndexCode, zeros: torch.Tensor) -> torch.Tens
     )
     programs = ceil_div(code.size // length, _RUNS.value) * ceil_div(length, _PLACES.value)
     sums = zeros.view(torch.int64)
-    launch.run(_sum, programs, x, code.size, sums, *layout(x, code), table, lines, *guards, warps=8)
+    arguments = x, code.size, sums, *layout(x, code), table, lines, *guards
+    launch.run(_sum, programs, *arguments, warps=8, registers=128)
     return table
 
 

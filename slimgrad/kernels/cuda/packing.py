@@ -15,7 +15,7 @@ from slimgrad.kernels.tiles import Quantized
 from slimgrad.kernels.windows import Windows
 
 _FLAGS = tl.constexpr(4096)  # Of a mask, for one program.
-_MAXIMA = tl.constexpr(512)
+_MAXIMA = tl.constexpr(2048)
 _WORDS, _INFINITY = tl.constexpr(tiles.WORDS), tl.constexpr(tiles.INFINITY)
 _LEAST_SCALE, _MOST_SCALE = tl.constexpr(tiles.LEAST_SCALE), tl.constexpr(tiles.MOST_SCALE)
 _LEVEL_SHIFT, _DITHER_UNIT = tl.constexpr(tiles.LEVEL_SHIFT), tl.constexpr(tiles.DITHER_UNIT)
