@@ -1,6 +1,7 @@
 """The CPU's kernels for shards equal the reference, on hard inputs and on forged messages."""
 
 import math
+import threading
 from dataclasses import replace
 from itertools import pairwise
 
@@ -10,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from slimgrad import kernels
 from slimgrad.kernels import cpu, reference, reports, selfcheck
 from slimgrad.kernels.operands import Exchange, Sparse, SparseRows, Vector
 from slimgrad.kernels.shards import CHECK_TOTAL, VALUES, Messages, Shard, Shards, SignShards
@@ -90,11 +92,29 @@ def test_large_shards_with_any_number_of_threads(pattern):
         torch.set_num_threads(1)
 
 
-@pytest.mark.parametrize("rest", [False, True])
-def test_a_misleading_sample_does_not_exchange_twice(rest):
+@pytest.mark.parametrize(
+    ("pattern", "kind", "values", "filled"),
+    [("gaussian", 3, "bf16", False), ("ties", 4, "sign", False), ("rising", 0, "int8", True)],
+)
+def test_threads_divide_a_single_shard(pattern, kind, values, filled):
+    arguments = ([300_001, 3, 230_000], pattern, 0), kind, (0, 530_004), 0.01, values, filled
+    wanted = outcome(cpu, *arguments)
+    try:
+        torch.set_num_threads(2)
+        kernels.stop_threads()
+        _, (g, _, _) = vectors(*arguments[0])
+        cpu.extract_shards(g, cut(*arguments[2:]), g)
+        assert any(thread.name.startswith("slimgrad") for thread in threading.enumerate())
+        assert_same(outcome(cpu, *arguments), wanted)
+    finally:
+        torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize(("rest", "values"), [(False, "fp32"), (False, "bf16"), (True, "bf16")])
+def test_a_misleading_sample_does_not_exchange_twice(rest, values):
     """Of so many shards with a few large rows, some have those rows in their sample."""
     size, outcomes = 200 * 2048, []
-    shards = cut(range(0, size + 1, 2048), 0.1, "fp32")
+    shards = cut(range(0, size + 1, 2048), 0.1, values)
     large = torch.rand(size // 32, generator=seeded(0)).lt(0.1).repeat_interleave(32)
     for backend in (reference, cpu):
         memory, (g, e, r) = vectors([size], "gaussian", 0)

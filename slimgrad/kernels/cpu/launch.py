@@ -103,9 +103,13 @@ def stop_threads() -> None:
             pool.shutdown()
 
 
+def threads_for(entries: int) -> int:
+    return min(torch.get_num_threads(), entries // _GRAIN)
+
+
 def spread(work: Callable[[int, int], T], shape: Vector, step: int = simd.LANES) -> list[T]:
     """Run `work(start, stop)` over the Vector, cut at multiples of `step` within its parts."""
-    threads = min(torch.get_num_threads(), shape.size // _GRAIN)
+    threads = threads_for(shape.size)
     if threads <= 1:
         return [work(0, shape.size)]
     offsets = np.array(shape.offsets)
@@ -116,7 +120,7 @@ def spread(work: Callable[[int, int], T], shape: Vector, step: int = simd.LANES)
 
 def share(work: Callable[[int, int], T], items: int, entries: int) -> list[T]:
     """Run `work(first, last)` over items of like cost, which have so many entries in all."""
-    threads = min(torch.get_num_threads(), entries // _GRAIN, items)
+    threads = min(threads_for(entries), items)
     if threads <= 1:
         return [work(0, items)]
     return _run(work, [items * thread // threads for thread in range(threads + 1)])
