@@ -33,6 +33,7 @@ STEP_SPECS = [
     "topk",
     "topk:two_way=true",
 ]
+STEP_TARGETS = {"liec": "≤ 6", "momentum_delta": "≤ 5", "drift": "≤ 5", "co3": "≤ 30"}
 
 
 def torch_topk(e: torch.Tensor, g: torch.Tensor, density: float, bucket: int) -> None:
@@ -79,7 +80,7 @@ def on_data(sizes: list[int], gradients: list[torch.Tensor]) -> Iterator[Row]:
         peers = [timer(partial(torch_topk, e, g, density, size)) for size in (BUCKET, len(g))]
         speedup = min(1 / paired_ratio(encode, peer, pairs=3) for peer in peers)
         yield f"{what}: times faster than `torch.topk`", f"≥ {faster}", speedup
-        yield f"{what}: over `e += g`", "≤ 2.5", paired_ratio(encode, add)
+        yield f"{what}: over `e += g`", "≤ 2", paired_ratio(encode, add)
         rank = Rank(spec, Echo(2), sizes)
         rank.step(gradients[0])
         stats = rank.synchronizer.stats()
@@ -91,11 +92,8 @@ def on_data(sizes: list[int], gradients: list[torch.Tensor]) -> Iterator[Row]:
     yield "sign encode with its error: over `e += g`", "≤ 2", paired_ratio(sign, add)
     for spec in STEP_SPECS:
         what = f"whole step at 4 ranks, `{spec.removesuffix(',period=1e6')}`: over `e += g`"
-        target = {"liec": "≤ 6", "momentum_delta": "≤ 6", "drift": "≤ 5"}.get(
-            spec.split(":")[0], ""
-        )
-        counts = (1, 1) if spec == "co3" else (15, 8)  # It is a hundred times slower.
-        yield what, target, paired_ratio(phases(spec, 4, slice(2)), add, *counts)
+        target = STEP_TARGETS.get(spec.split(":")[0], "")
+        yield what, target, paired_ratio(phases(spec, 4, slice(2)), add)
 
 
 def scaling() -> Iterator[Row]:

@@ -89,6 +89,16 @@ def assign(out: Vector, source: Operand) -> None:
         _backend(out.device).assign(out, source)
 
 
+def assign_in_turn(*pairs: tuple[Vector, Operand]) -> None:
+    """`assign` each source to its Vector, in order. Vectors are the same memory, or apart."""
+    device = pairs[0][0].device
+    if (fused := getattr(_backend(device), "assign_in_turn", None)) and not _is_halted(device):
+        fused(pairs)
+    else:
+        for out, source in pairs:
+            assign(out, source)
+
+
 def gather(vector: Vector, indices: torch.Tensor) -> torch.Tensor:
     return _backend(vector.device).gather(vector, indices)
 

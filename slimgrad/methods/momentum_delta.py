@@ -163,8 +163,9 @@ class MomentumDelta(GradientMethod[MomentumDeltaSpec, State]):
         def commit(gradient: Vector) -> None:
             if residual:
                 kernels.assign(residual, momentum + residual * ratio - sent.decoded)
-            kernels.assign(gradient, carry * beta + mean(received))
-            kernels.assign(carry, mean(received) * -1.0)
+            kernels.assign_in_turn(
+                (gradient, carry * beta + mean(received)), (carry, mean(received) * -1.0)
+            )
 
         return commit
 
@@ -180,11 +181,15 @@ class MomentumDelta(GradientMethod[MomentumDeltaSpec, State]):
         received = yield from share(work, codec, message)
 
         def commit(gradient: Vector) -> None:
-            kernels.assign(residual, unpredicted + residual * ratio - first.decoded)
-            kernels.assign(unpredicted, unpredicted - own)
+            kernels.assign_in_turn(
+                (residual, unpredicted + residual * ratio - first.decoded),
+                (unpredicted, unpredicted - own),
+            )
             predictor.learn(own)
-            kernels.assign(gradient, carry * beta + mean(received))
-            kernels.assign(carry, mean([_correction(p) for p in received]) - mean(received))
+            kernels.assign_in_turn(
+                (gradient, carry * beta + mean(received)),
+                (carry, mean([_correction(p) for p in received]) - mean(received)),
+            )
 
         return commit
 
@@ -215,7 +220,8 @@ class _EstK:
         beta = betas.repeat_interleave(counts, output_size=len(sent.indices))
         self._old = kernels.gather(self._estimate, sent.indices)
         self._then = kernels.gather(self._sent_at, sent.indices)
-        steps = (self._now - 1 - self._then) % _CLOCK + 1
+        steps = self._now - self._then
+        steps = torch.where(steps > 0, steps, steps + _CLOCK)  # A remainder is far slower.
         decay = beta**steps
         powers = torch.where(beta == 1, steps, beta * (1 - decay) / (1 - beta))
         self._predicted = decay * self._old

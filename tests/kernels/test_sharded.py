@@ -110,6 +110,35 @@ def test_threads_divide_a_single_shard(pattern, kind, values, filled):
         torch.set_num_threads(1)
 
 
+@pytest.mark.parametrize(
+    ("density", "damaged", "threads"), [(0.01, False, 2), (0.01, True, 1), (0.4, False, 1)]
+)
+def test_assignments_in_turn_equal_separate_ones(density, damaged, threads):
+    """Over several chunks. Each reads what the one before has written, or is about to lose."""
+    sizes, outcomes = [300_001, 0, 3, 230_000], []
+    shards = cut((0, 70_000, sum(sizes)), density, "bf16")
+    torch.set_num_threads(threads)
+    try:
+        for together in (False, True):
+            memory, (g, e, r) = vectors(sizes, "gaussian", 0)
+            (first, own), (second, _) = (cpu.encode_shards(x, shards) for x in (g, e))
+            second[-1] += damaged
+            both = cpu.receive(torch.cat([first, second]), shards.of(2), reports.blank(g.device))
+            assert both.report[reports.DAMAGED] == damaged
+            swapped = replace(both.between(0, 1), values=both.between(1, 2))
+            pairs = [(g, e * np.linspace(1, 2, 4) + both), (e, swapped - both), (g, g - own)]
+            pairs.append((r, r + g + e * 0.3))
+            if together:
+                kernels.assign_in_turn(*pairs)
+            else:
+                for pair in pairs:
+                    reference.assign(*pair)
+            outcomes.append(memory)
+    finally:
+        torch.set_num_threads(1)
+    assert_same(*outcomes)
+
+
 @pytest.mark.parametrize(("rest", "values"), [(False, "fp32"), (False, "bf16"), (True, "bf16")])
 def test_a_misleading_sample_does_not_exchange_twice(rest, values):
     """Of so many shards with a few large rows, some have those rows in their sample."""

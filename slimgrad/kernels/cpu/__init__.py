@@ -3,7 +3,7 @@
 from slimgrad.kernels.cpu.arithmetic import gather, signs
 from slimgrad.kernels.cpu.indices import pack_indices, unpack_indices
 from slimgrad.kernels.cpu.packing import dequantize, pack_mask, quantize, unpack_mask
-from slimgrad.kernels.cpu.receiving import assign, receive
+from slimgrad.kernels.cpu.receiving import assign, assign_in_turn, receive
 from slimgrad.kernels.cpu.selection import at_least, top_k
 from slimgrad.kernels.cpu.sharded import encode_shards, extract_shards
 from slimgrad.kernels.cpu.sign_messages import encode_signs
@@ -13,6 +13,7 @@ from slimgrad.kernels.reference import pack_places, unpack_places
 
 __all__ = [
     "assign",
+    "assign_in_turn",
     "at_least",
     "dequantize",
     "encode_shards",

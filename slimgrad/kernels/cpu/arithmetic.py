@@ -1,5 +1,6 @@
 """Storing a Sum, taking its signs, and reading single entries."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from slimgrad.kernels.cpu import simd, sweeps
 from slimgrad.kernels.cpu.compiling import inline, kernel
 from slimgrad.kernels.cpu.launch import Table, row, spread, stream, tabulate
+from slimgrad.kernels.cpu.sifting import part_at
 from slimgrad.kernels.operands import (
     Exchange,
     Operand,
@@ -21,10 +23,13 @@ from slimgrad.kernels.operands import (
 
 LANES = simd.LANES
 _TILE = 4096  # Entries. Sparse terms are added to a tile while it is in the first-level cache.
+_CHUNK = 16 * _TILE  # Entries of a few Vectors that fit the second-level cache.
 _LOOKAHEAD = 48  # Scattered entries whose cache misses overlap.
 
 # For each coded term: the addresses of its two arrays and the second's length; and its weight.
 Coded = tuple[np.ndarray, np.ndarray]
+# The Vectors of a Sum, the addresses that it goes to, its sparse terms, and if all entries change.
+Write = tuple[Table, np.ndarray, Coded, bool]
 
 
 def signs(source: Operand, block: int) -> Signs:
@@ -45,21 +50,13 @@ def assign(out: Vector, source: Operand) -> None:
     if isinstance(source, Exchange) and source.afterwards is out:
         spread(lambda start, stop: sweeps.exchange(table, start, stop), out)
         return
-    target = np.array(out.addresses)
-    sparse = [
-        (w, t.indices, t.values) for w, t in source.terms if isinstance(t, Sparse | SparseRows)
-    ]
     packed = [(w, t) for w, t in source.terms if isinstance(t, Signs)]
     if not packed:
-        coded = _describe(sparse, torch.int32)
-        # In `x = x + sparse`, only the listed entries need a visit.
-        dense = not (table[3] == 1 and source.terms[0][1] is out and (table[2][:, 0] == 1).all())
-        rows = [len(indices) if indices.dim() == 2 else 1 for _, indices, _ in sparse]
-        if any(count != 1 for count in rows):
-            coded = _by_rows(coded, np.array(rows))
-        spread(lambda start, stop: _assign_sparse(table, start, stop, target, coded, dense), out)
+        write = _write(out, source, table)
+        spread(lambda start, stop: _assign_sparse(write, start, stop), out)
         return
-    block = packed[0][1].block
+    target, block = np.array(out.addresses), packed[0][1].block
+    sparse = any(isinstance(t, Sparse | SparseRows) for _, t in source.terms)
     firsts = _firsts(out, block)
     fitting = block, firsts[0][-1], firsts[1][-1]
     if sparse or any((t.block, len(t.words), len(t.scales)) != fitting for _, t in packed):
@@ -72,6 +69,14 @@ def assign(out: Vector, source: Operand) -> None:
     )
 
 
+def assign_in_turn(pairs: Sequence[tuple[Vector, Operand]]) -> None:
+    """Make all assignments to one chunk before the next. They have one shape, and no Signs."""
+    for _, source in pairs:
+        check_terms(source, Sparse, SparseRows)
+    writes = tuple(_write(out, source, tabulate(source, out)) for out, source in pairs)
+    spread(lambda start, stop: _assign_chunks(writes, start, stop), pairs[0][0])
+
+
 def gather(vector: Vector, indices: torch.Tensor) -> torch.Tensor:
     offsets, addresses = np.array(vector.offsets), np.array(vector.addresses)
     return torch.from_numpy(_gather(offsets, addresses, indices.numpy()))
@@ -81,6 +86,19 @@ def _firsts(shape: Vector, block: int) -> tuple[np.ndarray, np.ndarray]:
     """Return each part's first word and first block, and then the totals."""
     sizes = np.array([0, *shape.sizes])
     return (-(-sizes // LANES)).cumsum(), (-(-sizes // block)).cumsum()
+
+
+def _write(out: Vector, source: Operand, table: Table) -> Write:
+    sparse = [
+        (w, t.indices, t.values) for w, t in source.terms if isinstance(t, Sparse | SparseRows)
+    ]
+    coded = _describe(sparse, torch.int32)
+    rows = [len(indices) if indices.dim() == 2 else 1 for _, indices, _ in sparse]
+    if any(count != 1 for count in rows):
+        coded = _by_rows(coded, np.array(rows))
+    # In `x = x + sparse`, only the listed entries need a visit.
+    dense = not (table[3] == 1 and source.terms[0][1] is out and (table[2][:, 0] == 1).all())
+    return table, np.array(out.addresses), coded, dense
 
 
 def _describe(terms: list[tuple[Any, torch.Tensor, torch.Tensor]], dtype: torch.dtype) -> Coded:
@@ -132,16 +150,21 @@ def _first_from(indices: int, count: int, position: int) -> int:
 
 
 @kernel
-def _assign_sparse(
-    table: Table, start: int, stop: int, target: np.ndarray, coded: Coded, dense: bool
-) -> None:
+def _assign_chunks(writes: tuple[Write, ...], start: int, stop: int) -> None:
+    for first in range(start, stop, _CHUNK):
+        for write in writes:
+            _assign_sparse(write, first, min(first + _CHUNK, stop))
+
+
+@kernel
+def _assign_sparse(write: Write, start: int, stop: int) -> None:
+    table, target, (places, weights), dense = write
     offsets = table[0]
     stride = _TILE if dense else offsets[-1] + 1
-    places, weights = coded
     cursors = np.empty(len(weights), np.int64)
     for term in range(len(weights)):
         cursors[term] = _first_from(places[term, 0], places[term, 2], start)
-    for part in range(len(target)):
+    for part in range(part_at(offsets, start), part_at(offsets, stop - 1) + 1):
         terms, out = row(table, part), target[part] - 4 * offsets[part]
         end = min(stop, offsets[part + 1])
         for tile in range(max(start, offsets[part]), end, stride):

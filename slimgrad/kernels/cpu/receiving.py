@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from slimgrad.kernels.cpu.scattering import add_rows
 from slimgrad.kernels.cpu.scratch import MOST_KEPT, scratch
 from slimgrad.kernels.cpu.sign_messages import decode_signs
 from slimgrad.kernels.operands import (
+    Exchange,
     Operand,
     Signs,
     Sparse,
@@ -71,6 +72,31 @@ def assign(out: Vector, source: Operand) -> None:
     return _add_sparse(out, vectors, coded)
 
 
+def assign_in_turn(pairs: Sequence[tuple[Vector, Operand]]) -> None:
+    """If the messages are few enough to be decoded together, memory is walked only once."""
+    for out, source in pairs:
+        check_terms(source, Sparse, SparseRows, Signs, Messages)
+        check_messages(out, source)
+    terms = [term for _, source in pairs for _, term in source.terms]
+    messages = list(dict.fromkeys(t for t in terms if isinstance(t, Messages)))
+    if (
+        any(out.sizes != pairs[0][0].sizes or isinstance(s, Exchange) for out, s in pairs)
+        or any(isinstance(term, Signs) for term in terms)
+        or any(isinstance(each.layout, SignShards) or not _counts(each) for each in messages)
+        or 2 * sum(each.layout.count for each in messages) > MOST_KEPT
+    ):
+        for out, source in pairs:
+            assign(out, source)
+        return
+    rows: dict[Operand, Operand] = {}
+    memory = scratch("in turn", 2 * sum(each.layout.count for each in messages))
+    for each in messages:
+        rows[each], memory = _rows(*_decode_into(memory, each)), memory[2 * each.layout.count :]
+    arithmetic.assign_in_turn(
+        [(out, Sum(tuple((w, rows.get(t, t)) for w, t in source.terms))) for out, source in pairs]
+    )
+
+
 def _counts(term: Operand) -> bool:
     if isinstance(term, Messages):
         return term.report is None or not term.report.numpy()[DAMAGED]
@@ -117,12 +143,15 @@ def _add_sparse(out: Vector, vectors: Terms, coded: Terms) -> None:
                 terms = [(1.0, out)]
             indices, bits = _decoded(group)
             if holding := not is_done():
-                values = torch.from_numpy(bits.view(np.float32))
-                terms.append((weight, SparseRows(torch.from_numpy(indices), values)))
+                terms.append((weight, _rows(indices, bits)))
             else:
                 _add_in_place(out, indices, bits, np.float32(weight))
     if not is_done():
         arithmetic.assign(out, Sum(tuple(terms)))
+
+
+def _rows(indices: np.ndarray, bits: np.ndarray) -> SparseRows:
+    return SparseRows(torch.from_numpy(indices), torch.from_numpy(bits.view(np.float32)))
 
 
 def _add_in_place(out: Vector, indices: np.ndarray, bits: np.ndarray, weight: Any) -> None:
@@ -140,17 +169,22 @@ def _groups(messages: Messages) -> Iterator[Messages]:
 
 def _decoded(messages: Messages) -> tuple[np.ndarray, np.ndarray]:
     """Return each sender's indices, and its values' bits. They are valid until the next call."""
-    known, memory = getattr(_latest, "decoded", (lambda: None, None))
+    known, decoded = getattr(_latest, "decoded", (lambda: None, None))
+    if known() is not messages or decoded is None:
+        _latest.decoded, size = (lambda: None, None), 2 * messages.layout.count
+        decoded = _decode_into(scratch("decoded", size), messages)
+        if size <= MOST_KEPT:
+            _latest.decoded = weakref.ref(messages), decoded
+    return decoded
+
+
+def _decode_into(memory: np.ndarray, messages: Messages) -> tuple[np.ndarray, np.ndarray]:
     count, rows = messages.layout.count, messages.senders
-    if known() is not messages or memory is None:
-        _latest.decoded = lambda: None, None
-        memory = scratch("decoded", 2 * count)[: 2 * count]
-        if other := messages.values:
-            _decode_to(memory.ctypes.data, memory[count:].ctypes.data, other)
-        _decode_to(memory.ctypes.data, 0 if other else memory[count:].ctypes.data, messages)
-        if len(memory) <= MOST_KEPT:
-            _latest.decoded = weakref.ref(messages), memory
-    return memory[:count].reshape(rows, count // rows), memory[count:].reshape(rows, count // rows)
+    indices, bits = memory[: 2 * count].reshape(2, rows, count // rows)
+    if other := messages.values:
+        _decode_to(indices.ctypes.data, bits.ctypes.data, other)
+    _decode_to(indices.ctypes.data, 0 if other else bits.ctypes.data, messages)
+    return indices, bits
 
 
 def _decode_to(indices: int, values: int, messages: Messages) -> None:
