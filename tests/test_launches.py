@@ -1,4 +1,4 @@
-"""The instruments of `benchmarks.launches` give known counts for known work."""
+"""The CUDA path keeps to its counts, by instruments that give known counts for known work."""
 
 import sys
 
@@ -10,7 +10,7 @@ from benchmarks.launches import sass, steps, traffic
 from benchmarks.launches.device import Device
 from benchmarks.launches.rank import Wire
 from slimgrad.kernels.cuda import launch
-from tests.launch import run
+from tests.launch import FULL, run
 
 
 @launch.kernel
@@ -98,6 +98,15 @@ def test_machine_code_shows_the_width_of_loads_and_spills():
     assert (askew.wide_loads, askew.other_loads) == (0, 8)
     assert crowded.spills
     assert aligned.registers < crowded.registers
+
+
+def test_the_cuda_path_meets_its_targets():
+    """Counts and machine code do not depend on the machine's speed. The other rows take minutes."""
+    rows = "^(operations a bucket|host waits|launches|collectives)|held: auto|top-k's|, 4 bits$"
+    command = [sys.executable, "-m", "benchmarks.launches", "--shrink", "8"]
+    status, log = run([*command, "--only", "" if FULL else rows], timeout=1800)
+    assert status == 0, log[-6000:]
+    assert log.count("|\n") >= 25
 
 
 def interpret():

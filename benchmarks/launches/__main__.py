@@ -1,6 +1,6 @@
 """Count the work of the CUDA path, with no GPU, and exit with an error if a target is missed.
 
-    python -m benchmarks.launches [--only PATTERN ...] [--verbose] [--shrink 16]
+    python -m benchmarks.launches [--only PATTERN ...] [--verbose] [--shrink 8]
 
 A bucket, like a saved tensor, has 4M entries. Three figures are for 2, 8 and 64 ranks.
 """
@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument(
         "--shrink",
         type=int,
-        choices=(1, 2, 4, 8, 16),
+        choices=(1, 2, 4, 8),
         default=1,
         help="count bytes on so many times fewer entries, since the interpreter is slow",
     )
