@@ -68,10 +68,10 @@ class Rank:
         stage: int = 0,
         device: str = "meta",
         shrink: int = 1,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
-        weights = [
-            torch.zeros(*rows, width // shrink, device=device) for *rows, width in _SHAPES * buckets
-        ]
+        shapes = [(*rows, width // shrink) for *rows, width in _SHAPES * buckets]
+        weights = [torch.zeros(shape, dtype=dtype, device=device) for shape in shapes]
         for each in weights:
             each.grad = torch.zeros_like(each)
         adaptive = spec.startswith(("auto", "drift"))

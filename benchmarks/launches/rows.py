@@ -16,6 +16,7 @@ _METHODS = "auto", "topk", _LIEC, "momentum_delta"
 _VARIANTS = (
     *("topk:two_way=true,values=int8", "topk:values=sign", "drift", "signsgd", "cser"),
     *("liec:period=1000,codec=topk", "momentum_delta:predictor=estk"),
+    *(spec + steps.IN_BF16 for spec in ("auto", "topk")),
 )
 _STAGES = {2: "ZeRO 1 and 2", 3: "ZeRO 3"}
 
@@ -57,8 +58,8 @@ def _operations_by_owner(stage: int) -> Result:
     return Result(_listed(counts), max(counts) <= 20)
 
 
-def _waits() -> Result:
-    before, whole = steps.waits("auto", ranks=8)
+def _waits(spec: str) -> Result:
+    before, whole = steps.waits(spec, ranks=8)
     details = [*(f"before: {each}" for each in before), *(f"in all: {each}" for each in whole)]
     met = not before and len(whole) <= 1
     return Result(f"{len(before)} before, {len(whole)} in all", met, details)
@@ -136,7 +137,10 @@ def table(shrink: int) -> list[Row]:
             for s, n in _STAGES.items()
         ),
         *_pass_rows(ENCODING, ENCODING, 20, shrink),
-        Row("host waits in a step: auto", "0 before the optimizer, 1", _waits),
+        *(
+            Row(f"host waits in a step: {spec}", "0 before the optimizer, 1", partial(_waits, spec))
+            for spec in ("auto", "auto" + steps.IN_BF16)
+        ),
         *(
             row
             for form in FORMS

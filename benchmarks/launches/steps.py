@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
+
 from benchmarks.launches.device import Device, Operation
 from benchmarks.launches.rank import Rank, Wire
 
@@ -11,14 +13,16 @@ _FIRST_STEPS = 4
 _CYCLE = 20  # Steps, in which the norms are read once.
 _LONG = 60  # Steps, in which the ranks' weights are compared too.
 _BUCKETS = 4
+IN_BF16 = ", bf16 weights"  # It may follow a spec.
 
 Counts = dict[Operation, float]
 
 
 @contextmanager
 def _running(spec: str, ranks: int, buckets: int, stage: int = 0) -> Iterator[tuple[Device, Rank]]:
+    dtype = torch.bfloat16 if spec.endswith(IN_BF16) else torch.float32
     with Device() as device:
-        rank = Rank(spec, Wire(device, ranks), buckets, stage)
+        rank = Rank(spec.removesuffix(IN_BF16), Wire(device, ranks), buckets, stage, dtype=dtype)
         rank.steps(_FIRST_STEPS)
         yield device, rank
 

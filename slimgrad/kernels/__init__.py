@@ -4,8 +4,10 @@ import functools
 import importlib
 import logging
 import sys
+from collections.abc import Sequence
 from types import ModuleType
 
+import numpy as np
 import torch
 
 from slimgrad.kernels import halting, reference, selfcheck
@@ -97,6 +99,21 @@ def assign_in_turn(*pairs: tuple[Vector, Operand]) -> None:
     else:
         for out, source in pairs:
             assign(out, source)
+
+
+def displace(weights: Sequence[torch.Tensor], residual: Vector, factor: np.ndarray) -> None:
+    if not _is_halted(residual.device):
+        _backend(residual.device).displace(weights, residual, factor)
+
+
+def take_back(weights: Sequence[torch.Tensor], residual: Vector, factor: np.ndarray) -> None:
+    if not _is_halted(residual.device):
+        _backend(residual.device).take_back(weights, residual, factor)
+
+
+def round_into(weights: Sequence[torch.Tensor], residual: Vector, exact: Vector) -> None:
+    if not _is_halted(residual.device):
+        _backend(residual.device).round_into(weights, residual, exact)
 
 
 def gather(vector: Vector, indices: torch.Tensor) -> torch.Tensor:

@@ -86,6 +86,10 @@ class Vector(Operand):
         parts[0] = parts[0][start - self.offsets[first] :]
         return Vector(parts)
 
+    def pick(self, places: Sequence[int]) -> Vector:
+        """Return the parts at these rising places."""
+        return self if len(places) == len(self.parts) else Vector([self.parts[i] for i in places])
+
     def split(self, sizes: Sequence[Sequence[int]]) -> Vector:
         """Cut each part into pieces of these sizes."""
         pairs = zip(self.parts, sizes, strict=True)
@@ -214,6 +218,15 @@ def check_terms(source: Operand, *coded: type[Operand]) -> None:
 def check_vector(vector: Vector) -> None:
     if not isinstance(vector, Vector):
         raise TypeError(f"this kernel needs a Vector, not a {type(vector).__name__}")
+
+
+def check_halves(weights: Sequence[torch.Tensor], *vectors: Vector) -> None:
+    """Raise unless the weights are flat, of one 16-bit type, and cut like the Vectors."""
+    types = {part.dtype for part in weights}
+    if types not in ({torch.bfloat16}, {torch.half}) or not all(p.is_contiguous() for p in weights):
+        raise TypeError("this kernel needs contiguous weights, all in bf16 or all in fp16")
+    if any(vector.sizes != [len(part) for part in weights] for vector in vectors):
+        raise ValueError("the weights must have the same parts as the Vectors")
 
 
 def _terms_of(source: Operand) -> tuple[tuple[Weight, Operand], ...]:

@@ -1,6 +1,6 @@
 """The kernels in plain torch. They define the results, and serve any device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from slimgrad.kernels.operands import (
     Sum,
     Vector,
     ceil_div,
+    check_halves,
     check_terms,
     check_vector,
     shape_of,
@@ -84,6 +85,41 @@ def assign(out: Vector, source: Operand) -> None:
     check_terms(source, Sparse, SparseRows, Signs, Messages)
     check_messages(out, source)
     out.copy_(_evaluate(source, out))
+
+
+def displace(weights: Sequence[torch.Tensor], residual: Vector, factor: np.ndarray) -> None:
+    """Move 16-bit weights w to ``w - factor*residual``.
+
+    The residual's memory keeps w and what rounding loses, for the same backend's `take_back`.
+    """
+    check_halves(weights, residual)
+    for part, held, scale in zip(weights, residual.parts, factor.tolist(), strict=True):
+        exact, (w, lost) = held.mul(-scale).add_(part), _halves(held, part.dtype)
+        w.copy_(part)
+        lost.copy_(exact.sub_(part.copy_(exact)))
+
+
+def take_back(weights: Sequence[torch.Tensor], residual: Vector, factor: np.ndarray) -> None:
+    """Put w back, and set ``residual = factor*(w - weights - lost)``."""
+    check_halves(weights, residual)
+    for part, held, scale in zip(weights, residual.parts, factor.tolist(), strict=True):
+        w, lost = _halves(held, part.dtype)
+        moved = w.float().sub_(part).sub_(lost).mul_(scale)
+        part.copy_(w)
+        held.copy_(moved)
+
+
+def round_into(weights: Sequence[torch.Tensor], residual: Vector, exact: Vector) -> None:
+    """Store `exact` in 16-bit weights, and subtract what they round away from the residual."""
+    check_halves(weights, residual, exact)
+    for part, held, wanted in zip(weights, residual.parts, exact.parts, strict=True):
+        held.sub_(wanted - part.copy_(wanted))
+
+
+def _halves(flat: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """See an fp32 tensor's memory as one tensor of a 16-bit type, and one in bf16."""
+    halves = flat.view(torch.int16)
+    return halves[: len(flat)].view(dtype), halves[len(flat) :].view(torch.bfloat16)
 
 
 def gather(vector: Vector, indices: torch.Tensor) -> torch.Tensor:

@@ -62,6 +62,14 @@ def exercise(
         yield "gather", backend.gather(r, picked.indices)
     backend.assign(e, Exchange(g, e, 1.0, weight=-decay))
     yield "assign", data
+    for dtype in torch.bfloat16, torch.half:
+        weights = (flat := data[0].to(dtype)).split(list(sizes))
+        backend.displace(weights, e, decay)
+        yield "displace", flat.mul_(0.75)
+        backend.take_back(weights, e, decay)
+        yield from (("take_back", part) for part in (flat, data))
+        backend.round_into(weights, e, g)
+        yield from (("round_into", part) for part in (flat, data))
     signs = backend.signs(g + e * decay, 128)
     yield from (("signs", part) for part in (signs.words, signs.scales))
     for out, total in (e, e - picks[1]), (r, mean(picks)), (g, g + e + r * 0.3 - signs):

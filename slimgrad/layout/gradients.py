@@ -46,9 +46,10 @@ class Gradients:
         if vector:
             with halting.unless(1 - flag):
                 kernels.assign(vector, vector * math.nan)
-        for device in {other.device for other in others}:
-            factor = torch.where(flag.view(()) > 0, math.nan, 1.0).to(device)
-            torch._foreach_mul_([other for other in others if other.device == device], factor)
+        # A factor of another type would cost a launch for each tensor.
+        for kind in {(other.device, other.dtype) for other in others}:
+            factor = torch.where(flag.view(()) > 0, math.nan, 1.0).to(*kind)
+            torch._foreach_mul_([t for t in others if (t.device, t.dtype) == kind], factor)
 
     def peak(self, device: torch.device) -> torch.Tensor:
         """Return the largest magnitude in fp32. It is finite if all entries are."""

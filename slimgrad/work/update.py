@@ -7,7 +7,7 @@ import torch
 
 from slimgrad import kernels
 from slimgrad.codecs.codec import Codec, Cuts
-from slimgrad.kernels import halting, reports
+from slimgrad.kernels import reports
 from slimgrad.kernels.operands import Exchange, Operand, Vector
 from slimgrad.layout.buckets import Bucket
 from slimgrad.work.work import Commit, Resources, Work
@@ -42,20 +42,12 @@ class UpdateWork(Work):
 
     def displace(self, residual: Vector, factor: np.ndarray) -> None:
         """Move the weights w to ``w - factor*residual``, and keep w in the residual's memory."""
-        if self._view:
-            kernels.assign(self._view, Exchange(residual, self._view, 1.0, weight=-factor))
-            return
-        if halting.is_halted():
-            return
-        for (weights, held), scale in zip(self._parts(residual), factor.tolist(), strict=True):
-            exact = held.mul(-scale).add_(weights)
-            if weights.element_size() > 2:
-                held.copy_(weights)
-                weights.copy_(exact)
-            else:  # w takes half of the memory, and the other half holds what rounding loses.
-                w, lost = _halves(held, weights.dtype)
-                w.copy_(weights)
-                lost.copy_(exact.sub_(weights.copy_(exact)))
+        for weights, places in self._by_type():
+            held, scale = residual.pick(places), factor[places]
+            if isinstance(weights, Vector):
+                kernels.assign(weights, Exchange(held, weights, 1.0, weight=-scale))
+            else:
+                kernels.displace(weights, held, scale)
 
     def take_back(self, residual: Vector, factor: np.ndarray) -> Operand:
         """Put w back, and set ``residual = factor*(w - weights)``, by the time that it is read.
@@ -64,38 +56,38 @@ class UpdateWork(Work):
         """
         if self._view:
             return Exchange(self._view, residual, factor, weight=-factor)
-        if halting.is_halted():
-            return residual
-        for (weights, held), scale in zip(self._parts(residual), factor.tolist(), strict=True):
-            if weights.element_size() > 2:
-                w, moved = held, weights.float().mul(-scale).add_(held.mul(scale))
+        for weights, places in self._by_type():
+            held, scale = residual.pick(places), factor[places]
+            if isinstance(weights, Vector):
+                kernels.assign(held, Exchange(weights, held, scale, weight=-scale))
             else:
-                w, lost = _halves(held, weights.dtype)
-                moved = w.float().sub_(weights).sub_(lost).mul_(scale)
-            weights.copy_(w)
-            held.copy_(moved)
+                kernels.take_back(weights, held, scale)
         return residual
 
     def write_carrying(self, action: Commit, residual: Vector) -> None:
         """Like `write`, but what 16-bit weights round away is added to the residual."""
         action(exact := self.read())
-        if self._view is None and not halting.is_halted():
-            for (weights, held), wanted in zip(self._parts(residual), exact.parts, strict=True):
-                weights.copy_(wanted)
-                if weights.element_size() <= 2:
-                    held.sub_(wanted.sub_(weights))
+        for weights, places in () if self._view else self._by_type():
+            if isinstance(weights, Vector):
+                kernels.assign(weights, exact.pick(places))
+            else:
+                kernels.round_into(weights, residual.pick(places), exact.pick(places))
 
-    def _parts(self, vector: Vector) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Pair each piece of the weights, flat and in its own type, with the Vector's part."""
-        for piece, part in zip(self.bucket.pieces, vector.parts, strict=True):
-            tensor = self._tensors[piece.parameter.name]
-            ordered = tensor.contiguous()
-            yield piece.of(ordered), part
-            if ordered is not tensor:
-                tensor.copy_(ordered)
+    def _by_type(self) -> Iterator[tuple[Vector | list[torch.Tensor], list[int]]]:
+        """Give the flat pieces of the weights, and their places: in fp32, and in each 16-bit type.
 
-
-def _halves(flat: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
-    """See an fp32 tensor's memory as one tensor of a 16-bit type, and one in bf16."""
-    halves = flat.view(torch.int16)
-    return halves[: len(flat)].view(dtype), halves[len(flat) :].view(torch.bfloat16)
+        Those that kernels cannot work on are copied, and copied back at the end.
+        """
+        pieces = self.bucket.pieces
+        if self._view:
+            yield self._view, list(range(len(pieces)))
+            return
+        given = [self._tensors[piece.parameter.name] for piece in pieces]
+        ordered = [(t.float() if t.itemsize > 4 else t).contiguous() for t in given]
+        for dtype in dict.fromkeys(tensor.dtype for tensor in ordered):
+            places = [i for i, tensor in enumerate(ordered) if tensor.dtype is dtype]
+            parts = [pieces[i].of(ordered[i]) for i in places]
+            yield Vector(parts) if dtype is torch.float32 else parts, places
+        for tensor, copy in zip(given, ordered, strict=True):
+            if copy is not tensor:
+                tensor.copy_(copy)

@@ -8,7 +8,7 @@ from slimgrad.kernels import reference, reports, selfcheck
 from slimgrad.kernels.operands import IndexCode, Vector
 from slimgrad.kernels.shards import VALUES, Shard, Shards
 from slimgrad.plan.timing import Echo, Rank
-from tests.kernels.test_kernels import PATTERNS, assign_all, packings, sources, vectors
+from tests.kernels.test_kernels import PATTERNS, assign_all, moves, packings, sources, vectors
 from tests.kernels.test_sharded import forge, outcome, receive, sign_outcome
 from tests.kernels.test_thinning import SHAPES, case, round_trip
 from tests.models import assert_same, seeded
@@ -66,6 +66,12 @@ def test_shards(sizes, pattern):
         assert_agrees(lambda b, device, s=setting: outcome(b, (sizes, pattern, 0, device), *s))
         setting = i, cuts, (64, 192, 4096)[i % 3], VALUES[i % 3], i == 2
         assert_agrees(lambda b, device, s=setting: sign_outcome(b, (sizes, pattern, 0, device), *s))
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half], ids=str)
+def test_moving_16_bit_weights(dtype, pattern):
+    assert_agrees(lambda backend, device: moves(backend, dtype, SIZES[-1], pattern, device))
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)

@@ -228,6 +228,39 @@ def test_packing_activations(size, pattern, dtype, odd):
     assert_same(packings(cpu, x, size), packings(reference, x, size))
 
 
+def moves(backend, dtype, sizes, pattern, device="cpu"):
+    """A step of 16-bit weights. Some parts are not aligned, and one is empty."""
+    memory, (g, e, r) = vectors([*sizes, 0], pattern, 0, device)
+    held = memory[0].to(dtype)
+    weights = [piece[1:-64] for piece in held.split([size + 65 for size in g.sizes])]
+    weights[0][:3] = torch.tensor([torch.nan, -torch.inf, -0.0])
+    r.parts[0][3:6] = torch.tensor([torch.nan, 3.4e38, 7e4])
+    factor = np.linspace(0.25, 2, len(weights))
+    backend.displace(weights, e, factor)
+    found = {"displaced": held.clone()}
+    torch._foreach_mul_(weights, 0.75)
+    backend.take_back(weights, e, 1 / factor)
+    found |= {"taken back": held.clone(), "residual": memory.clone()}
+    backend.round_into(weights, e, r)
+    return found | {"rounded": held, "memory": memory}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.half], ids=str)
+def test_displacing_16_bit_weights_keeps_what_they_cannot_show(dtype):
+    before = torch.randn(500, generator=seeded(0)).to(dtype)
+    residual = 1e-5 * torch.randn(500, generator=seeded(1))
+    weights, held = [before.clone()], Vector([residual.clone()])
+    kernels.displace(weights, held, np.array([2.0]))
+    assert_same(weights[0], (before.float() - 2 * residual).to(dtype))
+    kernels.take_back(weights, held, np.array([0.5]))
+    assert_same(weights[0], before)
+    torch.testing.assert_close(held.parts[0], residual, rtol=2**-7, atol=2e-7)
+    with pytest.raises(TypeError, match="all in bf16 or all in fp16"):
+        kernels.displace([before.float()], held, np.array([2.0]))
+    with pytest.raises(ValueError, match="same parts"):
+        kernels.displace([before[1:]], held, np.array([2.0]))
+
+
 def packings(backend, x, seed):
     """Pack and unpack in several forms. The matrices have gaps between their rows."""
     words = backend.pack_mask(x)

@@ -21,6 +21,7 @@ from tests.kernels.test_kernels import (
     PATTERNS,
     assert_refuses_unknown_operands,
     assign_all,
+    moves,
     packings,
     sources,
     vectors,
@@ -105,6 +106,13 @@ def interpret_signs():
         case, cuts = ([130, 1, 2500], pattern, i), (0, 0, 1 + 43 * i, 2631)
         setting = (64, 192, 4096)[i % 3], VALUES[i % 3], i == 2
         on_cuda_and_reference(lambda b: sign_outcome(b, case, 1 + i, cuts, *setting))  # noqa: B023
+
+
+def interpret_halves():
+    for dtype in torch.bfloat16, torch.half:
+        for pattern in "heavy tails", "ties", "denormal":
+            case = {"dtype": dtype, "sizes": [130, 1, 4500], "pattern": pattern}
+            on_cuda_and_reference(functools.partial(moves, **case))
 
 
 def interpret_selection():

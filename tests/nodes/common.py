@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from benchmarks.in_process import run_ranks
-from slimgrad import ConfigError
+from slimgrad import ConfigError, kernels
+from slimgrad.errors import MessageError
 from slimgrad.kernels import readback
 from tests import engines
 from tests.models import Stream, adam, assert_same, flat, sgd
@@ -143,6 +144,25 @@ def an_inf_does_so_when_the_host_runs_ahead(kind, ranks):
         an_inf_in_one_shard_of_one_node_skips_the_step_everywhere(kind, ranks, [LOSSY["drift"]])
 
 
+def a_damaged_message_raises_everywhere(kind, ranks):
+    receive = kernels.receive
+
+    def damaged(message, *args):
+        message = message.clone()
+        message[-9:] ^= 4 * (ranks.rank == 1)
+        return receive(message, *args)
+
+    runs = [("topk:density=0.1", 2), (LOSSY["drift"], 2)]
+    for spec, node_size in runs + [("topk:density=0.1", 1)] * kind.startswith("zero"):  # Owners.
+        job = start(kind, ranks, spec, node_size, model=Streamed)
+        job.train([0])
+        with mock.patch.object(kernels, "receive", damaged):
+            if spec.startswith("drift"):  # Its messages follow the optimizer's step.
+                job.train([1])
+            with pytest.raises(MessageError, match="damaged message"):
+                job.train([2])
+
+
 def assert_resumes_exactly(kind, ranks, spec, folder, **options):
     job, resumed = (start(kind, ranks, spec, **options) for _ in range(2))
     job.train(range(3))
@@ -244,6 +264,7 @@ CASES = [
     ranks_keep_only_their_share,
     an_inf_in_one_shard_of_one_node_skips_the_step_everywhere,
     an_inf_does_so_when_the_host_runs_ahead,
+    a_damaged_message_raises_everywhere,
     a_run_resumes_bit_for_bit,
     other_nodes_take_over_what_was_not_sent,
     auto_takes_its_nodes_from_the_launcher,

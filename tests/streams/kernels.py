@@ -19,7 +19,7 @@ from slimgrad.kernels.operands import Exchange, Operand, Sum, Vector
 from slimgrad.methods.co3 import CO3
 from slimgrad.methods.opaque import Opaque
 
-_WRITTEN = "out", "residual", "report"  # The names of arguments.
+_WRITTEN = "out", "residual", "report", "weights"  # The names of arguments.
 
 
 @contextmanager

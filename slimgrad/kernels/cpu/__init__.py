@@ -9,13 +9,14 @@ from slimgrad.kernels.cpu.sharded import encode_shards, extract_shards
 from slimgrad.kernels.cpu.sign_messages import encode_signs
 from slimgrad.kernels.cpu.sweeps import peak
 from slimgrad.kernels.cpu.thinning import thin, unthin
-from slimgrad.kernels.reference import pack_places, unpack_places
+from slimgrad.kernels.reference import displace, pack_places, round_into, take_back, unpack_places
 
 __all__ = [
     "assign",
     "assign_in_turn",
     "at_least",
     "dequantize",
+    "displace",
     "encode_shards",
     "encode_signs",
     "extract_shards",
@@ -26,7 +27,9 @@ __all__ = [
     "peak",
     "quantize",
     "receive",
+    "round_into",
     "signs",
+    "take_back",
     "thin",
     "top_k",
     "unpack_indices",

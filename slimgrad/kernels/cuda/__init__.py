@@ -6,6 +6,7 @@ no size known in advance, waits for the device.
 
 from slimgrad.kernels.cuda.arithmetic import assign, gather, peak
 from slimgrad.kernels.cuda.blocks import encode_signs, signs
+from slimgrad.kernels.cuda.halves import displace, round_into, take_back
 from slimgrad.kernels.cuda.indices import pack_indices
 from slimgrad.kernels.cuda.packing import (
     dequantize,
@@ -25,6 +26,7 @@ __all__ = [
     "assign",
     "at_least",
     "dequantize",
+    "displace",
     "encode_shards",
     "encode_signs",
     "extract_shards",
@@ -35,7 +37,9 @@ __all__ = [
     "peak",
     "quantize",
     "receive",
+    "round_into",
     "signs",
+    "take_back",
     "thin",
     "top_k",
     "unpack_mask",

@@ -5,6 +5,7 @@ for the totals. A program works on one `unit` of a segment. Tables are kept on t
 training step comes back to the same addresses.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import triton
 import triton.language as tl
 
 from slimgrad.kernels.cuda import launch
-from slimgrad.kernels.operands import MAX_VECTORS, WORD, Exchange, Operand, Vector
+from slimgrad.kernels.operands import MAX_VECTORS, WORD, Exchange, Operand, Vector, Weight
 from slimgrad.kernels.shards import Layout, SignShards
 
 # Where the segment starts among entries and programs; its shard, and that shard's first and last
@@ -39,12 +40,23 @@ def tabulate(out: Vector, source: Operand | None, unit: int, layout: Layout | No
         if isinstance(term, Vector):
             if term.sizes != out.sizes:
                 raise ValueError(f"cannot add Vectors with parts {term.sizes} and {out.sizes}")
-            terms.append((term.addresses, np.asarray(weight, np.float32).tobytes()))
+            terms.append((term.addresses, weight))
+    return describe(out, terms, unit, layout)
+
+
+def describe(
+    out: Vector,
+    terms: Sequence[tuple[tuple[int, ...], Weight]],
+    unit: int,
+    layout: Layout | None = None,
+) -> Table:
+    """The same, for terms that are given by the addresses of their parts."""
+    keys = tuple((at, np.asarray(weight, np.float32).tobytes()) for at, weight in terms)
     cuts, block = layout.cuts if layout else (0, out.size), 0
     if isinstance(layout, SignShards):
         block = layout.block
     shape = tuple(out.offsets), cuts, unit, block
-    return _table(launch.queue_of(out.device), shape, out.addresses, tuple(terms))
+    return _table(launch.queue_of(out.device), shape, out.addresses, keys)
 
 
 def kinds(source: Operand) -> tuple[int, bool]:
@@ -135,7 +147,7 @@ def entries(table: tl.tensor, rows: tl.tensor, depth: tl.tensor, index: tl.tenso
 
 
 @triton.jit
-def _weight(cell: tl.tensor) -> tl.tensor:
+def weight_in(cell: tl.tensor) -> tl.tensor:
     return tl.load(cell).to(tl.int32).to(tl.float32, bitcast=True)
 
 
@@ -157,17 +169,17 @@ def evaluate(
         total = tl.load(floats(row + TERMS + 2, skipped, WIDE) + at, inside, other=0.0)
     elif VECTORS > 0:
         first = floats(row + TERMS, skipped, WIDE) + at
-        total = tl.load(first, inside, other=0.0) * _weight(row + TERMS + 1)
+        total = tl.load(first, inside, other=0.0) * weight_in(row + TERMS + 1)
         if VECTORS > 1:
             second = floats(row + TERMS + 2, skipped, WIDE) + at
             state = tl.load(second, inside, other=0.0)
-            total += state * _weight(row + TERMS + 3)
+            total += state * weight_in(row + TERMS + 3)
             if EXCHANGE:
                 tl.store(second, total, inside & writing)
                 tl.store(first, state, inside & writing)
     if VECTORS > 2:
         third = floats(row + TERMS + 4, skipped, WIDE) + at
-        total += tl.load(third, inside, other=0.0) * _weight(row + TERMS + 5)
+        total += tl.load(third, inside, other=0.0) * weight_in(row + TERMS + 5)
     return total
 
 
