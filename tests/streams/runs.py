@@ -35,6 +35,12 @@ class Spare(Small):
         self.unused = nn.Parameter(torch.ones(16, 16))
 
 
+class Narrow(Small):
+    def __init__(self):
+        super().__init__()
+        self.bfloat16()
+
+
 class Sparse(nn.Module):
     def __init__(self):
         super().__init__()

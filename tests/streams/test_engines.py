@@ -11,7 +11,7 @@ from slimgrad.comm.streams import HomeStreams
 from slimgrad.integrations import fsdp_seam
 from tests.launch import check, plan, register
 from tests.models import adam, assert_same
-from tests.streams.runs import Spare, Sparse, run
+from tests.streams.runs import Narrow, Spare, Sparse, run
 
 CASES = {}
 KEYS = "warmup_steps=1,bucket_size=256"
@@ -61,7 +61,7 @@ RUNS = {
     "ddp hooks !": (TOPK, {"hooks": 1, "accumulate": 2, "overflow": True}),
     "ddp aside": (AUTO, ADAM | {"aside": "steps", "gradient_as_bucket_view": True}),
     "ddp made aside": (AUTO, ADAM | {"aside": "start", "hooks": 1}),
-    "ddp bf16 !": (AUTO, ADAM | {"hooks": 1, "dtype": "bf16", "overflow": True}),
+    "ddp bf16 !": (AUTO, ADAM | {"hooks": 1, "model": Narrow, "overflow": True}),
     "ddp unused": (TOPK, {"hooks": 1, "model": Spare, "find_unused_parameters": True}),
     "ddp nodes !": (AUTO, ADAM | NODES | {"hooks": 1}),
     "fsdp narrow !": (TOPK, NODES | NARROW),
