@@ -1,5 +1,6 @@
 """One rank of a job, as an adapter would drive it."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
@@ -90,7 +91,7 @@ class Rank:
         made = Synchronizer(
             parse_spec(spec), transport, self._optimizer, self.parameters, engine=engine
         )
-        self._step, self.buckets = made.step, len(made.context.buckets)
+        self._step, self.buckets, self._steps = made.step, len(made.context.buckets), 1
 
     def backward(self) -> None:
         self._step.stepping.before_forward()
@@ -106,6 +107,8 @@ class Rank:
         on_optimizer()
         self._step.after_update()
         self._step.stepping.before_zero_grad(self._optimizer)
+        self._steps += 1  # Under a schedule, what depends on the rate differs in every step.
+        self._optimizer.param_groups[0]["lr"] = 0.1 / math.sqrt(self._steps)
 
     def steps(self, count: int) -> None:
         for _ in range(count):

@@ -38,7 +38,9 @@ class RollCall(Rounds):
         self._together: set[int] = set()  # Optimizers that all ranks stepped at once.
         self._deferred: set[int] = set()
         self._passed = self._parted = self._absence = False
-        self._opened = self._gap = 0.0
+        # On a GPU the reduction is only queued, and a late rank may hold up this one's script.
+        self.is_reduced: Callable[[], bool] = lambda: True
+        self._opened = self._held_up = self._gap = 0.0
         self._patience, self._has_skipped = _PATIENCE, False
         self._position = 0
         self._unshield: Undo | None = None
@@ -124,6 +126,9 @@ class RollCall(Rounds):
         return self._ballot.position() - self._position
 
     def _proxy_vote(self, idle: float) -> int | None:
+        if not self.is_reduced():
+            self._held_up = time.monotonic()
+        idle = min(idle, time.monotonic() - self._held_up)
         return ABSENT if idle > max(self._patience, 4 * self._gap) else None
 
     def _vote(self, vote: int) -> list[int]:

@@ -157,7 +157,8 @@ class Step:
         step count stay as they were. If any has received a damaged message, all raise.
         """
         alone = type(self._current) is UpdateDriver and not self._context.orphans
-        if not (alone and readback.runs_ahead(self._context.device)):
+        # An update that a closure has opened must be closed, whatever this verdict says.
+        if self.driver.in_update or not (alone and readback.runs_ahead(self._context.device)):
             return self.conclude(self.wait())
         # The optimizer and the exchange can then be queued while backward is still running.
         outstanding = Outstanding(self._receive(tell=True).to(self._context.device))

@@ -76,6 +76,8 @@ class Stepping:
     def await_verdict(self, outstanding: Outstanding) -> None:
         """The reduction has been taken for finite, and the device may yet say otherwise."""
         self._context.outstanding = self._unread = outstanding
+        if self._roll:
+            self._roll.is_reduced = outstanding.is_ready
 
     def settle(self) -> None:
         """Read an outstanding verdict, and correct the counts. The kernels have heeded it."""
@@ -115,6 +117,10 @@ class Stepping:
         if self._roll:
             self._roll.close()
         self._counted, self._by_vote, self._local = self.is_unstepped, False, False
+        outstanding = self._context.outstanding
+        if outstanding and outstanding.verdict is Verdict.NOT_FINITE:
+            self._driver.abort_update()  # Before a closure. The device has not opened it.
+            self._covered = False
         self._context.outstanding = None
         self.raise_if_damaged()
         self.outliers.before_reduction()

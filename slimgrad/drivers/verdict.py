@@ -42,6 +42,9 @@ class Outstanding:
         self.halt = (verdict == Verdict.NOT_FINITE).int()  # For `kernels.halting`.
         self._readback = Readback(verdict)
 
+    def is_ready(self) -> bool:
+        return self._readback.is_ready()
+
     @cached_property
     def verdict(self) -> Verdict:
         """It waits for the end of backward, and for nothing that was queued later."""

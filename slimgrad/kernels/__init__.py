@@ -39,7 +39,8 @@ def _backend(device: torch.device) -> ModuleType:
 def _triton(device: torch.device) -> ModuleType:
     try:
         backend = importlib.import_module("slimgrad.kernels.cuda")
-        selfcheck.compare(backend, device)
+        with halting.unless(None):  # The first use may fall in a step that is not finite.
+            selfcheck.compare(backend, device)
     except Exception as error:  # No Triton, no compiler, a GPU too old, or a wrong result.
         log.warning(
             f"warning: the Triton kernels failed their self-check on {device} ({error!r}). "

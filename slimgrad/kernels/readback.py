@@ -17,6 +17,10 @@ class Readback:
             self._tensor = tensor.to("cpu", non_blocking=True)  # Into pinned memory.
             self._copied = torch.cuda.current_stream(tensor.device).record_event()
 
+    def is_ready(self) -> bool:
+        """Any thread may ask."""
+        return self._copied is None or self._copied.query()
+
     def get(self) -> Any:
         """Return the numbers, as a list."""
         if self._copied is not None:

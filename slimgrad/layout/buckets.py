@@ -12,6 +12,7 @@ from functools import cache, cached_property
 import torch
 
 from slimgrad.errors import ConfigError
+from slimgrad.kernels.copies import copy_each
 from slimgrad.kernels.operands import Vector, ceil_div
 
 MOST_BUCKETS = 1 << 16
@@ -118,13 +119,13 @@ class Bucket:
     def read(self, tensors: Tensors, into: torch.Tensor) -> Vector:
         """Copy tensors of any type and stride into a flat buffer."""
         vector = self.cut(into)
-        torch._foreach_copy_(vector.parts, [p.of(tensors[p.parameter.name]) for p in self.pieces])
+        copy_each(vector.parts, [p.of(tensors[p.parameter.name]) for p in self.pieces])
         return vector
 
     def write(self, tensors: Tensors, vector: Vector) -> None:
         given = {piece.parameter.name: tensors[piece.parameter.name] for piece in self.pieces}
         ordered = {name: tensor.contiguous() for name, tensor in given.items()}
-        torch._foreach_copy_([p.of(ordered[p.parameter.name]) for p in self.pieces], vector.parts)
+        copy_each([p.of(ordered[p.parameter.name]) for p in self.pieces], vector.parts)
         for name, tensor in given.items():
             if ordered[name] is not tensor:
                 tensor.copy_(ordered[name])

@@ -7,6 +7,7 @@ import torch
 from slimgrad import kernels
 from slimgrad.codecs.codec import Codec, Cuts
 from slimgrad.kernels import reports
+from slimgrad.kernels.copies import copy_each
 from slimgrad.kernels.operands import Exchange, Operand, Vector, Weight
 from slimgrad.layout.buckets import Bucket, Tensors
 from slimgrad.layout.gradients import Gradients
@@ -124,6 +125,6 @@ class GradientWork(Work):
                 assert piece.parameter.owned is not None
                 start = piece.start - piece.parameter.owned[self.bucket.owner][0]
                 owned.append(self._outputs[piece.parameter.name][start : start + len(part)])
-            torch._foreach_copy_(owned, gradient.parts)
+            copy_each(owned, gradient.parts)
         elif self._view is None:
             self.bucket.write(self._tensors, gradient)

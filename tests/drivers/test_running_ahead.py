@@ -1,6 +1,7 @@
 """On a GPU, `auto` queues its step before the host knows that the gradients are finite."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -61,6 +62,42 @@ def test_a_step_that_was_not_finite_ends_as_if_the_host_had_waited(spec, habit, 
     for (found, *counts), (wanted, *_) in zip(run_ranks(len(waited), rank), waited, strict=True):
         assert_same(found, wanted)
         assert counts == [13, 2]
+
+
+class Searching(torch.optim.SGD):
+    """It calls its closure twice, as a line search might."""
+
+    def step(self, closure=None):
+        for _ in range(2 if closure else 0):
+            closure()
+        if flat(p.grad for p in self.param_groups[0]["params"]).isfinite().all():
+            super().step()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("spoiled", [{0}, {1}, {2}, {0, 1}, {1, 2}], ids=str)
+def test_so_does_one_among_the_reductions_of_a_step_with_a_closure(spoiled, dtype, monkeypatch):
+    def rank(transport):
+        optimizer, calls = lambda m: Searching(m.parameters(), 0.01), itertools.count()
+        model, wrapped = start("drift:lead=0", transport, optimizer, Stream().to(dtype))
+
+        def closure():
+            wrapped.optimizer.zero_grad()
+            gradients = model.gradients(transport.rank, call := next(calls))
+            gradients[4][7] = torch.inf if transport.rank == 1 and call in spoiled else 0
+            model.backward(gradients)
+            wrapped.synchronize()
+
+        train(wrapped, model, transport.rank, range(3))
+        closure()
+        wrapped.optimizer.step(closure)
+        train(wrapped, model, transport.rank, range(4, 6))
+        return {"weights": flat(model.parameters()), "steps": wrapped.stats()["steps"]}
+
+    waited = run_ranks(2, rank)
+    monkeypatch.setattr(readback, "runs_ahead", lambda _: True)
+    for found, wanted in zip(run_ranks(2, rank), waited, strict=True):
+        assert_same(found, wanted)
 
 
 def test_weights_that_have_parted_are_still_averaged(monkeypatch):

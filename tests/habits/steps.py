@@ -13,6 +13,7 @@ import torch
 
 from slimgrad import synchronizer
 from slimgrad.drivers import muster, roll_call
+from slimgrad.kernels import readback
 from tests import launch
 from tests.habits.scripts import scripts
 from tests.models import assert_same, flat, sgd
@@ -74,6 +75,24 @@ def a_rank_may_skip_and_go_straight_to_a_collective(spec, ranks):
                 script.optimizer.zero_grad()
         script.assert_in_step()
         assert sum("goes with the next one" in line for line in lines) == (ranks.rank == 0)
+
+
+@cases()
+@mock.patch.multiple(roll_call, _PATIENCE=0.3, _PATIENCE_AFTER=0.3)
+@mock.patch.object(readback, "runs_ahead", lambda _: True)
+def a_rank_whose_device_is_held_up_is_not_absent(ranks):
+    """On a GPU, `loss.item()` before the step waits for the latest rank's backward."""
+    for make in scripts(ranks, "ddp"):
+        script = make("auto")
+        with logged() as lines:
+            for step in range(3):
+                with mock.patch.object(readback.Readback, "is_ready", lambda _: False):
+                    script.backward(step)
+                    time.sleep(step == 2 and ranks.rank == 1)
+                    script.step()
+                script.optimizer.zero_grad()
+        assert not any("goes with the next one" in line for line in lines)
+        script.assert_in_step()
 
 
 @cases()

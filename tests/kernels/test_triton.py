@@ -13,9 +13,10 @@ import pytest
 import torch
 
 from slimgrad import kernels
-from slimgrad.kernels import cpu, readback, reference, selfcheck
+from slimgrad.kernels import cpu, halting, readback, reference, selfcheck
 from slimgrad.kernels.operands import Exchange, IndexCode, Vector
 from slimgrad.kernels.shards import VALUES, Shard, Shards
+from slimgrad.kernels.windows import Windows
 from slimgrad.plan.timing import Echo, Rank
 from tests.kernels.test_kernels import (
     PATTERNS,
@@ -189,11 +190,15 @@ def compile_for_gpus():
             "constexpr" if p.is_constexpr else p.annotation_type or mangle_type(x) for p, x in pairs
         )
         constants = tuple((p.name, x) for p, x in pairs if p.is_constexpr)
+        assert all(abs(x) < 2**31 for p, x in pairs if p.annotation_type == "i32"), function
         build(function, tuple(zip(function.arg_names, kinds, strict=True)), constants)
 
     launch.run, kernels._backend = record, lambda device: cuda
     data = torch.empty(3, 5000, device="meta")
     assert list(selfcheck.exercise(cuda, data, (4000, 1000), (torch.bfloat16,)))
+    huge = torch.empty(2**22, 1024, 1, dtype=torch.bfloat16, device="meta")
+    cuda.unpack_mask(cuda.pack_mask(huge.view(-1)), 1.0, huge.numel(), huge.dtype)
+    cuda.pack_places(huge.long(), Windows(0, (1, 1, 1024), (1, 1, 2), (1, 1, 2), (1, 1, 1)))
     modules = [module for name, module in sys.modules.items() if name.startswith(cuda.__name__)]
     everything = (f for module in modules for f in vars(module).values())
     assert compiled == {f for f in everything if getattr(f, "do_not_specialize", None)}
@@ -222,8 +227,10 @@ def test_kernels_that_fail_their_self_check_give_way_to_torch_with_a_warning(mon
         return cpu.top_k(source * 1.5, k)
 
     backend = SimpleNamespace(**{name: getattr(cpu, name) for name in cpu.__all__})
+    backend.assign = lambda *operands: halting.is_halted() or cpu.assign(*operands)  # As on a GPU.
     monkeypatch.setitem(sys.modules, "slimgrad.kernels.cuda", backend)
-    assert kernels._triton(CPU) is backend
+    with halting.unless(torch.ones(1)):
+        assert kernels._triton(CPU) is backend
     assert not caplog.text
     backend.top_k = wrong
     assert kernels._triton(CPU) is reference

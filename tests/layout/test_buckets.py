@@ -53,3 +53,23 @@ def test_patterns_match_whole_components(pattern, expected):
 def test_a_pattern_that_matches_nothing_is_an_error():
     with pytest.raises(ConfigError, match="'head' matches no parameter"):
         matching(["bias", "head"], NAMES)
+
+
+def test_a_bucket_of_several_types_is_copied_one_type_at_a_time(monkeypatch):
+    """On CUDA, older torch would write every target as the first one's type."""
+    copy, calls = torch._foreach_copy_, []
+
+    def record(targets, sources):
+        calls.append([{tensor.dtype for tensor in side} for side in (targets, sources)])
+        copy(targets, sources)
+
+    monkeypatch.setattr(torch, "_foreach_copy_", record)
+    types = torch.float32, torch.bfloat16, torch.float32, torch.bfloat16
+    (bucket,) = plan(
+        [Parameter(str(i), torch.ones(3, dtype=t)) for i, t in enumerate(types)], 12, ()
+    )
+    vector = bucket.read(bucket.weights(), flat := torch.zeros(12))
+    flat += torch.arange(12)
+    bucket.write(bucket.weights(), vector)
+    assert torch.cat(list(bucket.weights().values())).tolist() == list(range(1, 13))
+    assert [len(side) for call in calls for side in call] == [1] * 8

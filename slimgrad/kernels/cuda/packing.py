@@ -7,7 +7,7 @@ import triton.language as tl
 from slimgrad.kernels import tiles
 from slimgrad.kernels.cuda import launch
 from slimgrad.kernels.cuda.bits import load_flags, store_flags
-from slimgrad.kernels.cuda.launch import kernel
+from slimgrad.kernels.cuda.launch import Size, kernel
 from slimgrad.kernels.cuda.levels import magnitude
 from slimgrad.kernels.operands import WORD, ceil_div
 from slimgrad.kernels.reference import check_groups
@@ -106,9 +106,8 @@ def rounded(x: tl.tensor) -> tl.tensor:
     return (x + 12582912.0) - 12582912.0
 
 
-# Triton is left to note whether `size` is a multiple of 16, for wide loads and stores.
 @kernel
-def _pack_mask(flat: tl.tensor, size: int, words: tl.tensor, count: tl.int64) -> None:
+def _pack_mask(flat: tl.tensor, size: Size, words: tl.tensor, count: tl.int64) -> None:
     start = tl.program_id(0).to(tl.int64) * _FLAGS
     at = start + tl.arange(0, _FLAGS)
     x = tl.load(flat + at, at < size, other=0)
@@ -119,7 +118,7 @@ def _pack_mask(flat: tl.tensor, size: int, words: tl.tensor, count: tl.int64) ->
 
 @kernel
 def _unpack_mask(
-    out: tl.tensor, size: int, words: tl.tensor, count: tl.int64, value: tl.float32
+    out: tl.tensor, size: Size, words: tl.tensor, count: tl.int64, value: tl.float32
 ) -> None:
     start = tl.program_id(0).to(tl.int64) * _FLAGS
     at, flags = start + tl.arange(0, _FLAGS), load_flags(words, start, count * 64, _FLAGS)
@@ -137,7 +136,7 @@ def _point(i: tl.tensor, rows: tl.tensor, columns: tl.tensor, steps: tl.tuple) -
 def _places(
     indices: tl.tensor,
     places: tl.tensor,
-    size: int,
+    size: Size,
     channels: tl.int64,
     first: tl.int64,
     layers: tl.int64,

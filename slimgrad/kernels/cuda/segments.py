@@ -5,8 +5,8 @@ for the totals. A program works on one `unit` of a segment. Tables are kept on t
 training step comes back to the same addresses.
 """
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +25,8 @@ OFFSET, FIRST, SHARD, SINCE, UNTIL, ALIGNED, OUT, TERMS = map(tl.constexpr, rang
 # For signs: its first word and its first block within the shard.
 FIRST_WORD, FIRST_BLOCK, COLUMNS = (tl.constexpr(7 + 2 * MAX_VECTORS + i) for i in range(3))
 
-Term = tuple[tuple[int, ...], bytes]  # Addresses, and fp32 weights.
+Addresses = tuple[tuple[int, ...], ...]  # Of the parts: of the written Vector, then of each term.
+Weights = tuple[bytes, ...]  # Of each term, in fp32.
 Shape = tuple[tuple[int, ...], tuple[int, ...], int, int]  # Offsets, cuts, unit and block.
 
 
@@ -51,12 +52,13 @@ def describe(
     layout: Layout | None = None,
 ) -> Table:
     """The same, for terms that are given by the addresses of their parts."""
-    keys = tuple((at, np.asarray(weight, np.float32).tobytes()) for at, weight in terms)
+    weights = tuple(np.asarray(weight, np.float32).tobytes() for _, weight in terms)
     cuts, block = layout.cuts if layout else (0, out.size), 0
     if isinstance(layout, SignShards):
         block = layout.block
     shape = tuple(out.offsets), cuts, unit, block
-    return _table(launch.queue_of(out.device), shape, out.addresses, keys)
+    addresses = out.addresses, *(at for at, _ in terms)
+    return tables(launch.queue_of(out.device), shape, addresses)(weights)
 
 
 def kinds(source: Operand) -> tuple[int, bool]:
@@ -65,11 +67,14 @@ def kinds(source: Operand) -> tuple[int, bool]:
 
 
 @lru_cache(maxsize=1 << 15)  # A few for each bucket of a large model.
-def _table(
-    queue: launch.Queue, shape: Shape, out: tuple[int, ...], terms: tuple[Term, ...]
-) -> Table:
+def tables(queue: launch.Queue, shape: Shape, addresses: Addresses) -> Callable[[Weights], Table]:
+    """Weights may follow the learning rate, and then never come back."""
+    return lru_cache(maxsize=8)(partial(_table, queue, shape, addresses))
+
+
+def _table(queue: launch.Queue, shape: Shape, of_parts: Addresses, weights: Weights) -> Table:
     offsets, cuts, unit, block = np.array(shape[0]), np.array(shape[1]), shape[2], shape[3]
-    addresses = np.array([out, *(at for at, _ in terms)]) - 4 * offsets[:-1]
+    addresses = np.array(of_parts) - 4 * offsets[:-1]
     edges = np.union1d(offsets, cuts)
     if not block:  # Up to 3 entries at each end stand apart, so that the rest can be read wide.
         origins = addresses[-1, offsets.searchsorted(edges[:-1], "right") - 1] // 4
@@ -90,8 +95,8 @@ def _table(
     rows[:, OFFSET.value], rows[:, FIRST.value] = edges, firsts
     aligned = ~(addresses % 16).any(0)
     columns = [shards, firsts[since], firsts[until], aligned, addresses[0]]
-    for at, (_, weights) in zip(addresses[1:], terms, strict=True):
-        columns += [at, np.broadcast_to(np.frombuffer(weights, np.int32), len(out))[parts]]
+    for at, weight in zip(addresses[1:], weights, strict=True):
+        columns += [at, np.broadcast_to(np.frombuffer(weight, np.int32), len(offsets) - 1)[parts]]
     rows[:-1, SHARD.value : SHARD.value + len(columns)] = np.stack(columns, 1)
     for column, size in ((FIRST_WORD, WORD), (FIRST_BLOCK, block)) if block else ():
         rows[:-1, column.value] = counted(size)[:-1] - counted(size)[since]
