@@ -12,4 +12,4 @@ def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) 
     for target, source in zip(targets, sources, strict=True):
         groups[target.dtype, source.dtype].append((target, source))
     for pairs in groups.values():
-        torch._foreach_copy_(*zip(*pairs, strict=True))
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])

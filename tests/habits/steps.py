@@ -78,15 +78,15 @@ def a_rank_may_skip_and_go_straight_to_a_collective(spec, ranks):
 
 
 @cases()
-@mock.patch.multiple(roll_call, _PATIENCE=0.3, _PATIENCE_AFTER=0.3)
-@mock.patch.object(readback, "runs_ahead", lambda _: True)
+@mock.patch.multiple(roll_call, _PATIENCE=0.3, _PATIENCE_AFTER=0.2)
+@mock.patch.object(readback, "runs_ahead", mock.Mock(return_value=True))
 def a_rank_whose_device_is_held_up_is_not_absent(ranks):
     """On a GPU, `loss.item()` before the step waits for the latest rank's backward."""
     for make in scripts(ranks, "ddp"):
         script = make("auto")
         with logged() as lines:
             for step in range(3):
-                with mock.patch.object(readback.Readback, "is_ready", lambda _: False):
+                with mock.patch.object(readback.Readback, "is_ready", return_value=False):
                     script.backward(step)
                     time.sleep(step == 2 and ranks.rank == 1)
                     script.step()
