@@ -78,7 +78,7 @@ def test_memory_has_addresses_and_a_peak_without_messages():
         received = Wire(device, 8).all_gather("", x + 1, [1024] * 8)()
         for _ in range(3):
             len([received[:1024] + 1, x + 1])
-        assert device.memory.peak() == 2 * 4096
+        assert device.memory.peak(scratch=False) == 2 * 4096
 
 
 def test_a_bucket_that_travels_dense_takes_one_collective():

@@ -17,7 +17,7 @@ def test_each_owner_gets_its_messages_in_few_collectives(order, early, collectiv
 
     def rank(transport):
         calls, stock = [], transport.all_to_all
-        transport.all_to_all = lambda *args: calls.append(args) or list or stock(*args)
+        transport.all_to_all = lambda *args: calls.append(args) or stock(*args)
         post, waits = ToOwners(transport), []
         for bucket, owner in enumerate(order):
             sizes = [len(message(r, bucket)) for r in range(3)] if ragged else None
