@@ -1,9 +1,10 @@
 """Driving a method that acts around the optimizer's step."""
 
+import atexit
 import logging
-import weakref
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -35,7 +36,10 @@ class UpdateDriver(Driver[M]):
         self._updates = 0  # Since the state was loaded. There may be several reductions to one.
 
     def attach(self) -> None:
-        self._installed.callback(weakref.finalize(self, _tell_of_damage, self._reports))
+        # Not in a finalizer: that may run anywhere, as while torch traces or captures a graph.
+        tell = atexit.register(partial(_tell_of_damage, self._reports))
+        self._installed.callback(tell)
+        self._installed.callback(atexit.unregister, tell)
 
     def start(self, index: int, bucket: Bucket, gradients: Gradients) -> None:
         self._gradients = gradients

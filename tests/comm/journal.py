@@ -9,6 +9,7 @@ import torch.distributed as dist
 from tests.comm.order import Call
 
 CALLS = []  # On all of the job's groups, whoever starts them.
+_call = functools.cache(Call)  # Or a long run would seem to leak.
 
 _METHODS = {  # Of ProcessGroup: the kind, and the argument that is alike on all ranks.
     "_allgather_base": ("all_gather", 1),
@@ -54,7 +55,7 @@ def _note_method(kind, position, group, *args):
 
 def _note_all_to_all(group, result, messages, received, sent, *_):
     sent, received = (
-        list(sizes or [len(tensor) // group.size()] * group.size())
+        tuple(sizes or [len(tensor) // group.size()] * group.size())
         for sizes, tensor in ((sent, messages), (received, result))
     )
     _note(group, ("all_to_all", str(messages.dtype)), sent, received)
@@ -75,4 +76,4 @@ def _note(group, form, *sizes):
     if group.size() > 1:
         members = tuple(dist.get_process_group_ranks(group))
         main = threading.current_thread() is threading.main_thread()
-        CALLS.append(Call(group.group_name, members, form, *sizes, in_main_thread=main))
+        CALLS.append(_call(group.group_name, members, form, *sizes, in_main_thread=main))

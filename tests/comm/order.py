@@ -6,6 +6,7 @@ until all members have reached it, whatever groups it uses next.
 """
 
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -13,8 +14,8 @@ class Call(NamedTuple):
     group: str
     members: tuple[int, ...]
     form: tuple  # What all members must agree on: the kind, the type, sizes and the root.
-    sent: list[int] | None = None  # To each member, in an all-to-all.
-    received: list[int] | None = None
+    sent: Sequence[int] | None = None  # To each member, in an all-to-all.
+    received: Sequence[int] | None = None
     in_main_thread: bool = True
 
 
