@@ -69,6 +69,10 @@ def assign(out: Vector, source: Operand) -> None:
     coded = [(weight, term) for weight, term in source.terms if _counts(term)]
     if isinstance(layouts[0], SignShards):
         return _add_signs(out, vectors, coded, layouts[0])
+    # Messages of several sizes would each take a pass over memory.
+    messages = [term for _, term in coded if isinstance(term, Messages)]
+    if len(messages) > 1 and (rows := _decoded_together(messages)):
+        return arithmetic.assign(out, _with(rows, vectors + coded))
     return _add_sparse(out, vectors, coded)
 
 
@@ -78,23 +82,35 @@ def assign_in_turn(pairs: Sequence[tuple[Vector, Operand]]) -> None:
         check_terms(source, Sparse, SparseRows, Signs, Messages)
         check_messages(out, source)
     terms = [term for _, source in pairs for _, term in source.terms]
-    messages = list(dict.fromkeys(t for t in terms if isinstance(t, Messages)))
+    messages = [term for term in terms if isinstance(term, Messages)]
     if (
         any(out.sizes != pairs[0][0].sizes or isinstance(s, Exchange) for out, s in pairs)
         or any(isinstance(term, Signs) for term in terms)
-        or any(isinstance(each.layout, SignShards) or not _counts(each) for each in messages)
-        or 2 * sum(each.layout.count for each in messages) > MOST_KEPT
+        or (rows := _decoded_together(messages)) is None
     ):
         for out, source in pairs:
             assign(out, source)
-        return
+    else:
+        arithmetic.assign_in_turn([(out, _with(rows, source.terms)) for out, source in pairs])
+
+
+def _decoded_together(messages: list[Messages]) -> dict[Operand, Operand] | None:
+    """Return the entries of each, if all are sparse and whole, and few enough."""
+    messages = list(dict.fromkeys(messages))
+    size = 2 * sum(each.layout.count for each in messages)
+    if size > MOST_KEPT or any(
+        isinstance(m.layout, SignShards) or not _counts(m) for m in messages
+    ):
+        return None
     rows: dict[Operand, Operand] = {}
-    memory = scratch("in turn", 2 * sum(each.layout.count for each in messages))
+    memory = scratch("together", size)
     for each in messages:
         rows[each], memory = _rows(*_decode_into(memory, each)), memory[2 * each.layout.count :]
-    arithmetic.assign_in_turn(
-        [(out, Sum(tuple((w, rows.get(t, t)) for w, t in source.terms))) for out, source in pairs]
-    )
+    return rows
+
+
+def _with(rows: dict[Operand, Operand], terms: Sequence[tuple[Weight, Operand]]) -> Sum:
+    return Sum(tuple((weight, rows.get(term, term)) for weight, term in terms))
 
 
 def _counts(term: Operand) -> bool:
