@@ -98,6 +98,7 @@ def test_under_an_update_method_the_next_thing_that_ranks_do_together_raises(
         with pytest.raises(MessageError, match="damaged message"):
             actions[then]()
         assert flat(model.parameters()).isfinite().all()
+        wrapped.synchronizer.step.close()  # Or damage in a further step is logged at exit.
         return weights
 
     first, second, _ = run_ranks(3, rank)
