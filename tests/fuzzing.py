@@ -4,6 +4,10 @@ test_fuzzing.py gives them seeded bytes. With atheris installed, a longer search
 
     export NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(mktemp -d)
     python -m tests.fuzzing spec -max_total_time=180
+
+The Triton decoders get forged messages under the interpreter, and must do as the reference does::
+
+    FORGERIES=2000 TRITON_INTERPRET=1 python -m tests.kernels.test_triton interpret_all forgeries
 """
 
 import contextlib

@@ -204,12 +204,12 @@ def compile_for_gpus():
     assert compiled == {f for f in everything if getattr(f, "do_not_specialize", None)}
 
 
-def interpret_all():
+def interpret_all(only=""):
     from benchmarks.launches.interpreting import interpreting
 
     with interpreting():
         for name, job in globals().items():
-            if name.startswith("interpret_") and job is not interpret_all:
+            if name.startswith(f"interpret_{only}") and job is not interpret_all:
                 job()
 
 
@@ -238,4 +238,4 @@ def test_kernels_that_fail_their_self_check_give_way_to_torch_with_a_warning(mon
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    globals()[sys.argv[1]](*sys.argv[2:])

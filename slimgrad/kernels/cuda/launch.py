@@ -13,10 +13,6 @@ import triton.language as tl
 
 from slimgrad.kernels import halting
 
-# A kernel's argument of 64 bits, of which Triton notes whether it is a multiple of 16, for wide
-# loads and stores. An `int` is noted too, but is cut to 32 bits without a word.
-Size = np.int64
-
 
 class Queue(NamedTuple):
     """What is kept on a device is kept for each stream, so that its uses are in order."""

@@ -1,5 +1,6 @@
 """Packing activations as one bit or a few bits an entry, and a max-pool's indices as bytes."""
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -7,7 +8,7 @@ import triton.language as tl
 from slimgrad.kernels import tiles
 from slimgrad.kernels.cuda import launch
 from slimgrad.kernels.cuda.bits import load_flags, store_flags
-from slimgrad.kernels.cuda.launch import Size, kernel
+from slimgrad.kernels.cuda.launch import kernel
 from slimgrad.kernels.cuda.levels import magnitude
 from slimgrad.kernels.operands import WORD, ceil_div
 from slimgrad.kernels.reference import check_groups
@@ -106,8 +107,10 @@ def rounded(x: tl.tensor) -> tl.tensor:
     return (x + 12582912.0) - 12582912.0
 
 
+# Triton notes whether an `np.int64` is a multiple of 16, for wide loads and stores. It would note
+# that of an `int` too, but cut it to 32 bits.
 @kernel
-def _pack_mask(flat: tl.tensor, size: Size, words: tl.tensor, count: tl.int64) -> None:
+def _pack_mask(flat: tl.tensor, size: np.int64, words: tl.tensor, count: tl.int64) -> None:
     start = tl.program_id(0).to(tl.int64) * _FLAGS
     at = start + tl.arange(0, _FLAGS)
     x = tl.load(flat + at, at < size, other=0)
@@ -118,7 +121,7 @@ def _pack_mask(flat: tl.tensor, size: Size, words: tl.tensor, count: tl.int64) -
 
 @kernel
 def _unpack_mask(
-    out: tl.tensor, size: Size, words: tl.tensor, count: tl.int64, value: tl.float32
+    out: tl.tensor, size: np.int64, words: tl.tensor, count: tl.int64, value: tl.float32
 ) -> None:
     start = tl.program_id(0).to(tl.int64) * _FLAGS
     at, flags = start + tl.arange(0, _FLAGS), load_flags(words, start, count * 64, _FLAGS)
@@ -136,7 +139,7 @@ def _point(i: tl.tensor, rows: tl.tensor, columns: tl.tensor, steps: tl.tuple) -
 def _places(
     indices: tl.tensor,
     places: tl.tensor,
-    size: Size,
+    size: np.int64,
     channels: tl.int64,
     first: tl.int64,
     layers: tl.int64,
