@@ -1,5 +1,7 @@
 """Gradients to time the kernels on, and a way to compare times on a noisy machine."""
 
+import argparse
+import re
 import statistics
 from collections.abc import Callable
 
@@ -36,3 +38,11 @@ def streams() -> dict[str, tuple[list[int], list[torch.Tensor]]]:
         "heavy-tailed": ([ENTRIES], [heavy.sample([ENTRIES]) for _ in range(STEPS)]),
         "GPT gradients": ([p.numel() for p in model.parameters()], real),
     }
+
+
+def pattern(text: str) -> re.Pattern[str]:
+    """An argument's type, for choosing rows."""
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"'{text}' is no regular expression: {error}") from None

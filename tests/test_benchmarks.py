@@ -133,6 +133,29 @@ def test_the_gpu_benchmark_reports_what_is_absent_broken_or_out_of_time(monkeypa
     assert "### horovod: not installed" in text
     assert "### scaling: needs several GPUs" in text
     assert text.count("not measured") == 4
+    results.failures.clear()
+    results.findings[Case("steps", steps.STOCK)] = Finding("", 1)
+    assert not results.is_success
+    results.stalls.clear()
+    assert results.is_success
+    assert not Results().is_success
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ("--cases nosuch", "matches none of these"),
+        ("--cases (", "no regular expression"),
+        ("--minutes -1", "leaves no time"),
+        ("--backend nccl", "needs a GPU"),
+    ],
+)
+def test_the_gpu_benchmark_refuses_flags_that_check_nothing(flags, complaint, monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(sys, "argv", ["gpu", "--small", "--only", "steps", "ddp", *flags.split()])
+    with pytest.raises(SystemExit) as stopped:
+        gpu.main()
+    assert complaint in f"{stopped.value.code} {capsys.readouterr().err}"
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import torch
 from benchmarks.gpu import report
 from benchmarks.gpu.launching import Launch, Results, Settings
 from benchmarks.gpu.ranks import Case, cases_of
+from benchmarks.harness import pattern
 
 # Each part's share of the time. The first compiles the kernels, into a cache that all others read.
 SHARES = {"kernels": 7, "steps": 4, "scaling": 2, "ddp": 3, "fsdp": 1, "deepspeed": 3, "horovod": 2}
@@ -23,8 +24,8 @@ OPTIONAL = "deepspeed", "horovod"
 def parse(gpus: int) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
     add = parser.add_argument
-    add("--only", choices=SHARES, action="append", help="default: all")
-    add("--cases", default="", help="a pattern for the rows to run, as in 'ddp: topk'")
+    add("--only", choices=SHARES, nargs="+", action="extend", help="default: all")
+    add("--cases", type=pattern, default="", help="a regular expression, as in 'ddp: topk'")
     add("--minutes", type=float, default=9, help="after which it stops and reports; default: 9")
     add("--ranks", type=int, help="for the engines; default: one for each GPU, and at least 4")
     add("--small", action="store_true", help="tiny sizes, which suit a CPU too")
@@ -32,6 +33,10 @@ def parse(gpus: int) -> argparse.Namespace:
     args = parser.parse_args()
     if not (gpus or args.small):
         parser.error("torch sees no GPU. With --small, this runs on the CPU.")
+    if args.backend == "nccl" and not gpus:
+        parser.error("NCCL needs a GPU, and torch sees none. Leave --backend out.")
+    if not args.minutes > 0:
+        parser.error(f"--minutes {args.minutes:g} leaves no time. Give more than 0.")
     if args.ranks is None:
         args.ranks = max(4, gpus + gpus % 2)
     if args.ranks < 2 or args.ranks % 2:
@@ -81,12 +86,18 @@ def run(
 def main() -> None:
     began, gpus, results = time.monotonic(), torch.cuda.device_count(), Results()
     args = parse(gpus)
-    machine, launches = report.machine(), plan(args, gpus, results)
+    launches = plan(args, gpus, results)
+    if not (results.planned or results.absent):
+        names = (str(Case(part, name)) for part in args.only or SHARES for name in cases_of(part))
+        sys.exit("\n".join(["--cases matches none of these:", *names]))
+    machine = report.machine() | {"backend": args.backend}
+    if not gpus:
+        machine["kernels"] = "the CPU's, so no row tests Triton or streams"
     with contextlib.suppress(KeyboardInterrupt):
         for _ in range(2):  # The second time, with what later launches did not need.
             run(launches, Settings(args.backend, args.small), began + 60 * args.minutes, results)
     print(report.write(machine, results, gpus > 0 and not args.small, time.monotonic() - began))
-    sys.exit(bool(results.failures))
+    sys.exit(not results.is_success)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,11 @@ class Results:
     not_run: dict[Case, str] = field(default_factory=dict)  # Why, unless time had run out before.
     stalls: dict[Case, str] = field(default_factory=dict)  # Where those were that may have hung.
 
+    @property
+    def is_success(self) -> bool:
+        """Whether something has passed, and nothing has failed or may have hung."""
+        return bool(self.findings) and not self.failures and not any(map(self.is_open, self.stalls))
+
     def is_open(self, case: Case) -> bool:
         """Whether only time is lacking for it."""
         settled = case in self.findings or case in self.failures

@@ -12,12 +12,15 @@ import sys
 
 import numpy as np
 
+from benchmarks.harness import pattern
 from benchmarks.launches.rows import table
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.launches", description=__doc__)
-    parser.add_argument("--only", nargs="+", default=[""], help="patterns for the first column")
+    parser.add_argument(
+        "--only", nargs="+", type=pattern, default=[""], help="regular expressions for the rows"
+    )
     parser.add_argument("--verbose", "-v", action="store_true", help="list what was counted")
     parser.add_argument(
         "--shrink",

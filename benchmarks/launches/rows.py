@@ -18,6 +18,7 @@ _VARIANTS = (
     *("liec:period=1000,codec=topk", "momentum_delta:predictor=estk"),
     *(spec + steps.IN_BF16 for spec in ("auto", "topk")),
 )
+_WAITING = "topk", _LIEC, "momentum_delta", "signsgd", "drift", "cser", "none"
 _STAGES = {2: "ZeRO 1 and 2", 3: "ZeRO 3"}
 
 
@@ -159,5 +160,7 @@ def table(shrink: int) -> list[Row]:
             for s, n in _STAGES.items()
         ),
         *(Row(f"other operations: {spec}", "", partial(_operations, spec)) for spec in _VARIANTS),
+        Row(f"other operations: {ENCODING}", "", partial(_launches, ENCODING)),
+        *(Row(f"other waits: {spec}", "", partial(_waits, spec)) for spec in _WAITING),
         Row("selection's scratch: auto", "", partial(_held, "auto", scratch=True)),
     ]
