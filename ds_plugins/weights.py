@@ -17,7 +17,7 @@ from slimgrad.codecs.sign import SignCodec
 from slimgrad.codecs.sparse import TopKCodec
 from slimgrad.comm.transport import TorchTransport
 from slimgrad.diagnostics.meter import Meter
-from slimgrad.drivers.verdict import Verdict, worst
+from slimgrad.drivers.verdict import raise_if_any_damaged
 from slimgrad.kernels import reports
 from slimgrad.kernels.operands import Vector
 
@@ -76,13 +76,11 @@ class WeightSharing:
             message = codec.encode(change).message
             sizes = [len(message)] * transport.size
             pending.append(transport.all_gather("weights", message, sizes))
-        device = group.shared[0].device
-        report, received = reports.blank(device), []
+        report, received = reports.blank(group.shared[0].device), []
         for span, wait in zip(spans, pending, strict=True):
             shape = Vector([span[0]])  # Only its size counts.
             received.append(codec.receive(wait(), shape, report, senders=len(span)))
-        own = (report[reports.DAMAGED] * Verdict.DAMAGED).byte().view(1)
-        Verdict(int(worst(transport.transport, "weights.verdict", own, device))).raise_if_damaged()
+        raise_if_any_damaged(transport.transport, "weights.verdict", report[reports.DAMAGED])
         for span, messages in zip(spans, received, strict=True):
             for rank, weights in enumerate(span):
                 wide = Vector([weights.float()])

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from slimgrad.drivers.driver import Context, Driver
-from slimgrad.drivers.verdict import Verdict, worst
+from slimgrad.drivers.verdict import Verdict, raise_if_any_damaged
 from slimgrad.kernels import halting
 from slimgrad.kernels.reports import Reports
 from slimgrad.layout.buckets import Bucket
@@ -60,11 +60,9 @@ class UpdateDriver(Driver[M]):
         return verdicts.amax(0, keepdim=True)
 
     def check_messages(self) -> None:
-        context = self._context
-        own = (self._reports.damaged(context.device) * Verdict.DAMAGED).byte().view(1)
+        damaged = self._reports.damaged(self._context.device)
         self._reports.clear()
-        told = worst(context.everyone.transport, "damage", own, context.device)
-        Verdict(*told.tolist()).raise_if_damaged()
+        raise_if_any_damaged(self._context.everyone.transport, "damage", damaged)
 
     def commit(self) -> None:
         pass

@@ -35,6 +35,12 @@ def worst(transport: Transport, name: str, own: torch.Tensor, device: torch.devi
     return transport.all_gather(name, own, [1] * transport.size)().amax(0, keepdim=True)
 
 
+def raise_if_any_damaged(transport: Transport, name: str, damaged: torch.Tensor) -> None:
+    """Each rank gives 1 or 0, on the device that it sends from. All raise, or none does."""
+    own = (damaged * Verdict.DAMAGED).byte().view(1)
+    Verdict(*worst(transport, name, own, own.device).tolist()).raise_if_damaged()
+
+
 class Outstanding:
     """A verdict that the device is still to reach. Until it is read, the step counts as fine."""
 
