@@ -1,9 +1,9 @@
-"""Gradients to time the kernels on, and a way to compare times on a noisy machine."""
+"""Gradients to time the kernels on, a way to compare times on a noisy machine, and tables."""
 
 import argparse
 import re
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
@@ -38,6 +38,10 @@ def streams() -> dict[str, tuple[list[int], list[torch.Tensor]]]:
         "heavy-tailed": ([ENTRIES], [heavy.sample([ENTRIES]) for _ in range(STEPS)]),
         "GPT gradients": ([p.numel() for p in model.parameters()], real),
     }
+
+
+def markdown(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(line)} |\n" for line in (head, ["---"] * len(head), *rows))
 
 
 def pattern(text: str) -> re.Pattern[str]:

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
@@ -17,12 +18,18 @@ class Journal:
 
     def __init__(self, path: Path, measure: Callable[..., Result], workers: int) -> None:
         self._path, self._measure, self._workers = path, measure, workers
-        lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
         self._cut_at: int | None = None  # Where an interruption has left part of a record.
+        try:
+            self.results = self._read() if path.exists() else {}
+        except (OSError, TypeError, ValueError) as error:
+            sys.exit(f"{path} is no journal of runs ({error}). Name one, or a new file.")
+
+    def _read(self) -> dict[tuple, Result]:
+        lines = self._path.read_bytes().splitlines(keepends=True)
         if lines and lines[-1].startswith(b"[") and not lines[-1].endswith(b"\n"):
             lines.pop()
             self._cut_at = sum(map(len, lines))
-        self.results = {tuple(run): result for run, result in map(json.loads, lines)}
+        return {tuple(run): dict(result) for run, result in map(json.loads, lines)}
 
     def complete(self, runs: list[tuple], bar: tqdm) -> None:
         missing = [run for run in dict.fromkeys(runs) if run not in self.results]

@@ -1,5 +1,6 @@
 """The benchmarks' peers follow their papers, and every entrant of the contest is tuned alike."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -8,7 +9,9 @@ import scipy.fft
 import torch
 
 from benchmarks import peers
-from benchmarks.contest.entrants import DENSE, ENTRANTS, ONE_RANK, Knob
+from benchmarks.contest import __main__ as contest_command
+from benchmarks.contest import larger
+from benchmarks.contest.entrants import DENSE, ENTRANTS, ONE_RANK, REFERENCES, Knob
 from benchmarks.contest.race import lineup, racers, steps_to
 from benchmarks.contest.search import search
 from benchmarks.contest.standings import Contest
@@ -185,6 +188,33 @@ def test_a_peer_that_has_sent_nothing_yet_has_a_row():
         (run,) = contest.wanted(entrant, tuned=True)
         contest.results[run] = {"tune": 2, "test": 2, "bytes_sent": 0, "dense_bytes": 8}
     assert "| late |  | 2.000 |" in contest.table(entrants, tuned=True)
+
+
+def test_the_larger_model_changes_only_the_rate_and_the_length():
+    contest = Contest({}, 20, training.RANKS, budget=1, seeds=1)
+    assert not larger.runs(contest, {"PowerSGD": ENTRANTS["PowerSGD"]})
+    runs = larger.runs(contest, ENTRANTS)
+    for name, run in runs.items():
+        (small,) = contest.wanted((REFERENCES | ENTRANTS)[name], tuned=False)
+        assert run == small._replace(task="larger llama", rate=0.0005, steps=30)
+    assert sum(p.numel() for p in training.prepare(runs["auto"])[0].parameters()) > 5e6
+
+    sizes = {"bytes_sent": 1, "dense_bytes": 100, "core_seconds": 120}
+    for name, loss in {"dense": 1, "one rank alone": 2, "auto": 1.25}.items():
+        contest.results[runs[name]] = {"test": loss} | sizes
+    assert larger.table(contest, ENTRANTS).endswith("| auto | 100x | 1.250 | 75% | 0.0005 | 2 |\n")
+    assert list(larger.racers(contest, ENTRANTS)) == ["dense", "fp16", "auto"]
+
+
+@pytest.mark.parametrize("flag", ["--journal", "--times"])
+@pytest.mark.parametrize("content", [None, b"\xff\n", b"[1, 2]\n", b'{"a": 1}\n'])
+def test_the_contest_names_a_file_that_it_cannot_read(flag, content, tmp_path, monkeypatch, capsys):
+    path = tmp_path / "given"
+    path.write_bytes(content) if content else path.mkdir()
+    monkeypatch.setattr(sys, "argv", ["contest", "--train", flag, str(path)])
+    with pytest.raises(SystemExit) as stopped:
+        contest_command.main()
+    assert re.search(f"{path} (is|has) no ", f"{stopped.value.code} {capsys.readouterr().err}")
 
 
 def test_reading_a_journal_leaves_it_as_it_is(tmp_path):

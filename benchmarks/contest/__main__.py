@@ -9,15 +9,16 @@ from pathlib import Path
 from tqdm import tqdm
 
 from benchmarks.contest import __doc__ as description
-from benchmarks.contest import race
-from benchmarks.contest.entrants import DENSE, ENTRANTS, ONE_RANK, Entrant
+from benchmarks.contest import larger, race
+from benchmarks.contest.entrants import ENTRANTS, REFERENCES, Entrant
 from benchmarks.contest.standings import Contest
 from benchmarks.convergence.training import RANKS, measure
 from benchmarks.harness import pattern
 from benchmarks.journal import Journal
 
 POINTS = 15  # Of each run's curve.
-_TABLES = "tuned", "untuned", "race"
+_RACES = {"race": race.racers, "larger-race": larger.racers}
+_TABLES = "tuned", "untuned", "race", "larger", "larger-race"
 _HERE, _OUT = Path(__file__).parent, Path("benchmarks/results/contest")
 
 
@@ -28,7 +29,7 @@ def main() -> None:
     parser.add_argument("--train", action="store_true", help="make the runs that it lacks")
     parser.add_argument("--time", action="store_true", help="time the steps, and write --times")
     parser.add_argument("--turns", type=int, default=5, help="of each entrant on each link")
-    parser.add_argument("--out", type=Path, default=_OUT, help="for the plot and the logs")
+    parser.add_argument("--out", type=Path, default=_OUT, help="for the plots and the logs")
     parser.add_argument("--only", type=pattern, default="", help="a pattern for the entrants")
     parser.add_argument("--table", choices=_TABLES, action="append", help="default: all")
     parser.add_argument("--budget", type=int, default=24, help="runs of tuning for each entrant")
@@ -43,24 +44,31 @@ def main() -> None:
     if min(args.budget, args.seeds, args.steps, args.turns, args.workers, args.ranks - 1) < 1:
         parser.error("it takes 2 ranks or more, and 1 or more of all else")
 
-    if args.time and "race" not in (args.table or _TABLES):
-        parser.error("--time is for --table race")
-
+    tables = args.table or _TABLES
+    if args.time and not _RACES.keys() & tables:
+        parser.error(f"--time is for --table {' or '.join(_RACES)}")
     if not (args.train or args.journal.is_file()):
         parser.error(f"there is no journal at {args.journal}. --train starts one")
+    try:
+        times = json.loads(args.times.read_bytes()) if args.times.exists() else {}
+        times = {name: dict(own) for name, own in dict(times).items()}
+    except (OSError, TypeError, ValueError) as error:
+        parser.error(f"{args.times} has no times of steps ({error}). Name a new file, with --time")
 
     journal = Journal(args.journal, partial(measure, points=POINTS), args.workers)
     contest = Contest(journal.results, args.steps, args.ranks, args.budget, args.seeds)
-    tables = args.table or _TABLES
     if args.train:
         train(journal, contest, entrants, tables)
-    texts = {  # All before any is printed, since timing starts this command again in a namespace.
-        name: raced(race.racers(contest, entrants), args)
-        if name == "race"
-        else contest.table(entrants, tuned=name == "tuned")
-        for name in tables
-    }
-    for name, text in texts.items():
+
+    def draw(name: str) -> str:
+        if name in _RACES:
+            return raced(name, _RACES[name](contest, entrants), times, args)
+        if name == "larger":
+            return larger.table(contest, entrants)
+        return contest.table(entrants, tuned=name == "tuned")
+
+    # All before any is printed, since timing starts this command again in a namespace.
+    for name, text in {name: draw(name) for name in tables}.items():
         print(f"### {name.capitalize()}\n\n{text}")
     if not args.train:
         print("A row is left out until all its runs are in the journal. --train makes them.")
@@ -71,10 +79,10 @@ def train(
 ) -> None:
     tunings = dict.fromkeys(name != "untuned" for name in tables)
     with tqdm(unit="run") as bar:
-        for stage, tuned in [([DENSE, ONE_RANK], True), *((entrants.values(), t) for t in tunings)]:
+        for stage, tuned in [(REFERENCES, True), *((entrants, tuned) for tuned in tunings)]:
             while runs := [
                 run
-                for entrant in stage
+                for entrant in stage.values()
                 for run in contest.wanted(entrant, tuned)
                 if run not in journal.results
             ]:
@@ -82,21 +90,25 @@ def train(
         if "race" in tables:
             schedules = chain(*race.lineup(contest, entrants).values())
             journal.complete(list(chain(*schedules)), bar)
+        if any(name.startswith("larger") for name in tables):
+            journal.complete(list(larger.runs(contest, entrants).values()), bar)
 
 
-def raced(field: dict[str, race.Racer], args: argparse.Namespace) -> str:
+def raced(
+    name: str, field: dict[str, race.Racer], times: dict[str, race.Times], args: argparse.Namespace
+) -> str:
     if "dense" not in field:
         return "It needs dense's runs.\n"
     args.out.mkdir(parents=True, exist_ok=True)
+    key, plot = f"{name}, {args.ranks} ranks", args.out / f"{name}.png"
     if args.time:
-        found = race.time_steps(field, args.turns, args.out)
-        args.times.write_text(json.dumps({"ranks": args.ranks} | found, indent=1) + "\n")
-    times = json.loads(args.times.read_text()) if args.times.exists() else {}
-    timed = times.get("unshaped", {}) if times.pop("ranks", None) == args.ranks else {}
-    if missing := [name for name, racer in field.items() if racer.run.spec not in timed]:
+        times[key] = race.time_steps(field, args.turns, args.out)
+        args.times.write_text(json.dumps(times, indent=1) + "\n")
+    timed = times.get(key, {}).get("unshaped", {})
+    if missing := [method for method, racer in field.items() if racer.run.spec not in timed]:
         return f"{args.times} has no step of {'; '.join(missing)}. --time measures them.\n"
-    race.plot(field, times, args.out / "race.png")
-    return f"{race.table(field, times)}\nThe plot is {args.out / 'race.png'}.\n"
+    race.plot(field, times[key], plot)
+    return f"{race.table(field, times[key])}\nThe plot is {plot}.\n"
 
 
 if __name__ == "__main__":

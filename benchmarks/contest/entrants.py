@@ -28,6 +28,7 @@ _PERIODS = 2, 4, 8, 15, 30, 60
 
 DENSE = Entrant(1, "none", {"rate": RATE, "beta": _BETA})
 ONE_RANK = Entrant(0, ALONE, {"rate": RATE, "beta": _BETA})
+REFERENCES = {"dense": DENSE, "one rank alone": ONE_RANK}
 
 _DILOCO = {
     "outer_momentum": Knob(0.9, (0.95, 0.9, 0.8, 0.5, 0.0)),
@@ -68,7 +69,6 @@ ENTRANTS = {
     "local_steps": Entrant(400, "local_steps:period=4", _LOCAL),
     "local_steps at 1,000x": Entrant(1000, "local_steps:period=10", _LOCAL),
     "local_steps with a delay of 3": Entrant(1000, PATIENT, _LOCAL),
-    "drift at 400x": Entrant(400, "drift:two_way=true,density=0.007", _LEADING),
     "drift at 1,000x": Entrant(1000, "drift:two_way=true,density=0.002", _LEADING),
     "DiLoCo at 1,000x": Entrant(1000, "DiLoCo:period=125", _DILOCO),
     "SparseLoCo at 1,000x": Entrant(1000, "SparseLoCo:saving=1000", _sparseloco(15)),

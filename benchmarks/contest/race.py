@@ -14,6 +14,7 @@ from benchmarks.contest.entrants import DENSE, Entrant
 from benchmarks.contest.standings import Contest
 from benchmarks.contest.timing import STOCK
 from benchmarks.convergence.training import Run
+from benchmarks.harness import markdown
 from benchmarks.link import network
 from benchmarks.link.launching import launch_ranks
 from benchmarks.peers import is_peer
@@ -29,6 +30,12 @@ class Racer(NamedTuple):
     curve: list[tuple[float, float]]  # Steps, and the mean test loss after so many.
 
 
+def racer(contest: Contest, name: str, seeds: list[Run]) -> Racer:
+    return Racer(
+        seeds[0]._replace(spec=name) if name in STOCK else seeds[0], _curve(contest, seeds)
+    )
+
+
 def racers(contest: Contest, entrants: Mapping[str, Entrant]) -> dict[str, Racer]:
     """Each takes its quickest schedule. Those whose runs are not all there are left out."""
     if not (field := lineup(contest, entrants)):
@@ -36,9 +43,8 @@ def racers(contest: Contest, entrants: Mapping[str, Entrant]) -> dict[str, Racer
     found, goal = {}, _goal(_curve(contest, field["dense"][0]))
     for name, schedules in field.items():
         if set(chain(*schedules)) <= set(contest.results):
-            tries = [Racer(runs[0], _curve(contest, runs)) for runs in reversed(schedules)]
-            run, curve = min(tries, key=lambda each: steps_to(goal, each.curve) or math.inf)
-            found[name] = Racer(run._replace(spec=name) if name in STOCK else run, curve)
+            tries = [racer(contest, name, runs) for runs in reversed(schedules)]
+            found[name] = min(tries, key=lambda each: steps_to(goal, each.curve) or math.inf)
     return found
 
 
@@ -88,13 +94,13 @@ def table(field: Mapping[str, Racer], times: Times) -> str:
     goal = _goal(field["dense"].curve)
     head = ["method", f"steps to {goal:.3f}"]
     head += [f"{what}, {link}" for what in ("ms a step", "seconds") for link in times]
-    lines = [head, ["---"] * len(head)]
+    lines = []
     for name, (run, curve) in field.items():
         steps, paces = steps_to(goal, curve), [median(own[run.spec]) for own in times.values()]
         lines.append([name, f"{f'{steps:,.0f}' if steps else 'none'} of {run.steps:,}"])
         lines[-1] += [f"{1000 * pace:.1f}" for pace in paces]
         lines[-1] += [f"{steps * pace:.0f}" if steps else "" for pace in paces]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return markdown(head, lines)
 
 
 def plot(field: Mapping[str, Racer], times: Times, path: Path) -> None:

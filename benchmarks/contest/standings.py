@@ -1,15 +1,34 @@
 """From the journal to the runs that are still to be made, and to the table."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from statistics import mean, stdev
 from typing import NamedTuple
 
-from benchmarks.contest.entrants import DENSE, ONE_RANK, Entrant
+from benchmarks.contest.entrants import DENSE, REFERENCES, Entrant
 from benchmarks.contest.search import Search, Setting, search
 from benchmarks.convergence.training import ALONE, Run, momentum_in_effect
+from benchmarks.harness import markdown
 from benchmarks.journal import Result
 from benchmarks.peers import is_peer
 from slimgrad import parse_spec
+
+
+def scores(found: Mapping[str, list[Result]]) -> dict[str, list[str]]:
+    """Start a row for each, from its seeds' results. There are none without both references."""
+    if not REFERENCES.keys() <= found.keys():
+        return {}
+    losses = {name: [result["test"] for result in results] for name, results in found.items()}
+    dense, alone = (mean(losses[name]) for name in REFERENCES)
+    rows = {}
+    for name, own in losses.items():
+        loss, first = mean(own), found[name][0]
+        rows[name] = [
+            name,
+            f"{first['dense_bytes'] / first['bytes_sent']:,.0f}x" if first["bytes_sent"] else "",
+            f"{loss:.3f}" + (f" ± {stdev(own):.3f}" if own[1:] and loss == loss else ""),
+            f"{(alone - loss) / (alone - dense) + 0:.0%}" if alone != dense else "",
+        ]
+    return rows
 
 
 class Contest(NamedTuple):
@@ -50,35 +69,19 @@ class Contest(NamedTuple):
 
     def table(self, entrants: Mapping[str, Entrant], tuned: bool) -> str:
         """It leaves out those whose runs are not all there."""
-        head = ["method", "fewer bytes", "test loss", "gap closed", "setting"]
-        head += ["runs of tuning"] * tuned
-        lines = [head, ["---"] * len(head), *self._rows(entrants, tuned)]
-        return "".join(f"| {' | '.join(line)} |\n" for line in lines)
-
-    def _rows(self, entrants: Mapping[str, Entrant], tuned: bool) -> Iterator[list[str]]:
-        references = {"dense": DENSE, "one rank alone": ONE_RANK}
+        everyone = REFERENCES | dict(entrants)
         found = {
-            name: [self.results.get(run) for run in self.wanted(each, tuned or name in references)]
-            for name, each in (references | dict(entrants)).items()
+            name: [self.results.get(run) for run in self.wanted(each, tuned or name in REFERENCES)]
+            for name, each in everyone.items()
         }
-        losses = {name: [r["test"] for r in runs] for name, runs in found.items() if all(runs)}
-        if not references.keys() <= losses.keys():
-            return
-        dense, alone = (mean(losses[name]) for name in references)
-        for name, own in losses.items():
-            entrant, first = (references | dict(entrants))[name], found[name][0]
-            tuning, loss = self.search(entrant), mean(own)
-            setting = tuning.best if tuned or name in references else self._untuned(entrant)
-            yield [
-                name,
-                f"{first['dense_bytes'] / first['bytes_sent']:,.0f}x"
-                if first["bytes_sent"]
-                else "",
-                f"{loss:.3f}" + (f" ± {stdev(own):.3f}" if own[1:] and loss == loss else ""),
-                f"{(alone - loss) / (alone - dense) + 0:.0%}" if alone != dense else "",
-                ", ".join(f"{key} {x:g}" for key, x in self._as_run(entrant, setting).items()),
-                *[f"{tuning.tried}{', unfinished' if tuning.next else ''}"] * tuned,
-            ]
+        rows = scores({name: results for name, results in found.items() if all(results)})
+        for name, row in rows.items():
+            tuning = self.search(entrant := everyone[name])
+            setting = tuning.best if tuned or name in REFERENCES else self._untuned(entrant)
+            row += [", ".join(f"{key} {x:g}" for key, x in self._as_run(entrant, setting).items())]
+            row += [f"{tuning.tried}{', unfinished' if tuning.next else ''}"] * tuned
+        head = ["method", "fewer bytes", "test loss", "gap closed", "setting"]
+        return markdown(head + ["runs of tuning"] * tuned, rows.values())
 
     def _as_run(self, entrant: Entrant, setting: Setting) -> Setting:
         run = self.run(entrant, setting)

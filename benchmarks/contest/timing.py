@@ -18,7 +18,8 @@ from slimgrad.plan.timing import seconds
 
 STOCK = "dense", "fp16"
 _LEAD_IN = 4  # Untimed steps, so that messages are under way.
-_LEAST = 40  # Timed steps in a turn. Stock's are slow and even, and get a quarter as many.
+# The least timed steps in a turn, and those of stock, which are slow and even.
+_TIMED = {"llama": (40, 10), "larger llama": (20, 2)}
 
 
 def _stepper(engine: Any, rank: int, run: Run) -> Callable[[], None]:
@@ -37,35 +38,35 @@ def _stepper(engine: Any, rank: int, run: Run) -> Callable[[], None]:
     return step
 
 
-def _whole_periods(spec: str) -> int:
-    period = int(found[1]) if (found := re.search(r"period=(\d+)", spec)) else 1
-    return _LEAST // 4 if spec in STOCK else period * math.ceil(_LEAST / period)
+def _whole_periods(run: Run) -> int:
+    period = int(found[1]) if (found := re.search(r"period=(\d+)", run.spec)) else 1
+    return period * math.ceil(_TIMED[run.task][run.spec in STOCK] / period)
 
 
 def steps(engine: Any, rank: int, turns: int, runs: list[list]) -> dict[str, dict[str, list]]:
     """For each link and spec, return the seconds of a step in each turn."""
     torch.set_flush_denormal(True)
-    steppers = {run.spec: _stepper(engine, rank, run) for run in map(Run._make, runs)}
+    steppers = {run: _stepper(engine, rank, run) for run in map(Run._make, runs)}
 
-    def turn(spec: str) -> float:
-        step, count = steppers[spec], _whole_periods(spec)
+    def turn(run: Run) -> float:
+        step, count = steppers[run], _whole_periods(run)
 
         def take(count: int) -> None:
             for _ in range(count):
                 step()
             engine.barrier()  # Ranks that share cores and seldom meet get ahead of each other.
 
-        take(_LEAD_IN)
+        take(0 if run.spec in STOCK else _LEAD_IN)
         return seconds(lambda: take(count)) / count
 
-    for spec in steppers:  # Kernels are loaded at their first use.
-        turn(spec)
+    for run in steppers:  # Kernels are loaded at their first use.
+        turn(run)
     found: dict[str, dict[str, list]] = {}
     for _ in range(turns):
         for link, bits in network.SLOW_LINKS["near"].items():
             network.shape(bits)
-            for spec in steppers:
-                found.setdefault(link, {}).setdefault(spec, []).append(round(turn(spec), 5))
+            for run in steppers:
+                found.setdefault(link, {}).setdefault(run.spec, []).append(round(turn(run), 5))
     return found
 
 

@@ -148,9 +148,7 @@ STUDIES = {
     ),
     # These two confirm drift's defaults, which were fixed on the tasks above.
     "larger": Study("larger", "", [(0.003, 0.8)], [*REFERENCES, "drift:lead=0", "drift"], seeds=1),
-    "finetune": Study(
-        "finetune", "", [(2e-4, 0.9)], [*REFERENCES, "auto", "drift:lead=0", "drift"], seeds=1
-    ),
+    "finetune": Study("finetune", "", [(2e-4, 0.9)], [*REFERENCES, "auto"], seeds=1),
 }
 
 GROUPS = {"optimizers": list(_SETTINGS)}

@@ -141,12 +141,18 @@ class Llama(GPT):
 
     title = "Byte-level Llama on Python source, AdamW"
     steps, clip = 1000, 1.0
+    width, layers, heads = 64, 2, 4
 
     def model(self) -> nn.Module:
-        return ByteLlama(width=64, layers=2, heads=4, context=self.context)
+        return ByteLlama(self.width, self.layers, self.heads, self.context)
 
     def optimizer(self, model: nn.Module, rate: float, momentum: float) -> torch.optim.Optimizer:
         return adamw(model.parameters(), rate, momentum)
+
+
+class LargerLlama(Llama):
+    title = "The Llama with 5.3M parameters"
+    width, layers, heads = 320, 5, 5
 
 
 class LlamaWith(Llama):
@@ -161,7 +167,7 @@ class FineTune(GPT):
     """distilgpt2 (Hugging Face, 82M parameters) on the same text, without dropout."""
 
     title = "Fine-tuning distilgpt2 on Python source, AdamW"
-    steps, batch, context = 24, 2, 32
+    steps, batch, context = 300, 2, 32
     _NAME = "distilbert/distilgpt2"
 
     def model(self) -> nn.Module:
@@ -177,7 +183,7 @@ class FineTune(GPT):
 
     def score(self, model: nn.Module, split: str) -> float:
         windows = self._all_windows(split)
-        batches = windows[torch.linspace(0, len(windows) - 1, 48).long()].split(16)
+        batches = windows[torch.linspace(0, len(windows) - 1, 320).long()].split(16)
         return torch.stack([model(batch, labels=batch).loss for batch in batches]).mean().item()
 
     @classmethod
@@ -196,6 +202,7 @@ TASKS = {
     "cnn": CNN(),
     "gpt": GPT(),
     "llama": Llama(),
+    "larger llama": LargerLlama(),
     **{f"llama, {name}": LlamaWith(name) for name in OPTIMIZERS},
     "larger": LargerGPT(),
     "finetune": FineTune(),

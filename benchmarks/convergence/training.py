@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable
 from itertools import count
 from typing import Any, NamedTuple
@@ -127,6 +128,8 @@ def measure(run: Run, points: int = 0) -> dict[str, Any]:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     logging.getLogger("slimgrad").setLevel(logging.ERROR)
+    start = time.process_time()
     model, stats = train(run, points)
+    stats["core_seconds"] = round(time.process_time() - start)
     with torch.no_grad():
         return {split: TASKS[run.task].score(model, split) for split in ("tune", "test")} | stats

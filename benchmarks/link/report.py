@@ -7,6 +7,7 @@ import torch
 from matplotlib.figure import Figure
 
 from benchmarks.convergence.tasks import TASKS
+from benchmarks.harness import markdown
 from benchmarks.link.contenders import LIMIT, OURS, WITH_ADAMW
 from benchmarks.link.network import LINKS
 from slimgrad import parse_spec
@@ -17,8 +18,7 @@ Steps = dict[str, dict[str, Any]]  # Engine, model, link, contender.
 
 
 def _print(header: list[str], rows: list[list[str]]) -> None:
-    lines = [header, ["---"] * len(header), *rows]
-    print("".join(f"| {' | '.join(line)} |\n" for line in lines), flush=True)
+    print(markdown(header, rows), flush=True)
 
 
 def _contenders(steps: Steps, model: str) -> list[tuple[str, str]]:
