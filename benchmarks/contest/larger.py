@@ -11,7 +11,7 @@ from benchmarks.harness import markdown
 
 _TASK, _LONGER = "larger llama", 1.5
 # Each takes an hour. True is for its tuned setting, and False for its defaults.
-_ENTRANTS = {"auto": False, "DiLoCo at 100x": True, "local_steps": True}
+_ENTRANTS = {"auto": False, "DiLoCo at 100x": True}
 
 
 def runs(contest: Contest, entrants: Mapping[str, Entrant]) -> dict[str, Run]:

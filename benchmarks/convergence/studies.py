@@ -146,8 +146,7 @@ STUDIES = {
             "momentum_delta:predictor=linear,density=0.0068",
         ],
     ),
-    # These two confirm drift's defaults, which were fixed on the tasks above.
-    "larger": Study("larger", "", [(0.003, 0.8)], [*REFERENCES, "drift:lead=0", "drift"], seeds=1),
+    # It confirms the defaults, which were fixed on the tasks above.
     "finetune": Study("finetune", "", [(2e-4, 0.9)], [*REFERENCES, "auto"], seeds=1),
 }
 

@@ -129,13 +129,6 @@ class GPT:
         return text[starts[:, None] + torch.arange(self.context + 1)].long()
 
 
-class LargerGPT(GPT):
-    title = "The GPT with 1.3M parameters"
-
-    def model(self) -> nn.Module:
-        return ByteGPT(width=160, layers=4, heads=4, context=self.context)
-
-
 class Llama(GPT):
     """The usual recipe: betas of 0.9 and 0.95, weight decay of 0.1, and clipping at 1."""
 
@@ -204,6 +197,5 @@ TASKS = {
     "llama": Llama(),
     "larger llama": LargerLlama(),
     **{f"llama, {name}": LlamaWith(name) for name in OPTIMIZERS},
-    "larger": LargerGPT(),
     "finetune": FineTune(),
 }
