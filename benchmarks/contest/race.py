@@ -117,7 +117,7 @@ def plot(field: Mapping[str, Racer], times: Times, path: Path) -> None:
         axes.axhline(goal, color="black", lw=1, ls=":", label="dense's final loss + 2%")
         axes.set(title=f"{run.ranks} ranks at {link}", xlabel="seconds", xscale="log")
         axes.set_ylim(0.96 * goal, 1.15 * goal)
-        axes.xaxis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter="{x:g}")
+        axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:,g}")
         axes.tick_params(which="minor", labelbottom=False)
     figure.axes[0].set_ylabel("test loss")
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper")
