@@ -29,7 +29,9 @@ class Journal:
         if lines and lines[-1].startswith(b"[") and not lines[-1].endswith(b"\n"):
             lines.pop()
             self._cut_at = sum(map(len, lines))
-        return {tuple(run): dict(result) for run, result in map(json.loads, lines)}
+        return {
+            tuple(run): dict(result) for run, result in map(json.loads, filter(bytes.strip, lines))
+        }
 
     def complete(self, runs: list[tuple], bar: tqdm) -> None:
         missing = [run for run in dict.fromkeys(runs) if run not in self.results]

@@ -218,7 +218,7 @@ def test_the_contest_names_a_file_that_it_cannot_read(flag, content, tmp_path, m
 
 
 def test_reading_a_journal_leaves_it_as_it_is(tmp_path):
-    (path := tmp_path / "runs.jsonl").write_text(text := '[["a"], {}]\n[["b"], {')
+    (path := tmp_path / "runs.jsonl").write_text(text := '[["a"], {}]\n\n[["b"], {')
     assert Journal(path, dict, 1).results == {("a",): {}}
     assert path.read_text() == text
 

@@ -45,6 +45,10 @@ def main() -> None:
         parser.error("it takes 2 ranks or more, and 1 or more of all else")
 
     tables = args.table or _TABLES
+    if all(name.startswith("larger") for name in tables):
+        entrants = {name: each for name, each in entrants.items() if name in larger.ENTRANTS}
+        if not entrants:
+            parser.error(f"only these run on the larger model: {'; '.join(larger.ENTRANTS)}")
     if args.time and not _RACES.keys() & tables:
         parser.error(f"--time is for --table {' or '.join(_RACES)}")
     if not (args.train or args.journal.is_file()):
@@ -104,7 +108,7 @@ def raced(
     if args.time:
         times[key] = race.time_steps(field, args.turns, args.out)
         args.times.write_text(json.dumps(times, indent=1) + "\n")
-    timed = times.get(key, {}).get("unshaped", {})
+    timed = set.intersection(*map(set, times.get(key, {}).values() or [()]))  # On every link.
     if missing := [method for method, racer in field.items() if racer.run.spec not in timed]:
         return f"{args.times} has no step of {'; '.join(missing)}. --time measures them.\n"
     race.plot(field, times[key], plot)

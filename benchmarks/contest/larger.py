@@ -11,15 +11,15 @@ from benchmarks.harness import markdown
 
 _TASK, _LONGER = "larger llama", 1.5
 # Each takes an hour. True is for its tuned setting, and False for its defaults.
-_ENTRANTS = {"auto": False, "DiLoCo at 100x": True}
+ENTRANTS = {"auto": False, "DiLoCo at 100x": True}
 
 
 def runs(contest: Contest, entrants: Mapping[str, Entrant]) -> dict[str, Run]:
     """Adam's best rate falls as the width grows (Yang et al., arXiv:2203.03466), for all alike."""
-    chosen = {name: entrants[name] for name in _ENTRANTS if name in entrants}
+    chosen = {name: entrants[name] for name in ENTRANTS if name in entrants}
     found = {}
     for name, entrant in (chosen and REFERENCES | chosen).items():
-        small = contest.wanted(entrant, _ENTRANTS.get(name, True))[0]
+        small = contest.wanted(entrant, ENTRANTS.get(name, True))[0]
         rate = round(small.rate * TASKS[small.task].width / TASKS[_TASK].width, 9)
         found[name] = small._replace(task=_TASK, rate=rate, steps=round(_LONGER * small.steps))
     return found
