@@ -99,7 +99,8 @@ def test_the_convergence_benchmark_reports_and_resumes(tmp_path):
     complete = journal.read_text()
     journal.write_text(complete[:-20])  # As if it were killed while writing.
     assert launch.run(command)[0] == 0
-    untimed = partial(re.sub, r'"core_seconds": \d+', "")
+    assert journal.read_text().splitlines()[:-1] == complete.splitlines()[:-1]
+    untimed = partial(re.sub, r'"core_seconds": \d+', "")  # The last run was timed anew.
     assert untimed(journal.read_text()) == untimed(complete)
     assert (tmp_path / "table.md").read_text("utf-8") == table
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.contest.entrants import DENSE, REFERENCES, Entrant
 from benchmarks.contest.search import Search, Setting, search
+from benchmarks.convergence.report import gap_closed
 from benchmarks.convergence.training import ALONE, Run, momentum_in_effect
 from benchmarks.harness import markdown
 from benchmarks.journal import Result
@@ -26,7 +27,7 @@ def scores(found: Mapping[str, list[Result]]) -> dict[str, list[str]]:
             name,
             f"{first['dense_bytes'] / first['bytes_sent']:,.0f}x" if first["bytes_sent"] else "",
             f"{loss:.3f}" + (f" ± {stdev(own):.3f}" if own[1:] and loss == loss else ""),
-            f"{(alone - loss) / (alone - dense) + 0:.0%}" if alone != dense else "",
+            gap_closed(loss, dense, alone),
         ]
     return rows
 

@@ -27,6 +27,10 @@ def _total(runs: dict[Run, Result], key: str) -> float:
     return mean(result[key] for result in runs.values())
 
 
+def gap_closed(score: float, dense: float, alone: float) -> str:
+    return f"{(alone - score) / (alone - dense) + 0:.0%}" if alone != dense else ""
+
+
 def table(study: Study, outcome: Outcome) -> str:
     task = TASKS[study.task]
     digits = 2 if task.best is max else 3
@@ -43,7 +47,7 @@ def table(study: Study, outcome: Outcome) -> str:
             names.get(spec, f"`{spec}`"),
             f"{score:.{digits}f}" + (f" ± {spread:.{digits}f}" if study.seeds > 1 else ""),
             f"{score - dense:+.{digits}f}",
-            f"{(alone - score) / (alone - dense) + 0:.0%}" if alone != dense else "",
+            gap_closed(score, dense, alone),
             f"{_total(runs, 'dense_bytes') / sent:,.0f}x" if sent else "",
             f"{run.rate:g}",
             f"{momentum_in_effect(run.task, run.spec, run.momentum):g}",

@@ -13,6 +13,7 @@ import torch
 from benchmarks.gpu import kernels, steps
 from benchmarks.gpu.launching import Results
 from benchmarks.gpu.ranks import Case
+from benchmarks.harness import markdown
 
 _TITLES = {
     "kernels": "one tensor, against `e += g`",
@@ -125,7 +126,7 @@ def _rows(cases: list[Case], results: Results) -> Iterator[tuple[str, str]]:
 
 
 def _table(header: tuple[str, ...], rows: Iterator[tuple[str, ...]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+    return markdown(header, rows).removesuffix("\n")
 
 
 def write(machine: dict[str, str], results: Results, binding: bool, seconds: float) -> str:
