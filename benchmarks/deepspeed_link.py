@@ -14,8 +14,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from benchmarks import records
 from benchmarks.convergence.tasks import GPT, TASKS, ByteGPT
 from benchmarks.convergence.training import Run, fit, prepare
+from benchmarks.harness import markdown
 
 TOPK = "topk:density=0.01"
 ENTRIES = {
@@ -25,11 +27,6 @@ ENTRIES = {
     3: [TOPK],
 }
 STEPS = 4
-
-
-def say(line: str) -> None:
-    if dist.get_rank() == 0:
-        print(line, flush=True)
 
 
 def engine_for(model: torch.nn.Module, optimizer: Any, stage: int, entry: str | None) -> Any:
@@ -78,40 +75,51 @@ def final_loss(entry: str | None) -> float:
         return TASKS["gpt"].score(model, "test")
 
 
-def as_a_rank() -> None:
+def as_a_rank(folder: Path) -> None:
     import deepspeed
 
     # Otherwise ranks on one machine reduce through shared memory, which no interface counts.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     deepspeed.utils.logger.setLevel("ERROR")
     deepspeed.init_distributed("gloo")
-    say("| stage | entry | MB a step | fewer than stock | `stats()` over the counter |")
-    say("|---|---|---|---|---|")
-    for stage, entries in ENTRIES.items():
-        stock, _ = bytes_of_a_step(stage, None)
-        say(f"| {stage} | stock | {stock / 1e6:.1f} | | |")
-        for entry in entries:
-            link, counted = bytes_of_a_step(stage, entry)
-            figures = f"{link / 1e6:.2f} | {stock / link:.1f}x | {counted / link:.3f}"
-            say(f"| {stage} | `{entry}` | {figures} |")
-    say("\n| entry, at stage 2 | test loss |\n|---|---|")
-    for entry in [None, *ENTRIES[2]]:
-        loss = final_loss(entry)
-        say(f"| {f'`{entry}`' if entry else 'stock'} | {loss:.3f} |")
+    found = {
+        "bytes": {
+            str(stage): {entry or "stock": bytes_of_a_step(stage, entry) for entry in (None, *own)}
+            for stage, own in ENTRIES.items()
+        },
+        "loss": {entry or "stock": final_loss(entry) for entry in (None, *ENTRIES[2])},
+    }
+    if dist.get_rank() == 0:
+        print(*draw(records.save(folder, "deepspeed_link", found)).values(), sep="\n")
+
+
+def draw(found: dict[str, dict[str, Any]]) -> dict[str, str]:
+    rows = []
+    for stage, entries in found["bytes"].items():
+        (_, (stock, _)), *others = entries.items()
+        rows.append([stage, "stock", f"{stock / 1e6:.1f}", "", ""])
+        for entry, (link, counted) in others:
+            figures = f"{link / 1e6:.2f}", f"{stock / link:.1f}x", f"{counted / link:.3f}"
+            rows.append([stage, f"`{entry}`", *figures])
+    head = ["stage", "entry", "MB a step", "fewer than stock", "`stats()` over the counter"]
+    losses = [[e if e == "stock" else f"`{e}`", f"{x:.3f}"] for e, x in found["loss"].items()]
+    return {
+        "bytes": markdown(head, rows),
+        "loss": markdown(["entry, at stage 2", "test loss"], losses),
+    }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.deepspeed_link", description=__doc__)
+    parser = records.parser("benchmarks.deepspeed_link", __doc__)
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
-    if parser.parse_args().local_rank is not None:
-        as_a_rank()
+    if (args := parser.parse_args()).local_rank is not None:
+        as_a_rank(args.records)
         return
     isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     launcher = [str(Path(sys.executable).with_name("deepspeed")), "--num_accelerators", "2"]
     env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
-    sys.exit(
-        subprocess.call([*isolated, *launcher, "--module", "benchmarks.deepspeed_link"], env=env)
-    )
+    ranks = ["--module", "benchmarks.deepspeed_link", *sys.argv[1:]]
+    sys.exit(subprocess.call([*isolated, *launcher, *ranks], env=env))
 
 
 if __name__ == "__main__":

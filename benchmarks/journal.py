@@ -14,9 +14,14 @@ Result = dict[str, Any]
 
 
 class Journal:
-    """A run is a tuple of plain values. An interrupted benchmark resumes from the file."""
+    """A run is a tuple of plain values. An interrupted benchmark resumes from the file.
 
-    def __init__(self, path: Path, measure: Callable[..., Result], workers: int) -> None:
+    Without `measure`, it is only read.
+    """
+
+    def __init__(
+        self, path: Path, measure: Callable[..., Result] | None = None, workers: int = 1
+    ) -> None:
         self._path, self._measure, self._workers = path, measure, workers
         self._cut_at: int | None = None  # Where an interruption has left part of a record.
         try:
@@ -36,6 +41,10 @@ class Journal:
     def complete(self, runs: list[tuple], bar: tqdm) -> None:
         missing = [run for run in dict.fromkeys(runs) if run not in self.results]
         bar.update(len(runs) - len(missing))
+        if not missing:
+            return
+        if self._measure is None:
+            sys.exit(f"{self._path} lacks {missing[0]}. Run its benchmark, which adds it.")
         pool = ProcessPoolExecutor(self._workers, multiprocessing.get_context("spawn"))
         try:
             futures = {pool.submit(self._measure, run): run for run in missing}

@@ -4,12 +4,12 @@ In the stream, gradients are independent noise, so the momentum is exactly AR(1)
 beta, and no update changes a later gradient.
 """
 
-import argparse
-
 import torch
 
+from benchmarks import records
 from benchmarks.convergence.tasks import TASKS
 from benchmarks.convergence.training import RANKS, Run, fit, prepare
+from benchmarks.harness import markdown
 from benchmarks.in_process import Compressed, run_ranks
 from slimgrad.comm.transport import Transport
 
@@ -80,23 +80,30 @@ def miss_in_training(beta: float, density: float) -> float:
     return run_ranks(RANKS, rank)[0]
 
 
-def main() -> None:
-    argparse.ArgumentParser(
-        prog="python -m benchmarks.predictors", description=__doc__
-    ).parse_args()
-    torch.set_num_threads(1)
-    print(
-        "| β | density | stream: `linear`, momentum error | stream: `estk`, weight error "
-        "| stream: `estk`, prediction error | CNN: `estk`, prediction error |\n" + "|---" * 6 + "|"
+def measure(beta: float, density: float) -> dict[str, float]:
+    unfed, linear, fed, estk = (
+        on_stream(f"density={density},predictor={predictor}", beta)
+        for predictor in ("none,error_feedback=false", "linear", "none", "estk")
     )
-    for beta, density in [(0.99, 0.1), (0.99, 0.01), (0.99, 0.001), (0.9, 0.01)]:
-        unfed, linear, fed, estk = (
-            on_stream(f"density={density},predictor={predictor}", beta)
-            for predictor in ("none,error_feedback=false", "linear", "none", "estk")
-        )
-        figures = linear[0] / unfed[0], estk[1] / fed[1], estk[2].miss
-        cells = [f"{figure:.2f}" for figure in (*figures, miss_in_training(beta, density))]
-        print(f"| {beta} | {density} | {' | '.join(cells)} |", flush=True)
+    return {
+        "stream: `linear`, momentum error": linear[0] / unfed[0],
+        "stream: `estk`, weight error": estk[1] / fed[1],
+        "stream: `estk`, prediction error": estk[2].miss,
+        "CNN: `estk`, prediction error": miss_in_training(beta, density),
+    }
+
+
+def draw(found: list[tuple[float, float, dict[str, float]]]) -> dict[str, str]:
+    rows = [[*map(str, case), *(f"{x:.2f}" for x in errors.values())] for *case, errors in found]
+    return {"errors": markdown(["β", "density", *found[0][2]], rows)}
+
+
+def main() -> None:
+    args = records.parser("benchmarks.predictors", __doc__).parse_args()
+    torch.set_num_threads(1)
+    cases = (0.99, 0.1), (0.99, 0.01), (0.99, 0.001), (0.9, 0.01)
+    found = [(*case, measure(*case)) for case in cases]
+    print(*draw(records.save(args.records, "predictors", found)).values())
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
 """What `auto` with AdamW sends and costs as ranks are added, with the network taken out."""
 
-import argparse
+from typing import Any
 
 import torch
 
+from benchmarks import records
 from benchmarks.convergence.tasks import ByteGPT
-from benchmarks.harness import STEPS, paired_ratio, streams
+from benchmarks.harness import STEPS, markdown, paired_ratio, streams
 from slimgrad.plan.timing import Echo, Rank, seconds
 
 FEWER_BYTES, OWN_WORK = 100, 5  # The targets: at least, and at most.
@@ -36,17 +37,28 @@ def own_work(ranks: int, sizes: list[int], gradients: list[torch.Tensor]) -> flo
     return paired_ratio(steps, additions, pairs=3, warm=max(2, ranks // _CYCLE + 1))
 
 
+def draw(found: dict[str, dict[str, Any]]) -> dict[str, str]:
+    saved, work = found["fewer bytes"], found["own work"]
+    savings = ["times fewer bytes", f"≥ {FEWER_BYTES}", *(f"{x:.1f}" for x in saved.values())]
+    rows = [[n, f"≤ {OWN_WORK}", *(f"{x:.1f}" for x in own.values())] for n, own in work.items()]
+    return {
+        "bytes": markdown(["ranks", "target", *saved], [savings]),
+        "work": markdown(["own work over `e += g`", "target", *next(iter(work.values()))], rows),
+    }
+
+
 def main() -> None:
-    argparse.ArgumentParser(prog="python -m benchmarks.ranks", description=__doc__).parse_args()
+    args = records.parser("benchmarks.ranks", __doc__).parse_args()
     torch.set_num_threads(1)
-    print("| ranks | target | times fewer bytes |\n|---|---|---|")
-    for ranks in (2, 4, 8, 16, 64):
-        print(f"| {ranks} | ≥ {FEWER_BYTES} | {fewer_bytes(ranks):.1f} |", flush=True)
     data = streams()
-    print(f"\n| own work over `e += g` | target | {' | '.join(data)} |\n|---|---|---|---|---|")
-    for ranks in (4, 64):
-        figures = (f"{own_work(ranks, *stream):.1f}" for stream in data.values())
-        print(f"| {ranks} ranks | ≤ {OWN_WORK} | {' | '.join(figures)} |", flush=True)
+    found = {
+        "fewer bytes": {str(ranks): fewer_bytes(ranks) for ranks in (2, 4, 8, 16, 64)},
+        "own work": {
+            f"{ranks} ranks": {name: own_work(ranks, *stream) for name, stream in data.items()}
+            for ranks in (4, 64)
+        },
+    }
+    print(*draw(records.save(args.records, "ranks", found)).values(), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """Speed and byte targets, on one thread, each as a ratio to its peer in the same run."""
 
-import argparse
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
-from benchmarks.harness import ENTRIES, STEPS, paired_ratio, streams
+from benchmarks import records
+from benchmarks.harness import ENTRIES, STEPS, markdown, paired_ratio, streams
 from benchmarks.in_process import run_ranks
 from slimgrad import kernels, parse_spec
 from slimgrad.comm.transport import Transport
@@ -146,18 +147,27 @@ def liec_growth() -> Iterator[Row]:
         yield f"bytes of a rank's compressed steps, 2 to 64 ranks, `{spec}`", "< 2.1", many / two
 
 
+def draw(found: dict[str, Any]) -> dict[str, str]:
+    columns = found["on data"]
+    rows = [
+        [*row[0][:2], *(f"{figure:,.1f}" for *_, figure in row)]
+        for row in zip(*columns.values(), strict=True)
+    ]
+    others = [[what, target, f"{figure:.2f}"] for what, target, figure in found["others"]]
+    return {
+        "data": markdown(["what", "target", *columns], rows),
+        "scaling": markdown(["what", "target", "measured"], others),
+    }
+
+
 def main() -> None:
-    argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__).parse_args()
+    args = records.parser("benchmarks.speed", __doc__).parse_args()
     torch.set_num_threads(1)
-    data = streams()
-    print(f"| what | target | {' | '.join(data)} |\n|---|---|{'---|' * len(data)}")
-    columns = [list(on_data(*stream)) for stream in data.values()]
-    for rows in zip(*columns, strict=True):
-        print(f"| {rows[0][0]} | {rows[0][1]} | {' | '.join(f'{row[2]:,.1f}' for row in rows)} |")
-    print("\n| what | target | measured |\n|---|---|---|", flush=True)
-    for section in (scaling, hard_inputs, liec_growth):
-        for what, target, figure in section():
-            print(f"| {what} | {target} | {figure:.2f} |", flush=True)
+    found = {
+        "on data": {name: list(on_data(*stream)) for name, stream in streams().items()},
+        "others": [*scaling(), *hard_inputs(), *liec_growth()],
+    }
+    print(*draw(records.save(args.records, "speed", found)).values(), sep="\n")
 
 
 if __name__ == "__main__":

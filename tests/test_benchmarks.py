@@ -16,7 +16,7 @@ from benchmarks.gpu import gpt, kernels, launching, report, steps
 from benchmarks.gpu.launching import Launch, Results, Settings
 from benchmarks.gpu.ranks import Case, Finding
 from benchmarks.in_process import Compressed, run_ranks
-from benchmarks.peers.simple import Periodic, PowerSGD
+from benchmarks.peers.powersgd import PowerSGD
 from tests import launch
 from tests.models import Stream, assert_same, flat, sgd, train
 
@@ -59,8 +59,7 @@ def test_in_process_ranks_equal_horovod(engine, ranks, case):
     launch.check(__name__, case, engine, ranks)
 
 
-@pytest.mark.parametrize("peer", [partial(PowerSGD, rank=4), partial(Periodic, period=1)])
-def test_a_peer_that_sends_everything_equals_dense_training(peer):
+def test_powersgd_at_full_rank_equals_dense_training():
     def rank(make, transport):
         model = Stream([(9, 4), (5,)])
         optimizer = sgd(model)
@@ -72,7 +71,7 @@ def test_a_peer_that_sends_everything_equals_dense_training(peer):
     def dense(transport, optimizer, model):
         return Compressed("none", transport, optimizer, model.named_parameters())
 
-    makers = dense, lambda transport, optimizer, _: peer(transport, optimizer)
+    makers = dense, lambda transport, optimizer, _: PowerSGD(transport, optimizer, rank=4)
     torch.testing.assert_close(*(run_ranks(2, partial(rank, make))[0] for make in makers))
 
 

@@ -11,30 +11,33 @@ from tqdm import tqdm
 from benchmarks.contest import __doc__ as description
 from benchmarks.contest import larger, race
 from benchmarks.contest.entrants import ENTRANTS, REFERENCES, Entrant
+from benchmarks.contest.published import BUDGET, JOURNAL, RACES, SEEDS, STEPS, TIMES
 from benchmarks.contest.standings import Contest
 from benchmarks.convergence.training import RANKS, measure
 from benchmarks.harness import pattern
 from benchmarks.journal import Journal
 
 POINTS = 15  # Of each run's curve.
-_RACES = {"race": race.racers, "larger-race": larger.racers}
-_TABLES = "tuned", "untuned", "race", "larger", "larger-race"
-_HERE, _OUT = Path(__file__).parent, Path("benchmarks/results/contest")
+_LARGER = "larger", "larger-race"
+_TABLES = "tuned", "untuned", "race", *_LARGER
+_OUT = Path("benchmarks/results/contest")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.contest", description=description)
-    parser.add_argument("--journal", type=Path, default=_HERE / "runs.jsonl")
-    parser.add_argument("--times", type=Path, default=_HERE / "times.json", help="of the steps")
+    parser.add_argument("--journal", type=Path, default=JOURNAL)
+    parser.add_argument("--times", type=Path, default=TIMES, help="of the steps")
     parser.add_argument("--train", action="store_true", help="make the runs that it lacks")
     parser.add_argument("--time", action="store_true", help="time the steps, and write --times")
     parser.add_argument("--turns", type=int, default=5, help="of each entrant on each link")
     parser.add_argument("--out", type=Path, default=_OUT, help="for the plots and the logs")
     parser.add_argument("--only", type=pattern, default="", help="a pattern for the entrants")
     parser.add_argument("--table", choices=_TABLES, action="append", help="default: all")
-    parser.add_argument("--budget", type=int, default=24, help="runs of tuning for each entrant")
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=3000)
+    parser.add_argument(
+        "--budget", type=int, default=BUDGET, help="runs of tuning for each entrant"
+    )
+    parser.add_argument("--seeds", type=int, default=SEEDS)
+    parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--ranks", type=int, default=RANKS)
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     args = parser.parse_args()
@@ -45,12 +48,12 @@ def main() -> None:
         parser.error("it takes 2 ranks or more, and 1 or more of all else")
 
     tables = args.table or _TABLES
-    if all(name.startswith("larger") for name in tables):
+    if set(tables) <= set(_LARGER):
         entrants = {name: each for name, each in entrants.items() if name in larger.ENTRANTS}
         if not entrants:
             parser.error(f"only these run on the larger model: {'; '.join(larger.ENTRANTS)}")
-    if args.time and not _RACES.keys() & tables:
-        parser.error(f"--time is for --table {' or '.join(_RACES)}")
+    if args.time and not RACES.keys() & tables:
+        parser.error(f"--time is for --table {' or '.join(RACES)}")
     if not (args.train or args.journal.is_file()):
         parser.error(f"there is no journal at {args.journal}. --train starts one")
     try:
@@ -65,8 +68,8 @@ def main() -> None:
         train(journal, contest, entrants, tables)
 
     def draw(name: str) -> str:
-        if name in _RACES:
-            return raced(name, _RACES[name](contest, entrants), times, args)
+        if name in RACES:
+            return raced(name, RACES[name](contest, entrants), times, args)
         if name == "larger":
             return larger.table(contest, entrants)
         return contest.table(entrants, tuned=name == "tuned")
@@ -94,7 +97,7 @@ def train(
         if "race" in tables:
             schedules = chain(*race.lineup(contest, entrants).values())
             journal.complete(list(chain(*schedules)), bar)
-        if any(name.startswith("larger") for name in tables):
+        if set(tables) & set(_LARGER):
             journal.complete(list(larger.runs(contest, entrants).values()), bar)
 
 

@@ -4,12 +4,13 @@ from pathlib import Path
 
 from benchmarks.convergence import __doc__ as description
 from benchmarks.convergence import report
-from benchmarks.convergence.studies import GROUPS, REFERENCES, STUDIES, USUAL
+from benchmarks.convergence.published import JOURNAL
+from benchmarks.convergence.studies import GROUPS, REFERENCES, STUDIES
 from benchmarks.convergence.sweep import Sweep
 from benchmarks.convergence.tasks import FASHION
+from benchmarks.convergence.training import measure
+from benchmarks.journal import Journal
 from slimgrad import ConfigError, parse_spec
-
-_JOURNAL = Path(__file__).with_name("runs.jsonl")
 
 
 def main() -> None:
@@ -17,17 +18,17 @@ def main() -> None:
         prog="python -m benchmarks.convergence", description=description
     )
     parser.add_argument(
-        "--study", choices=[*STUDIES, *GROUPS], action="append", help=f"default: {USUAL}"
+        "--study", choices=[*STUDIES, *GROUPS], action="append", help="default: all"
     )
     parser.add_argument("--seeds", type=int, help="default: each study's own")
     parser.add_argument("--spec", action="append", help="compare these with the references")
     parser.add_argument("--steps", type=int, help="default: each task's own")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
-    parser.add_argument("--journal", type=Path, default=_JOURNAL, help="of the finished runs")
+    parser.add_argument("--journal", type=Path, default=JOURNAL, help="of the finished runs")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results/convergence"))
     args = parser.parse_args()
 
-    names = [name for given in args.study or USUAL for name in GROUPS.get(given, [given])]
+    names = [name for given in args.study or STUDIES for name in GROUPS.get(given, [given])]
     studies = [STUDIES[name]._replace(seeds=args.seeds or STUDIES[name].seeds) for name in names]
     if args.spec:
         try:
@@ -43,9 +44,12 @@ def main() -> None:
             "or set FASHION_MNIST to a folder with its four .gz files."
         )
 
-    sweep = Sweep(args.journal, args.workers, args.steps)
+    sweep = Sweep(Journal(args.journal, measure, args.workers), args.steps)
     outcomes = list(zip(studies, sweep.run(studies), strict=True))
-    tables = "\n".join(report.table(*outcome) for outcome in outcomes)
+    tables = "\n".join(
+        f"### {report.title(study)}\n\n{report.table(report.rows(study, outcome))}"
+        for study, outcome in outcomes
+    )
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "table.md").write_text(tables, encoding="utf-8")
     report.plot(outcomes, args.out / "convergence.png")

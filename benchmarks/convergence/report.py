@@ -8,12 +8,13 @@ from matplotlib.figure import Figure
 from benchmarks.convergence.studies import REFERENCES, Study
 from benchmarks.convergence.tasks import TASKS
 from benchmarks.convergence.training import ALONE, Run, momentum_in_effect
+from benchmarks.harness import markdown
 from benchmarks.journal import Result
-from benchmarks.peers import SIMPLE
 
 Outcome = dict[str, dict[Run, Result]]
+Row = dict[str, str]  # Cells, by their column's head.
 
-_NAMES = {"none": "dense", ALONE: "one rank alone"} | {name: name for name in SIMPLE}
+_NAMES = {"none": "dense", ALONE: "one rank alone"}
 
 
 def _score(runs: dict[Run, Result]) -> tuple[float, float]:
@@ -31,29 +32,33 @@ def gap_closed(score: float, dense: float, alone: float) -> str:
     return f"{(alone - score) / (alone - dense) + 0:.0%}" if alone != dense else ""
 
 
-def table(study: Study, outcome: Outcome) -> str:
-    task = TASKS[study.task]
+def title(study: Study) -> str:
+    return TASKS[study.task].title + study.note
+
+
+def rows(study: Study, outcome: Outcome) -> list[Row]:
+    task, found = TASKS[study.task], []
     digits = 2 if task.best is max else 3
     dense, alone = (_score(outcome[spec])[0] for spec in REFERENCES)
     names = _NAMES | ({ALONE: "one node alone"} if study.node_size > 1 else {})
-    lines = [
-        f"### {task.title}{study.note}\n",
-        f"| spec | {task.unit} | against dense | gap closed | fewer bytes | rate | momentum |",
-        "|---|---|---|---|---|---|---|",
-    ]
     for spec, runs in outcome.items():
         (score, spread), run, sent = _score(runs), next(iter(runs)), _total(runs, "bytes_sent")
-        cells = [
-            names.get(spec, f"`{spec}`"),
-            f"{score:.{digits}f}" + (f" ± {spread:.{digits}f}" if study.seeds > 1 else ""),
-            f"{score - dense:+.{digits}f}",
-            gap_closed(score, dense, alone),
-            f"{_total(runs, 'dense_bytes') / sent:,.0f}x" if sent else "",
-            f"{run.rate:g}",
-            f"{momentum_in_effect(run.task, run.spec, run.momentum):g}",
-        ]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines) + "\n"
+        cells = {
+            "spec": names.get(spec, f"`{spec}`"),
+            task.unit: f"{score:.{digits}f}"
+            + (f" ± {spread:.{digits}f}" if study.seeds > 1 else ""),
+            "against dense": f"{score - dense:+.{digits}f}",
+            "gap closed": gap_closed(score, dense, alone),
+            "fewer bytes": f"{_total(runs, 'dense_bytes') / sent:,.0f}x" if sent else "",
+            "rate": f"{run.rate:g}",
+            "momentum": f"{momentum_in_effect(run.task, run.spec, run.momentum):g}",
+        }
+        found.append(cells)
+    return found
+
+
+def table(rows: list[Row]) -> str:
+    return markdown([*rows[0]], ([*row.values()] for row in rows))
 
 
 def plot(outcomes: list[tuple[Study, Outcome]], path: Path) -> None:
@@ -67,8 +72,7 @@ def plot(outcomes: list[tuple[Study, Outcome]], path: Path) -> None:
                 look = {"color": "gray"} if spec == "none" else {"label": spec}
                 look["marker"] = "os"[list(outcome).index(spec) > 11]  # There are ten colours.
                 axes.errorbar(_total(runs, "bytes_sent"), *_score(runs), capsize=3, **look)
-        task = TASKS[study.task]
-        axes.set(title=task.title + study.note, ylabel=task.unit, xscale="log")
+        axes.set(title=title(study), ylabel=TASKS[study.task].unit, xscale="log")
         axes.set_xlabel("bytes sent by one rank over the run")
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize="small")
     figure.savefig(path, dpi=100)

@@ -1,10 +1,8 @@
 """What is compared, and over which settings. Within a study, every spec gets the same grid."""
 
-from itertools import product
 from typing import NamedTuple
 
 from benchmarks.convergence.training import ALONE, RANKS
-from benchmarks.peers import SIMPLE
 from slimgrad.methods.auto import SAFE
 
 
@@ -17,7 +15,7 @@ class Study(NamedTuple):
     ranks: int = RANKS
     bracket: bool = False  # Whether to halve or double the rate until the best has two neighbours.
     node_size: int = 1  # The ranks that are alone together, in the lower reference.
-    tuned: bool = True  # If not, all but the references run at dense's best setting.
+    tuned: bool = True  # If not, those that compress run at dense's best setting.
 
 
 REFERENCES = ["none", ALONE]
@@ -38,7 +36,7 @@ STUDIES = {
     "cnn": Study(
         "cnn",
         "",
-        list(product((0.3, 0.55, 1.0), (0.5, 0.9))),
+        [(0.3, 0.5), (0.55, 0.5), (1.0, 0.5), (0.3, 0.9)],
         [
             *REFERENCES,
             "topk",
@@ -57,13 +55,11 @@ STUDIES = {
     "gpt": Study(
         "gpt",
         "",
-        [(0.003, 0.5), (0.006, 0.0), *product((0.006, 0.012), (0.5, 0.8))],
+        [(0.003, 0.5), (0.006, 0.5), (0.012, 0.5), (0.006, 0.0), (0.006, 0.8)],
         [
             *REFERENCES,
-            *SIMPLE,
             "drift:lead=0",
             "drift",
-            "drift:density=0.001,decay=0.99",
             "topk",
             "threshold",
             "topk:density=0.1",
@@ -76,22 +72,12 @@ STUDIES = {
     ),
     # The script's first beta stays 0.9. The third line shows what dense gains from a lower one.
     **{
-        f"llama{ranks}": Study(
-            "llama",
-            f", {ranks} ranks",
-            [(0.005, 0.9), (0.01, 0.9)],
-            [*REFERENCES, "none:momentum=0.5", "drift:lead=0"],
-            ranks=ranks,
-            bracket=True,
-        )
-        for ranks in (4, 8, 16)
-    },
-    **{
         f"auto{ranks}": Study(
             "llama",
             f", {ranks} ranks at dense's rate",
             [(0.005, 0.9), (0.01, 0.9)],
-            [*REFERENCES, "auto"],
+            [*REFERENCES, *["none:momentum=0.5"] * (ranks < 64), "auto"],
+            seeds=3 if ranks < 64 else 1,
             ranks=ranks,
             bracket=True,
             tuned=False,
@@ -102,9 +88,10 @@ STUDIES = {
         "llama",
         ", 2 nodes of 2 ranks",
         [(0.0025, 0.9), (0.005, 0.9)],
-        [*REFERENCES, "drift:lead=0,node_size=2"],
+        [*REFERENCES, "auto:node_size=2"],
         bracket=True,
         node_size=2,
+        tuned=False,
     ),
     # Users do not tune again for `auto`, so it gets dense's rate.
     **{
@@ -113,6 +100,7 @@ STUDIES = {
             "",
             [setting],
             [*REFERENCES, "auto", *([SAFE] if name == "AdamW" else [])],
+            seeds=2,
             bracket=True,
             tuned=False,
         )
@@ -130,13 +118,14 @@ STUDIES = {
             "liec:block=64,period=100",
             "topk:density=1,values=sign,two_way=true",
         ],
+        seeds=1,
         bracket=True,
     ),
     # Each predictor has 30% fewer bytes than its `none`; Est-K also runs with as many entries.
     "predictors": Study(
         "cnn",
         ", momentum 0.99",
-        list(product((0.15, 0.45, 1.35, 4.0), (0.99,))),
+        [(rate, 0.99) for rate in (0.15, 0.45, 1.35)],
         [
             *REFERENCES,
             "momentum_delta:predictor=none",
@@ -150,5 +139,7 @@ STUDIES = {
     "finetune": Study("finetune", "", [(2e-4, 0.9)], [*REFERENCES, "auto"], seeds=1),
 }
 
-GROUPS = {"optimizers": list(_SETTINGS)}
-USUAL = "cnn", "gpt", "llama4", "llama8", "llama16", "auto4", "auto8", "auto16", "predictors"
+GROUPS = {
+    "ranks": [name for name in STUDIES if name.startswith("auto")],
+    "optimizers": [*_SETTINGS],
+}

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from pathlib import Path
 
 from tqdm import tqdm
 
-from benchmarks.convergence.studies import REFERENCES, Study
+from benchmarks.convergence.studies import Study
 from benchmarks.convergence.tasks import TASKS
-from benchmarks.convergence.training import ALONE, Run, measure
+from benchmarks.convergence.training import ALONE, Run
 from benchmarks.journal import Journal, Result
-from benchmarks.peers import is_peer
 from slimgrad import parse_spec
 from slimgrad.methods.auto import choose
 from slimgrad.optimizer.ensemble import Optimizers
@@ -19,31 +17,35 @@ _WIDENINGS = 4
 
 
 def _tuned(study: Study) -> list[str]:
-    return study.specs if study.tuned else REFERENCES
+    return [spec for spec in study.specs if study.tuned or spec.startswith(("none", ALONE))]
+
+
+def _spelled_out(spec: str) -> str:
+    """So that a change of default is not mistaken for a finished run."""
+    return spec if spec == ALONE else str(parse_spec(spec))
 
 
 def _in_full(study: Study, spec: str) -> str:
-    """Spell it out, so that a change of default is not mistaken for a finished run."""
-    if spec == ALONE or is_peer(spec):
-        return spec
-    if spec != "auto":
-        return str(parse_spec(spec))
+    if not spec.startswith("auto"):
+        return _spelled_out(spec)
     task = TASKS[study.task]
     optimizers = Optimizers(task.optimizer(task.model(), *study.grid[0]))
     return str(choose(parse_spec(spec), optimizers, sharded=False))
 
 
 class Sweep:
-    def __init__(self, journal: Path, workers: int, steps: int | None) -> None:
-        self._journal, self._steps = Journal(journal, measure, workers), steps
-        self._results = self._journal.results
+    def __init__(self, journal: Journal, steps: int | None = None) -> None:
+        self._journal, self._steps, self._results = journal, steps, journal.results
+        for (task, spec, *rest), result in list(self._results.items()):
+            # A key that the method has gained since then takes its default.
+            self._results.setdefault((task, _spelled_out(spec), *rest), result)
 
     def run(self, studies: Iterable[Study]) -> list[dict[str, dict[Run, Result]]]:
         """For each study and spec, return the seeds' results at the best setting of the grid."""
         studies = list(studies)
         total = sum(len(_tuned(s)) * (len(s.grid) - 1) + len(s.specs) * s.seeds for s in studies)
         outcomes = []
-        with tqdm(total=total, unit="run", smoothing=0.05) as bar:
+        with tqdm(total=total, unit="run", smoothing=0.05, delay=1) as bar:
             for study in studies:
                 grids = {spec: self._grid(study, spec) for spec in _tuned(study)}
                 self._journal.complete([run for runs in grids.values() for run in runs], bar)

@@ -14,8 +14,9 @@ from slimgrad.comm.nodes import job_groups
 
 NODE_SIZE = 2
 STOCK, APART, OURS = "stock", "apart", f"auto:node_size={NODE_SIZE}"
-TUNED = f"{OURS},outer_rate=1"  # For runs at a rate that was tuned for it.
-HPZ = "hpz"  # ZeRO-3 with a second copy of the weights inside each node.
+# Stock's own savings, where it has most: gradients in bf16, and under ZeRO 3 a second copy of the
+# weights inside each node.
+THRIFTY, CAN_BE_THRIFTY = "thrifty", ("ZeRO 3", "FSDP2")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
@@ -41,7 +42,7 @@ def ddp(model: Any, make_optimizer: Any, way: str, dtype: str) -> Job:
     )
     optimizer = make_optimizer(model)
     return _plain(
-        front, optimizer, way in (OURS, TUNED) and slimgrad.register_ddp_hook(front, optimizer, way)
+        front, optimizer, way == OURS and slimgrad.register_ddp_hook(front, optimizer, way)
     )
 
 
@@ -51,7 +52,7 @@ def horovod(model: Any, make_optimizer: Any, way: str, dtype: str) -> Job:
     import hvd_compress
 
     optimizer = make_optimizer(model)
-    hook = way in (OURS, TUNED) and hvd_compress.from_spec(way, optimizer)
+    hook = way == OURS and hvd_compress.from_spec(way, optimizer)
     optimizer = hvd.DistributedOptimizer(
         optimizer, model.named_parameters(), hook or hvd.Compression.none
     )
@@ -70,13 +71,12 @@ def fsdp(model: Any, make_optimizer: Any, way: str, dtype: str) -> Job:
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = _mesh()["shard"] if way == APART else _mesh()
+    policy = MixedPrecisionPolicy(DTYPES[dtype], torch.bfloat16 if way == THRIFTY else None)
     for module in (*(model.blocks if hasattr(model, "blocks") else model.layers), model):
-        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(DTYPES[dtype]))
+        fully_shard(module, mesh=mesh, mp_policy=policy)
     optimizer = make_optimizer(model)
     return _plain(
-        model,
-        optimizer,
-        way in (OURS, TUNED) and slimgrad.register_fsdp_hook(model, optimizer, way),
+        model, optimizer, way == OURS and slimgrad.register_fsdp_hook(model, optimizer, way)
     )
 
 
@@ -93,9 +93,10 @@ def zero(stage: int, model: Any, make_optimizer: Any, way: str, dtype: str, clip
         "gradient_clipping": clip,
         "bf16": {"enabled": dtype == "bf16"},
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 2**22},
-        "compressed_communication": way if way in (OURS, TUNED) else None,
+        "compressed_communication": way if way == OURS else None,
     }
-    if way == HPZ:
+    if way == THRIFTY:
+        config["communication_data_type"] = "bf16"
         config["zero_optimization"]["zero_hpz_partition_size"] = NODE_SIZE
     mpu = _one_node() if way == APART else None
 
@@ -109,7 +110,7 @@ def zero(stage: int, model: Any, make_optimizer: Any, way: str, dtype: str, clip
         engine, *_ = ds_plugins.initialize(
             model=model, optimizer=make_optimizer(model), config=config, mpu=mpu
         )
-    stats = functools.partial(ds_plugins.stats, engine) if way in (OURS, TUNED) else None
+    stats = functools.partial(ds_plugins.stats, engine) if way == OURS else None
     return Job(engine, own_groups()(engine.backward), own_groups()(engine.step), stats)
 
 

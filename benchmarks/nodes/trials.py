@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import re
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +15,7 @@ import torch.distributed as dist
 from benchmarks.convergence.tasks import GPT, TASKS, ByteGPT
 from benchmarks.convergence.training import rate_factor
 from benchmarks.link import network
-from benchmarks.nodes.jobs import APART, HPZ, KINDS, NODE_SIZE, OURS, STOCK, TUNED, Job
+from benchmarks.nodes.jobs import APART, CAN_BE_THRIFTY, KINDS, NODE_SIZE, OURS, STOCK, THRIFTY, Job
 from slimgrad import parse_spec
 
 _CYCLE = 10  # Steps, within which each periodic message falls due.
@@ -44,7 +43,11 @@ def _start(
     return job, step
 
 
-def traffic(engine: Any, rank: int, kind: str, dtype: str) -> dict[str, float]:
+def traffic(engine: Any, rank: int, kind: str, dtypes: list[str]) -> dict[str, dict[str, float]]:
+    return {dtype: _traffic(engine, rank, kind, dtype) for dtype in dtypes}
+
+
+def _traffic(engine: Any, rank: int, kind: str, dtype: str) -> dict[str, float]:
     """Return the bytes that the first host sends in a step, and what rank 0's stats() says."""
     found = {}
     for way, steps in ((STOCK, 2), (OURS, _CYCLE)):
@@ -86,12 +89,11 @@ def memory(engine: Any, rank: int, kind: str) -> dict[str, float]:
     return {"added": int(added), "state": 1.5 * shard, "allowed": 1.5 * shard + buckets}
 
 
-def step_times(engine: Any, rank: int, kind: str, dtype: str, rounds: int) -> dict[str, float]:
+def step_times(engine: Any, rank: int, kind: str, dtype: str, rounds: int) -> dict[str, list]:
     """Time the contenders in turn, at 100 Mbit/s. The slow ones need few rounds."""
     steps = {way: _start(kind, way, dtype, rank, GPT.batch)[1] for way in (APART, OURS)}
-    slow = {STOCK: _start(kind, STOCK, dtype, rank, GPT.batch)[1]}
-    if (kind, dtype) == ("ZeRO 3", "bf16"):
-        slow[HPZ] = _start(kind, HPZ, dtype, rank, GPT.batch)[1]
+    ways = (STOCK, THRIFTY) if kind in CAN_BE_THRIFTY else (STOCK,)
+    slow = {way: _start(kind, way, dtype, rank, GPT.batch)[1] for way in ways}
 
     def timed(step: Callable[[], None], count: int) -> float:
         engine.barrier()
@@ -104,15 +106,18 @@ def step_times(engine: Any, rank: int, kind: str, dtype: str, rounds: int) -> di
     if rank % NODE_SIZE == 0:
         network.shape(100e6)
     pairs = [[timed(step, 3) for step in steps.values()] for _ in range(rounds)]
-    found = dict(zip(steps, map(statistics.median, zip(*pairs, strict=True)), strict=True))
-    found["ratio"] = statistics.median(ours / apart for apart, ours in pairs)
-    found |= {way: timed(step, 1) for way, step in slow.items()}
+    found = dict(zip(steps, map(list, zip(*pairs, strict=True)), strict=True))
+    found |= {way: [timed(step, 1)] for way, step in slow.items()}
     if rank % NODE_SIZE == 0:
         network.shape(None)
     return found
 
 
-def final_loss(engine: Any, rank: int, kind: str, rate: float, seed: int) -> float:
+def final_losses(engine: Any, rank: int, kind: str, rate: float, seeds: int) -> list[float]:
+    return [_final_loss(rank, kind, rate, seed) for seed in range(seeds)]
+
+
+def _final_loss(rank: int, kind: str, rate: float, seed: int) -> float:
     """The Llama task of `benchmarks.convergence`, with its batches and its schedule."""
     task, generator = TASKS["llama"], torch.Generator().manual_seed(1000 * seed + rank)
     torch.manual_seed(seed)
@@ -123,7 +128,7 @@ def final_loss(engine: Any, rank: int, kind: str, rate: float, seed: int) -> flo
         return made[0]
 
     clips_itself = kind.startswith("ZeRO")
-    job = KINDS[kind](model, make_optimizer, TUNED, "fp32", *[task.clip] * clips_itself)
+    job = KINDS[kind](model, make_optimizer, OURS, "fp32", *[task.clip] * clips_itself)
     for done in range(task.steps):
         for group in made[0].param_groups:
             group["lr"] = rate * rate_factor(done, task.steps)

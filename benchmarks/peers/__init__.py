@@ -4,22 +4,17 @@ A peer is named like a spec, as in ``DiLoCo:period=12,outer_rate=0.7``.
 """
 
 import json
-from functools import partial
 
 import torch
 
 from benchmarks.peers.demo import DeMo
 from benchmarks.peers.diloco import DiLoCo
 from benchmarks.peers.peer import Peer
-from benchmarks.peers.simple import Periodic, PowerSGD
+from benchmarks.peers.powersgd import PowerSGD
 from benchmarks.peers.sparseloco import SparseLoCo
 from slimgrad.comm.transport import Transport
 
-SIMPLE = {
-    "PowerSGD, rank 1": partial(PowerSGD, rank=1),
-    "averaging every 100 steps": partial(Periodic, period=100),
-}
-_ALL = SIMPLE | {kind.__name__: kind for kind in (DiLoCo, SparseLoCo, DeMo, PowerSGD)}
+_ALL = {kind.__name__: kind for kind in (DiLoCo, SparseLoCo, DeMo, PowerSGD)}
 
 
 def is_peer(text: str) -> bool:

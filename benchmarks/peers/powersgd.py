@@ -1,4 +1,4 @@
-"""Two peers that average dense tensors."""
+"""PowerSGD: Vogels et al. (2019), arXiv:1905.13727."""
 
 import torch
 from torch.nn.utils import parameters_to_vector
@@ -7,15 +7,8 @@ from benchmarks.peers.peer import Peer
 from slimgrad.comm.transport import Transport
 
 
-class _Averaging(Peer):
-    def _average(self, tensors: list[torch.Tensor]) -> None:
-        flat = self._meter.all_reduce("peer", parameters_to_vector(tensors))() / self._meter.size
-        for tensor, mean in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
-            tensor.copy_(mean.view_as(tensor))
-
-
-class PowerSGD(_Averaging):
-    """Vogels et al. (2019), as in PyTorch's hook: error feedback, a warm start, dense vectors."""
+class PowerSGD(Peer):
+    """As in PyTorch's hook: error feedback, a warm start, dense vectors."""
 
     def __init__(self, transport: Transport, optimizer: torch.optim.Optimizer, rank: int) -> None:
         super().__init__(transport, optimizer)
@@ -39,20 +32,7 @@ class PowerSGD(_Averaging):
         self.optimizer.step()
         self._count_step()
 
-
-class Periodic(_Averaging):
-    """Each rank trains alone, and the weights are averaged densely every so many steps."""
-
-    def __init__(self, transport: Transport, optimizer: torch.optim.Optimizer, period: int) -> None:
-        super().__init__(transport, optimizer)
-        self._period = period
-
-    def step(self) -> None:
-        self.optimizer.step()
-        self._count_step()
-        if self._steps % self._period == 0:
-            self._average([p.data for p in self._parameters])
-
-    def average_parameters(self) -> None:
-        if self._steps % self._period:
-            self._average([p.data for p in self._parameters])
+    def _average(self, tensors: list[torch.Tensor]) -> None:
+        flat = self._meter.all_reduce("peer", parameters_to_vector(tensors))() / self._meter.size
+        for tensor, mean in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+            tensor.copy_(mean.view_as(tensor))

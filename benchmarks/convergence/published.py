@@ -1,0 +1,44 @@
+"""The studies as the docs show them."""
+
+from pathlib import Path
+
+from benchmarks.convergence import report
+from benchmarks.convergence.studies import GROUPS, STUDIES
+from benchmarks.convergence.sweep import Sweep
+from benchmarks.harness import markdown
+from benchmarks.journal import Journal
+from benchmarks.records import PUBLISHED
+
+JOURNAL = PUBLISHED / "convergence.jsonl"
+_PLOTTED = "cnn", "gpt", "predictors"
+
+
+def draw(figures: Path) -> dict[str, str]:
+    outcomes = dict(zip(STUDIES, Sweep(Journal(JOURNAL)).run(STUDIES.values()), strict=True))
+    report.plot([(STUDIES[name], outcomes[name]) for name in _PLOTTED], figures / "convergence.png")
+    rows = {name: report.rows(STUDIES[name], outcome) for name, outcome in outcomes.items()}
+    grouped = [name for group in GROUPS.values() for name in group]
+    return {name: report.table(rows[name]) for name in STUDIES if name not in grouped} | {
+        "ranks": _by_ranks({STUDIES[name].ranks: rows[name] for name in GROUPS["ranks"]}),
+        "optimizers": _by_optimizer({name: rows[name] for name in GROUPS["optimizers"]}),
+    }
+
+
+def _by_ranks(studies: dict[int, list[report.Row]]) -> str:
+    head = ["spec", "test loss", "gap closed", "fewer bytes", "rate", "momentum"]
+    lines = [
+        [str(ranks), *(row[key] for key in head)]
+        for ranks, (dense, _, *others) in studies.items()
+        for row in (dense, *others)
+    ]
+    alone = next(iter(studies.values()))[1]
+    return markdown(["ranks", *head], [["1", *(alone[key] for key in head)], *lines])
+
+
+def _by_optimizer(studies: dict[str, list[report.Row]]) -> str:
+    head, lines = ["gap closed", "fewer bytes", "rate"], []
+    for name, (dense, alone, *ours) in studies.items():
+        for row, note in zip(ours, ("", ", with the spec for any other"), strict=False):
+            losses = (each["test loss"].split()[0] for each in (dense, alone, row))
+            lines.append([name + note, *losses, *(row[key] for key in head)])
+    return markdown(["optimizer", "dense", "one rank alone", "`auto`", *head], lines)
