@@ -1,5 +1,6 @@
 """What is compared, and over which settings. Within a study, every spec gets the same grid."""
 
+from itertools import product
 from typing import NamedTuple
 
 from benchmarks.convergence.training import ALONE, RANKS
@@ -36,7 +37,7 @@ STUDIES = {
     "cnn": Study(
         "cnn",
         "",
-        [(0.3, 0.5), (0.55, 0.5), (1.0, 0.5), (0.3, 0.9)],
+        list(product((0.3, 0.55, 1.0), (0.5, 0.9))),
         [
             *REFERENCES,
             "topk",
@@ -55,7 +56,7 @@ STUDIES = {
     "gpt": Study(
         "gpt",
         "",
-        [(0.003, 0.5), (0.006, 0.5), (0.012, 0.5), (0.006, 0.0), (0.006, 0.8)],
+        [(0.003, 0.5), (0.006, 0.0), *product((0.006, 0.012), (0.5, 0.8))],
         [
             *REFERENCES,
             "drift:lead=0",

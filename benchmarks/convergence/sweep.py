@@ -7,11 +7,9 @@ from tqdm import tqdm
 
 from benchmarks.convergence.studies import Study
 from benchmarks.convergence.tasks import TASKS
-from benchmarks.convergence.training import ALONE, Run
+from benchmarks.convergence.training import ALONE, Run, chosen
 from benchmarks.journal import Journal, Result
 from slimgrad import parse_spec
-from slimgrad.methods.auto import choose
-from slimgrad.optimizer.ensemble import Optimizers
 
 _WIDENINGS = 4
 
@@ -26,11 +24,7 @@ def _spelled_out(spec: str) -> str:
 
 
 def _in_full(study: Study, spec: str) -> str:
-    if not spec.startswith("auto"):
-        return _spelled_out(spec)
-    task = TASKS[study.task]
-    optimizers = Optimizers(task.optimizer(task.model(), *study.grid[0]))
-    return str(choose(parse_spec(spec), optimizers, sharded=False))
+    return spec if spec == ALONE else str(chosen(study.task, spec, study.grid[0][1]))
 
 
 class Sweep:

@@ -14,6 +14,7 @@ from benchmarks.convergence.tasks import GPT, TASKS
 from benchmarks.in_process import Compressed, run_ranks
 from slimgrad import parse_spec
 from slimgrad.comm.transport import Transport
+from slimgrad.config.settings import Spec
 from slimgrad.diagnostics.meter import COUNTERS, ring_bytes
 from slimgrad.methods.auto import choose
 from slimgrad.optimizer.ensemble import Optimizers
@@ -45,12 +46,18 @@ def prepare(run: Run) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     return model, optimizer
 
 
+def chosen(task: str, spec: str, momentum: float) -> Spec:
+    """Return what `spec` means for the task's optimizer."""
+    model = TASKS["gpt" if task == "finetune" else task].model()  # This needs no download.
+    optimizers = Optimizers(TASKS[task].optimizer(model, 0.1, momentum))
+    return choose(parse_spec(spec), optimizers, sharded=False)
+
+
 def momentum_in_effect(task: str, spec: str, momentum: float) -> float:
     """The script's, or the method's cap on it."""
     if spec == ALONE or peers.is_peer(spec):
         return momentum
-    optimizers = Optimizers(TASKS[task].optimizer(TASKS[task].model(), 0.1, momentum))
-    cap = choose(parse_spec(spec), optimizers, sharded=False).momentum
+    cap = chosen(task, spec, momentum).momentum
     return min(momentum, cap) if isinstance(cap, float) else momentum
 
 
