@@ -20,7 +20,6 @@ from benchmarks.harness import markdown
 from benchmarks.journal import Journal
 
 SETTINGS = ("stock", "auto", "auto,bits=3", "auto,bits=2", "0.7", "0.9")
-_JOURNAL = "dropit.accuracy.jsonl"
 
 
 class SmallViT(nn.Module):
@@ -167,11 +166,6 @@ def table(results: dict[tuple, dict[str, float]]) -> str:
     return markdown(["setting", *names], ([s, *(cell(n, s) for n in names)] for s in settings))
 
 
-def draw() -> dict[str, str]:
-    """The docs' table."""
-    return {"accuracy": table(Journal(records.PUBLISHED / _JOURNAL).results)}
-
-
 def main() -> None:
     parser = records.parser("benchmarks.dropit.accuracy", __doc__)
     parser.add_argument("--task", choices=TASKS, action="append", help="default: all")
@@ -184,7 +178,7 @@ def main() -> None:
     names, settings = args.task or list(TASKS), args.setting or SETTINGS
     cases = [(n, s) for s in settings for n in names if args.setting or s in TASKS[n].settings]
     runs = [(*case, seed, args.length) for case in cases for seed in range(args.seeds)]
-    journal = Journal(args.records / _JOURNAL, measure, args.workers)
+    journal = Journal(args.records / "dropit.accuracy.jsonl", measure, args.workers)
     with tqdm(total=len(runs), unit="run") as bar:
         journal.complete(runs, bar)
     print(table({run: journal.results[run] for run in runs}))

@@ -34,7 +34,6 @@ GROUPS = {
     "levels": ("stock", "0.7", "0.7,other_layers=quantize", "auto,bits=3", "auto,bits=8"),
 }
 _TITLES = {"peak": "peak, lower by", "saved": "saved, smaller by", "time": "forward and backward"}
-_JOURNAL = "dropit.cost.jsonl"
 _TRIM, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # Of glibc's mallopt.
 
 
@@ -123,20 +122,6 @@ def tables(group: str, results: dict[tuple, dict[str, float]]) -> dict[str, str]
     return drawn
 
 
-def draw() -> dict[str, str]:
-    """The docs' tables."""
-    recorded = Journal(records.PUBLISHED / _JOURNAL).results
-    runs = sorted(recorded, key=lambda run: (DTYPES.index(run[1]), [*SHAPES].index(run[0])))
-    eager, compiled = ({r: recorded[r] for r in runs if r[2] == g} for g in ("eager", "compiled"))
-    columns = [(run, kind) for run in compiled for kind in _TITLES]
-    rows = [
-        [name, *(cell(kind, name, compiled[run]) for run, kind in columns)]
-        for name in GROUPS["compiled"][1:]
-    ]
-    head = ["against eager stock", *(f"{run[0]}: {kind}" for run, kind in columns)]
-    return tables("eager", eager) | {"compiled": markdown(head, rows)}
-
-
 def misses(shape: str, dtype: str, found: dict[str, float]) -> list[str]:
     lower, peer = (found["peak stock"] / found[f"peak {k}"] for k in ("auto", "checkpointing"))
     together = found["peak stock"] / found["peak auto + checkpointing"]
@@ -161,7 +146,7 @@ def main() -> None:
     args = parser.parse_args()
     cases = [(shape, dtype) for dtype in args.dtype or DTYPES for shape in args.model or SHAPES]
     runs = [(*case, args.group, args.rounds) for case in cases]
-    journal = Journal(args.records / _JOURNAL, measure, 1)
+    journal = Journal(args.records / "dropit.cost.jsonl", measure, 1)
     with tqdm(total=len(runs), unit="model") as bar:
         for run in runs:  # Each in a new process.
             journal.complete([run], bar)
