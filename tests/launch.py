@@ -4,6 +4,7 @@ A module lists its cases in `CASES`, a dict of functions that each rank calls wi
 and says in `PLAN` which run where. A case also fails if it would on NCCL, as tests/comm/ judges.
 """
 
+import base64
 import contextlib
 import faulthandler
 import functools
@@ -72,11 +73,19 @@ def run(command, timeout=300, cwd=ROOT, **env):
         return process.returncode, log.read()
 
 
+def _starter(engine, ranks):
+    """The words before a module. `deepspeed` would import itself once more, only to run these."""
+    if engine != "deepspeed":
+        return [*launcher(engine, ranks), "-m"]
+    world = base64.urlsafe_b64encode(json.dumps({"localhost": [*range(ranks)]}).encode()).decode()
+    flags = f"--world_info={world}", f"--master_port={free_port()}", "--no_local_rank", "--module"
+    return [sys.executable, "-u", "-m", "deepspeed.launcher.launch", *flags]
+
+
 @functools.cache
 def _results(module, engine, ranks, timeout=500):
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["--no_local_rank", "--module"] if engine == "deepspeed" else ["-m"]
-        command = [*launcher(engine, ranks), *flags, "tests.launch", module, engine, folder]
+        command = [*_starter(engine, ranks), "tests.launch", module, engine, folder]
         try:
             status, log = run(command, timeout)
         except subprocess.TimeoutExpired:
@@ -121,6 +130,16 @@ def plan(cases, launches):
         for case in cases
         if re.search(only, case) and (FULL or (usual is not None and re.search(usual, case)))
     ]
+
+
+def joined(*modules):
+    """Return one `CASES` and one `PLAN`, so that these modules share their launches."""
+    cases, triples = {}, []
+    for module in modules:
+        prefix = module.__name__.rpartition(".")[2]
+        cases |= {f"{prefix}.{name}": case for name, case in module.CASES.items()}
+        triples += [(engine, ranks, f"{prefix}.{name}") for engine, ranks, name in module.PLAN]
+    return cases, triples
 
 
 def check(module, case, engine, ranks, **options):

@@ -19,11 +19,11 @@ from slimgrad import ConfigError
 from tests.compatibility import released
 from tests.compatibility.job import start as start_released
 from tests.ds_plugins.running import masters
-from tests.launch import check, plan, register, run
+from tests.launch import plan, register, run
 from tests.models import adam, assert_same, flat
 from tests.nodes.common import LOSSLESS, assert_resumes_exactly
 from tests.nodes.jobs import Real, assert_one_model, launched_on, logged, owed, start
-from tests.nodes.test_zero import KINDS, OFFLOAD, WIDE, grouped
+from tests.nodes.zero import KINDS, OFFLOAD, WIDE, grouped
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CASES = {}
@@ -262,8 +262,3 @@ def a_universal_checkpoint_takes_the_residuals_along(ranks):
 
 _ON_SIX = r"anew.*round_robin|release_0_1\[3|each_format"
 PLAN = plan(CASES, {("deepspeed", 4): "", ("deepspeed", 6): _ON_SIX})
-
-
-@pytest.mark.parametrize(("engine", "ranks", "name"), PLAN)
-def test_on_real_ranks(engine, ranks, name):
-    check(__name__, name, engine, ranks)

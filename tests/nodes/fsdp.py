@@ -12,7 +12,7 @@ from torch.distributed.tensor import Shard
 import slimgrad
 from slimgrad import ConfigError
 from tests.dropit import sharded
-from tests.launch import check, plan, register
+from tests.launch import plan, register
 from tests.models import adam, assert_same, flat, sgd
 from tests.nodes import common
 from tests.nodes.common import LOSSLESS, LOSSY, assert_equals_stock
@@ -163,8 +163,3 @@ def dropit_at_auto_saves_as_much(ranks):
 
 
 PLAN = plan(CASES, common.on_four_or_six("ddp", f"{common.ON_SIX}|resumes"))
-
-
-@pytest.mark.parametrize(("engine", "ranks", "name"), PLAN)
-def test_on_real_ranks(engine, ranks, name):
-    check(__name__, name, engine, ranks)

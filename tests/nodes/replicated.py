@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from slimgrad import ConfigError
-from tests.launch import check, plan, register
+from tests.launch import plan, register
 from tests.models import adam, assert_same
 from tests.nodes import common
 from tests.nodes.common import LOSSLESS, LOSSY, assert_equals_stock
@@ -128,8 +128,3 @@ def part_of_the_job_has_nodes_of_its_own(ranks):
 _HOROVOD = {("horovod", 4): "follows|an_inf|resumes|stats|one_node|narrow|branch|liec|began"}
 _HOROVOD["horovod", 6] = None
 PLAN = plan(CASES, common.on_four_or_six("ddp", f"{common.ON_SIX}|part_of") | _HOROVOD)
-
-
-@pytest.mark.parametrize(("engine", "ranks", "name"), PLAN)
-def test_on_real_ranks(engine, ranks, name):
-    check(__name__, name, engine, ranks)

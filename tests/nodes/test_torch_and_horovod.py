@@ -1,0 +1,13 @@
+"""FSDP2, DDP and Horovod over nodes."""
+
+import pytest
+
+from tests.launch import check, joined
+from tests.nodes import fsdp, replicated
+
+CASES, PLAN = joined(fsdp, replicated)
+
+
+@pytest.mark.parametrize(("engine", "ranks", "name"), PLAN)
+def test_on_real_ranks(engine, ranks, name):
+    check(__name__, name, engine, ranks)
