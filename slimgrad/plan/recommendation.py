@@ -7,8 +7,6 @@ from slimgrad.plan.job import Job
 from slimgrad.plan.prediction import Setting, step_time
 
 MARGIN = 0.05  # Of a step. A smaller gain is within the noise of the timings.
-# It sends far less than auto, and kept up with dense on a CNN, though not on a transformer.
-_TWO_WAY_SGD = "topk:two_way=true,momentum=0.5"
 PATIENT = "local_steps:period=10,delay=3"  # For links on which a message takes several steps.
 # At dense's rate, local_steps leaves a quarter of the gap to one rank, which has 4x less data.
 _MORE_STEPS = 1.5
@@ -17,9 +15,7 @@ _MEASURED_RANKS = 4  # The most on which local_steps was compared with dense tra
 
 def candidates(job: Job) -> list[str]:
     """Return the specs that measured close to dense with the job's optimizer, the closest first."""
-    if not job.adam:
-        return ["auto", _TWO_WAY_SGD]
-    fits = job.ranks <= _MEASURED_RANKS and job.node_size == 1 and not job.sharded
+    fits = job.adam and job.ranks <= _MEASURED_RANKS and job.node_size == 1 and not job.sharded
     return ["auto", "local_steps", PATIENT] if fits else ["auto"]
 
 

@@ -3,7 +3,6 @@ import sys
 
 import pytest
 
-from slimgrad import parse_spec
 from slimgrad.plan import __main__ as command
 from slimgrad.plan import arguments
 
@@ -83,10 +82,9 @@ def test_a_faster_spec_that_measured_badly_is_not_recommended(plan):
     assert recommended(log) == "auto:node_size=2"
 
 
-def test_sgd_on_many_nodes_goes_two_way_where_it_can(plan):
-    flags = "--nodes 32 --optimizer sgd --stage 2 --spec none --node-size "
-    spec = parse_spec(recommended(plan(flags + "2")))
-    assert spec == parse_spec("topk:two_way=true,momentum=0.5,node_size=2")
+def test_sgd_is_not_sent_to_a_faster_spec_that_can_diverge(plan):
+    flags = "--nodes 32 --optimizer sgd --stage 2 --spec topk:two_way=true --node-size "
+    assert recommended(plan(flags + "2")) == "auto:node_size=2"
     assert recommended(plan(flags + "1")) == "auto"
 
 
