@@ -10,15 +10,16 @@ from benchmarks.journal import Journal
 from benchmarks.records import PUBLISHED
 
 JOURNAL = PUBLISHED / "convergence.jsonl"
-_PLOTTED = "cnn", "gpt", "predictors"
+_SHOWN = {name: study for name, study in STUDIES.items() if name != "predictors"}  # It has no runs.
+_PLOTTED = "cnn", "gpt"
 
 
 def draw(figures: Path) -> dict[str, str]:
-    outcomes = dict(zip(STUDIES, Sweep(Journal(JOURNAL)).run(STUDIES.values()), strict=True))
+    outcomes = dict(zip(_SHOWN, Sweep(Journal(JOURNAL)).run(_SHOWN.values()), strict=True))
     report.plot([(STUDIES[name], outcomes[name]) for name in _PLOTTED], figures / "convergence.png")
     rows = {name: report.rows(STUDIES[name], outcome) for name, outcome in outcomes.items()}
     grouped = [name for group in GROUPS.values() for name in group]
-    return {name: report.table(rows[name]) for name in STUDIES if name not in grouped} | {
+    return {name: report.table(rows[name]) for name in rows if name not in grouped} | {
         "ranks": _by_ranks({STUDIES[name].ranks: rows[name] for name in GROUPS["ranks"]}),
         "optimizers": _by_optimizer({name: rows[name] for name in GROUPS["optimizers"]}),
     }

@@ -40,6 +40,7 @@ STUDIES = {
         list(product((0.3, 0.55, 1.0), (0.5, 0.9))),
         [
             *REFERENCES,
+            "auto",
             "topk",
             "threshold",
             "momentum_delta",

@@ -1,6 +1,5 @@
 """Tuning each spec over a grid, and repeating its best setting."""
 
-import math
 from collections.abc import Iterable
 
 from tqdm import tqdm
@@ -48,19 +47,31 @@ class Sweep:
                     bar.total += sum(map(len, more.values()))
                     self._journal.complete([run for runs in more.values() for run in runs], bar)
                     grids = {spec: runs + more[spec] for spec, runs in grids.items()}
-                best = {spec: self._best(runs) for spec, runs in grids.items()}
-                for spec in (spec for spec in study.specs if spec not in grids):
-                    best[spec] = best["none"]._replace(spec=_in_full(study, spec))
-                    self._journal.complete([best[spec]], bar)
-                seeds = {
-                    spec: [run._replace(seed=s) for s in range(study.seeds)]
-                    for spec, run in best.items()
-                }
-                self._journal.complete([run for runs in seeds.values() for run in runs[1:]], bar)
+                seeds = self._repeat(study, grids, bar)
                 outcomes.append(
                     {spec: {r: self._results[r] for r in runs} for spec, runs in seeds.items()}
                 )
         return outcomes
+
+    def _repeat(self, study: Study, grids: dict[str, list[Run]], bar: tqdm) -> dict[str, list[Run]]:
+        """Run the other seeds. A setting that diverges on one gives way to the next best."""
+        best = {spec: self._best(runs) for spec, runs in grids.items()}
+        for spec in (spec for spec in study.specs if spec not in grids):
+            best[spec] = best["none"]._replace(spec=_in_full(study, spec))
+        seeds = {
+            spec: [run._replace(seed=s) for s in range(study.seeds)] for spec, run in best.items()
+        }
+        runs = [run for spec, own in seeds.items() for run in own[spec in grids :]]
+        self._journal.complete(runs, bar)
+        left = {
+            spec: [run for run in runs if run != best[spec]]
+            for spec, runs in grids.items()
+            if len(runs) > 1 and any(map(self._diverged, seeds[spec]))
+        }
+        return self._repeat(study, grids | left, bar) if left else seeds
+
+    def _diverged(self, run: Run) -> bool:
+        return TASKS[run.task].diverged(self._results[run]["tune"])
 
     def _grid(self, study: Study, spec: str) -> list[Run]:
         full = _in_full(study, spec)
@@ -75,5 +86,5 @@ class Sweep:
         return [run for run in neighbours if run not in runs]
 
     def _best(self, runs: list[Run]) -> Run:
-        finite = [run for run in runs if math.isfinite(self._results[run]["tune"])] or runs
-        return TASKS[runs[0].task].best(finite, key=lambda run: self._results[run]["tune"])
+        stable = [run for run in runs if not self._diverged(run)] or runs
+        return TASKS[runs[0].task].best(stable, key=lambda run: self._results[run]["tune"])

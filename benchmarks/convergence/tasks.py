@@ -1,6 +1,7 @@
 """The models and their data."""
 
 import gzip
+import math
 import os
 import sysconfig
 from functools import cache
@@ -59,6 +60,9 @@ class CNN:
         size = len(labels) if split == "test" else self._HELD_OUT
         guesses = torch.cat([model(chunk).argmax(1) for chunk in images[:size].split(500)])
         return 100 * (guesses == labels[:size]).double().mean().item()
+
+    def diverged(self, score: float) -> bool:
+        return score < 15  # Always naming one class scores about 10.
 
 
 @cache
@@ -124,6 +128,9 @@ class GPT:
         text = _text(split)
         starts = torch.linspace(0, len(text) - self.context - 2, 1024).long()
         return torch.stack([model(self._windows(text, s)) for s in starts.split(64)]).mean().item()
+
+    def diverged(self, score: float) -> bool:
+        return not math.isfinite(score)
 
     def _windows(self, text: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
         return text[starts[:, None] + torch.arange(self.context + 1)].long()
