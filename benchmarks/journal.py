@@ -24,6 +24,7 @@ class Journal:
     ) -> None:
         self._path, self._measure, self._workers = path, measure, workers
         self._cut_at: int | None = None  # Where an interruption has left part of a record.
+        self._restored = ""
         try:
             self.results = self._read() if path.exists() else {}
         except (OSError, TypeError, ValueError) as error:
@@ -32,8 +33,11 @@ class Journal:
     def _read(self) -> dict[tuple, Result]:
         lines = self._path.read_bytes().splitlines(keepends=True)
         if lines and lines[-1].startswith(b"[") and not lines[-1].endswith(b"\n"):
-            lines.pop()
+            last = lines.pop()
             self._cut_at = sum(map(len, lines))
+            if last.endswith(b"}]"):  # It is whole, and an editor took only its line's end.
+                lines.append(last)
+                self._restored = f"{last.decode()}\n"
         return {
             tuple(run): dict(result) for run, result in map(json.loads, filter(bytes.strip, lines))
         }
@@ -44,7 +48,7 @@ class Journal:
         if not missing:
             return
         if self._measure is None:
-            sys.exit(f"{self._path} lacks {missing[0]}. Run its benchmark, which adds it.")
+            sys.exit(f"{self._path} lacks {missing[0]}. The benchmark of that name adds it.")
         pool = ProcessPoolExecutor(self._workers, multiprocessing.get_context("spawn"))
         try:
             futures = {pool.submit(self._measure, run): run for run in missing}
@@ -61,5 +65,6 @@ class Journal:
         with self._path.open("a") as file:
             if self._cut_at is not None:
                 file.truncate(self._cut_at)
+                file.write(self._restored)
                 self._cut_at = None
             print(json.dumps([run, self.results[run]]), file=file)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import sys
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,12 +33,27 @@ def machine() -> str:
     return f"{processor}, {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"
 
 
-def save(folder: Path, name: str, results: T) -> T:
+def save(folder: Path, name: str, results: T, partial: bool = False) -> T:
+    """`partial` results replace their own part of the file, and leave the rest."""
+    path, record = folder / f"{name}.json", {"machine": machine(), "results": results}
+    if partial and path.exists():
+        old = json.loads(path.read_bytes())
+        machines = dict.fromkeys([*old["machine"].split("; "), record["machine"]])
+        record = {"machine": "; ".join(machines), "results": _merged(old["results"], results)}
     folder.mkdir(parents=True, exist_ok=True)
-    record = {"machine": machine(), "results": results}
-    (folder / f"{name}.json").write_text(json.dumps(record, indent=1) + "\n")
+    path.write_text(json.dumps(record, indent=1) + "\n")
     return results
 
 
+def _merged(old: Any, new: Any) -> Any:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+    return new
+
+
 def load(name: str) -> Any:
-    return json.loads((PUBLISHED / f"{name}.json").read_bytes())["results"]
+    try:
+        return json.loads((PUBLISHED / f"{name}.json").read_bytes())["results"]
+    except (OSError, LookupError, ValueError) as error:
+        command = f"python -m benchmarks.{name.replace('.', ' --part ')} --publish"
+        sys.exit(f"{name}.json in {PUBLISHED} has no results ({error}). Run {command}")

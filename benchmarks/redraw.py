@@ -17,7 +17,7 @@ from benchmarks.link import report as link
 from benchmarks.link.__main__ import PARTS
 from benchmarks.nodes import report as nodes
 
-_PLACE = re.compile(r"^(<!-- table: (.+) -->\n)(?:\|.*\n)*", re.MULTILINE)
+_PLACE = re.compile(r"^(<!-- table: (.+) -->\n)(?:\n*(?:\|.*\n)+)?", re.MULTILINE)
 
 
 def draw(figures: Path) -> dict[str, str]:

@@ -24,7 +24,11 @@ def main() -> None:
     parser.add_argument("--spec", action="append", help="compare these with the references")
     parser.add_argument("--steps", type=int, help="default: each task's own")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
-    parser.add_argument("--journal", type=Path, default=JOURNAL, help="of the finished runs")
+    parser.add_argument(
+        "--journal",
+        type=Path,
+        help="default: the published one, or with --spec or --steps one in --out",
+    )
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results/convergence"))
     args = parser.parse_args()
 
@@ -44,7 +48,8 @@ def main() -> None:
             "or set FASHION_MNIST to a folder with its four .gz files."
         )
 
-    sweep = Sweep(Journal(args.journal, measure, args.workers), args.steps)
+    journal = args.journal or (args.out / "runs.jsonl" if args.spec or args.steps else JOURNAL)
+    sweep = Sweep(Journal(journal, measure, args.workers), args.steps)
     outcomes = list(zip(studies, sweep.run(studies), strict=True))
     tables = "\n".join(
         f"### {report.title(study)}\n\n{report.table(report.rows(study, outcome))}"

@@ -1,6 +1,7 @@
 """Tuning each spec over a grid, and repeating its best setting."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
 from tqdm import tqdm
 
@@ -8,7 +9,7 @@ from benchmarks.convergence.studies import Study
 from benchmarks.convergence.tasks import TASKS
 from benchmarks.convergence.training import ALONE, Run, chosen
 from benchmarks.journal import Journal, Result
-from slimgrad import parse_spec
+from slimgrad import ConfigError, parse_spec
 
 _WIDENINGS = 4
 
@@ -31,7 +32,8 @@ class Sweep:
         self._journal, self._steps, self._results = journal, steps, journal.results
         for (task, spec, *rest), result in list(self._results.items()):
             # A key that the method has gained since then takes its default.
-            self._results.setdefault((task, _spelled_out(spec), *rest), result)
+            with suppress(ConfigError):  # No study can ask for a spec that is gone.
+                self._results.setdefault((task, _spelled_out(spec), *rest), result)
 
     def run(self, studies: Iterable[Study]) -> list[dict[str, dict[Run, Result]]]:
         """For each study and spec, return the seeds' results at the best setting of the grid."""

@@ -1,9 +1,11 @@
 """Quality with DropIT. Stock's rates and schedules are used throughout."""
 
+import argparse
 import math
 import os
 from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
 from statistics import mean, stdev
 from typing import NamedTuple
 
@@ -14,9 +16,7 @@ from torch.nn import functional as F
 from tqdm import tqdm
 
 import slimgrad
-from benchmarks import records
 from benchmarks.convergence.tasks import Block, _text, fashion
-from benchmarks.harness import markdown
 from benchmarks.journal import Journal
 
 SETTINGS = ("stock", "auto", "auto,bits=3", "auto,bits=2", "0.7", "0.9")
@@ -155,33 +155,35 @@ def measure(run: tuple[str, str, int, float]) -> dict[str, float]:
         return {"score": task.data.score(model.eval())}
 
 
-def table(results: dict[tuple, dict[str, float]]) -> str:
-    def cell(name: str, setting: str) -> str:
-        found = [result["score"] for run, result in results.items() if run[:2] == (name, setting)]
-        digits = 2 if isinstance(TASKS[name].data, Images) else 3
-        return f"{mean(found):.{digits}f} ± {stdev(found):.{digits}f}" if found else ""
-
-    names = [name for name in TASKS if any(run[0] == name for run in results)]
-    settings = dict.fromkeys(run[1] for run in results)
-    return markdown(["setting", *names], ([s, *(cell(n, s) for n in names)] for s in settings))
-
-
 def main() -> None:
-    parser = records.parser("benchmarks.dropit.accuracy", __doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.dropit.accuracy", description=__doc__)
     parser.add_argument("--task", choices=TASKS, action="append", help="default: all")
     parser.add_argument("--setting", action="append", help="stock, or as for --dropit")
     parser.add_argument("--seeds", type=int, default=3, help="at least 2")
     parser.add_argument("--length", type=float, default=1.0, help="a factor on the steps")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/results/dropit"))
     args = parser.parse_args()
 
     names, settings = args.task or list(TASKS), args.setting or SETTINGS
     cases = [(n, s) for s in settings for n in names if args.setting or s in TASKS[n].settings]
     runs = [(*case, seed, args.length) for case in cases for seed in range(args.seeds)]
-    journal = Journal(args.records / "dropit.accuracy.jsonl", measure, args.workers)
+    journal = Journal(args.out / "quality.jsonl", measure, args.workers)
     with tqdm(total=len(runs), unit="run") as bar:
         journal.complete(runs, bar)
-    print(table({run: journal.results[run] for run in runs}))
+
+    def cell(name: str, setting: str) -> str:
+        if (name, setting) not in cases:
+            return ""
+        found = [
+            journal.results[name, setting, seed, args.length]["score"] for seed in range(args.seeds)
+        ]
+        digits = 2 if isinstance(TASKS[name].data, Images) else 3
+        return f"{mean(found):.{digits}f} ± {stdev(found):.{digits}f}"
+
+    print(f"| | {' | '.join(names)} |\n{'|---' * (len(names) + 1)}|")
+    for setting in settings:
+        print(f"| {setting} | {' | '.join(cell(name, setting) for name in names)} |")
 
 
 if __name__ == "__main__":

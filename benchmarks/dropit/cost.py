@@ -4,6 +4,7 @@ The peak is the process's, above the weights, their gradients and the batch. The
 model's output to its end, as ``output = model(**batch); output.loss.backward()`` does.
 """
 
+import argparse
 import copy
 import ctypes
 import statistics
@@ -18,9 +19,7 @@ from torch._inductor.compile_fx import compile_fx
 from tqdm import tqdm
 
 import slimgrad
-from benchmarks import records
 from benchmarks.dropit.models import SHAPES
-from benchmarks.harness import markdown
 from benchmarks.journal import Journal
 from benchmarks.memory import resident
 from slimgrad.dropit.checkpointing import checkpoint_blocks
@@ -33,7 +32,6 @@ GROUPS = {
     "compiled": ("stock", "compile", "compile + auto", "compile + budget 0.1"),
     "levels": ("stock", "0.7", "0.7,other_layers=quantize", "auto,bits=3", "auto,bits=8"),
 }
-_TITLES = {"peak": "peak, lower by", "saved": "saved, smaller by", "time": "forward and backward"}
 _TRIM, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # Of glibc's mallopt.
 
 
@@ -102,24 +100,16 @@ def measure(run: tuple[str, str, str, int]) -> dict[str, float]:
     return found | {f"time {k}": statistics.median(v) for k, v in zip(steps, ratios, strict=False)}
 
 
-def cell(kind: str, name: str, found: dict[str, float]) -> str:
-    own, stock = found[f"{kind} {name}"], found[f"{kind} stock"]
-    if kind == "time":
-        return f"{own:.2f} s" if name == "stock" else f"{round(100 * (own - 1)):+}%"
-    return f"{own / 1e6:,.0f} MB" if name == "stock" else f"{stock / own:.1f}x"
-
-
-def tables(group: str, results: dict[tuple, dict[str, float]]) -> dict[str, str]:
-    drawn, names = {}, GROUPS[group]
-    for kind, title in _TITLES.items():
-        rows = [
-            [f"{shape}, {dtype}", *(cell(kind, name, found) for name in names)]
-            for (shape, dtype, *_), found in results.items()
-            if f"{kind} stock" in found
-        ]
-        if rows:
-            drawn[kind] = markdown([title, *names], rows)
-    return drawn
+def table(kind: str, names: tuple[str, ...], results: dict[tuple, dict[str, float]]) -> None:
+    title = {"peak": "peak, lower by", "saved": "saved, smaller by", "time": "forward and backward"}
+    print(f"\n| {title[kind]} | {' | '.join(names)} |\n{'|---' * (len(names) + 1)}|")
+    for run, found in results.items():
+        stock, *others = (found[f"{kind} {name}"] for name in names)
+        if kind == "time":
+            cells = [f"{stock:.2f} s", *(f"{ratio - 1:+.0%}" for ratio in others)]
+        else:
+            cells = [f"{stock / 1e6:,.0f} MB", *(f"{stock / size:.1f}x" for size in others)]
+        print(f"| {run[0]}, {run[1]} | {' | '.join(cells)} |")
 
 
 def misses(shape: str, dtype: str, found: dict[str, float]) -> list[str]:
@@ -138,20 +128,22 @@ def misses(shape: str, dtype: str, found: dict[str, float]) -> list[str]:
 
 
 def main() -> None:
-    parser = records.parser("benchmarks.dropit.cost", __doc__)
+    parser = argparse.ArgumentParser("python -m benchmarks.dropit.cost", description=__doc__)
     parser.add_argument("--model", choices=SHAPES, action="append", help="default: all")
     parser.add_argument("--dtype", choices=DTYPES, action="append", help="default: both")
     parser.add_argument("--group", choices=GROUPS, default="eager")
     parser.add_argument("--rounds", type=int, default=5, help="of timing; 0 gives memory alone")
+    parser.add_argument("--out", type=Path, default=Path("benchmarks/results/dropit"))
     args = parser.parse_args()
     cases = [(shape, dtype) for dtype in args.dtype or DTYPES for shape in args.model or SHAPES]
     runs = [(*case, args.group, args.rounds) for case in cases]
-    journal = Journal(args.records / "dropit.cost.jsonl", measure, 1)
+    journal = Journal(args.out / "cost.jsonl", measure, 1)
     with tqdm(total=len(runs), unit="model") as bar:
         for run in runs:  # Each in a new process.
             journal.complete([run], bar)
     results = {run: journal.results[run] for run in runs}
-    print(*tables(args.group, results).values(), sep="\n")
+    for kind in ("peak", "saved", "time")[: 3 if args.rounds else 2]:
+        table(kind, GROUPS[args.group], results)
     if args.group == "eager":
         missed = [miss for run, found in results.items() for miss in misses(*run[:2], found)]
         sys.exit("\n".join(["\nMissed:", *missed]) if missed else 0)

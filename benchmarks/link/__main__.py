@@ -59,10 +59,10 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=4, help="of each contender with AdamW")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results/link"))
     args = parser.parse_args()
-    args.engine = args.engine or ENGINES
+    some, args.engine = bool(args.engine), args.engine or ENGINES
     args.out.mkdir(parents=True, exist_ok=True)
     for part in args.part or PARTS:
-        found = records.save(args.records, f"link.{part}", PARTS[part](args))
+        found = records.save(args.records, f"link.{part}", PARTS[part](args), partial=some)
         from benchmarks.link import report  # After the first part, which starts the process again.
 
         print(*report.draw(part, found, args.out).values(), sep="\n", flush=True)

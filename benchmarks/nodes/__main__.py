@@ -45,7 +45,8 @@ def main() -> None:
         for part in args.part or TABLES:
             kinds = [kind for kind in _KINDS[part] if kind in (args.engine or KINDS)]
             found = {kind: measure(part, kind, args) for kind in kinds}
-            print(TABLES[part](records.save(args.records, f"nodes.{part}", found)), flush=True)
+            records.save(args.records, f"nodes.{part}", found, bool(args.engine or args.dtype))
+            print(TABLES[part](found), flush=True)
 
 
 if __name__ == "__main__":
