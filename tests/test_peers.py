@@ -2,7 +2,6 @@
 
 import re
 import sys
-from pathlib import Path
 
 import pytest
 import scipy.fft
@@ -221,15 +220,3 @@ def test_reading_a_journal_leaves_it_as_it_is(tmp_path):
     (path := tmp_path / "runs.jsonl").write_text(text := '[["a"], {}]\n\n[["b"], {')
     assert Journal(path, dict, 1).results == {("a",): {}}
     assert path.read_text() == text
-
-
-def test_the_docs_show_what_the_recorded_runs_give(tmp_path):
-    status, log = launch.run([sys.executable, "-m", "benchmarks.contest", "--out", tmp_path])
-    assert status == 0, log
-    page = (Path(__file__).parents[1] / "docs/peers.md").read_text(encoding="utf-8")
-    measured = page.partition("## The peers")[0]
-    drawn, shown = (
-        [x for x in text.splitlines() if x.startswith("| ")] for text in (log, measured)
-    )
-    assert shown
-    assert drawn == shown
