@@ -127,7 +127,7 @@ STUDIES = {
     "predictors": Study(
         "cnn",
         ", momentum 0.99",
-        [(rate, 0.99) for rate in (0.15, 0.45, 1.35)],
+        list(product((0.15, 0.45, 1.35, 4.0), (0.99,))),
         [
             *REFERENCES,
             "momentum_delta:predictor=none",
