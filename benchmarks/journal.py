@@ -23,8 +23,7 @@ class Journal:
         self, path: Path, measure: Callable[..., Result] | None = None, workers: int = 1
     ) -> None:
         self._path, self._measure, self._workers = path, measure, workers
-        self._cut_at: int | None = None  # Where an interruption has left part of a record.
-        self._restored = ""
+        self._cut_at: int | None = None  # The last whole record's end, if the file's is ragged.
         try:
             self.results = self._read() if path.exists() else {}
         except (OSError, TypeError, ValueError) as error:
@@ -33,11 +32,9 @@ class Journal:
     def _read(self) -> dict[tuple, Result]:
         lines = self._path.read_bytes().splitlines(keepends=True)
         if lines and lines[-1].startswith(b"[") and not lines[-1].endswith(b"\n"):
-            last = lines.pop()
-            self._cut_at = sum(map(len, lines))
-            if last.endswith(b"}]"):  # It is whole, and an editor took only its line's end.
-                lines.append(last)
-                self._restored = f"{last.decode()}\n"
+            if not lines[-1].endswith(b"}]"):  # If it does, an editor took only the line's end.
+                lines.pop()
+            self._cut_at = len(b"".join(lines).rstrip())
         return {
             tuple(run): dict(result) for run, result in map(json.loads, filter(bytes.strip, lines))
         }
@@ -65,6 +62,6 @@ class Journal:
         with self._path.open("a") as file:
             if self._cut_at is not None:
                 file.truncate(self._cut_at)
-                file.write(self._restored)
+                file.write("\n" if self._cut_at else "")
                 self._cut_at = None
             print(json.dumps([run, self.results[run]]), file=file)

@@ -18,8 +18,9 @@ RACES = {"race": race.racers, "larger-race": larger.racers}
 def draw(figures: Path) -> dict[str, str]:
     contest = Contest(Journal(JOURNAL).results, STEPS, RANKS, BUDGET, SEEDS)
     tables = {name: contest.table(ENTRANTS, name == "tuned") for name in ("tuned", "untuned")}
+    timed = json.loads(TIMES.read_bytes())
     for name, racers in RACES.items():
-        times = json.loads(TIMES.read_bytes())[f"{name}, {RANKS} ranks"]
-        race.plot(field := racers(contest, ENTRANTS), times, figures / f"{name}.png")
+        field, times = racers(contest, ENTRANTS), timed[f"{name}, {RANKS} ranks"]
+        race.plot(field, times, figures / f"{name}.png")
         tables[name] = race.table(field, times)
     return tables | {"larger": larger.table(contest, ENTRANTS)}

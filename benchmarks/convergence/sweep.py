@@ -58,13 +58,14 @@ class Sweep:
     def _repeat(self, study: Study, grids: dict[str, list[Run]], bar: tqdm) -> dict[str, list[Run]]:
         """Run the other seeds. A setting that diverges on one gives way to the next best."""
         best = {spec: self._best(runs) for spec, runs in grids.items()}
-        for spec in (spec for spec in study.specs if spec not in grids):
+        untuned = [spec for spec in study.specs if spec not in grids]
+        for spec in untuned:
             best[spec] = best["none"]._replace(spec=_in_full(study, spec))
         seeds = {
             spec: [run._replace(seed=s) for s in range(study.seeds)] for spec, run in best.items()
         }
-        runs = [run for spec, own in seeds.items() for run in own[spec in grids :]]
-        self._journal.complete(runs, bar)
+        repeats = [run for runs in seeds.values() for run in runs[1:]]
+        self._journal.complete([best[spec] for spec in untuned] + repeats, bar)
         left = {
             spec: [run for run in runs if run != best[spec]]
             for spec, runs in grids.items()
