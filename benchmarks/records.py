@@ -40,7 +40,7 @@ def save(folder: Path, name: str, results: T, partial: bool = False) -> T:
         old = json.loads(path.read_bytes())
         machines = dict.fromkeys([*old["machine"].split("; "), record["machine"]])
         record = {"machine": "; ".join(machines), "results": _merged(old["results"], results)}
-    folder.mkdir(parents=True, exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(record, indent=1) + "\n")
     return results
 
@@ -55,5 +55,6 @@ def load(name: str) -> Any:
     try:
         return json.loads((PUBLISHED / f"{name}.json").read_bytes())["results"]
     except (OSError, LookupError, ValueError) as error:
-        command = f"python -m benchmarks.{name.replace('.', ' --part ')} --publish"
+        module = name.replace(".", " --part ").replace("/", ".")
+        command = f"python -m benchmarks.{module} --publish"
         sys.exit(f"{name}.json in {PUBLISHED} has no results ({error}). Run {command}")

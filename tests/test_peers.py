@@ -191,17 +191,17 @@ def test_a_peer_that_has_sent_nothing_yet_has_a_row():
 
 def test_the_larger_model_changes_only_the_rate_and_the_length():
     contest = Contest({}, 20, training.RANKS, budget=1, seeds=1)
-    assert not larger.runs(contest, {"PowerSGD": ENTRANTS["PowerSGD"]})
+    assert not larger.runs(contest, {"DeMo at 1,000x": ENTRANTS["DeMo at 1,000x"]})
     runs = larger.runs(contest, ENTRANTS)
     for name, run in runs.items():
         (small,) = contest.wanted((REFERENCES | ENTRANTS)[name], tuned=False)
         assert run == small._replace(task="larger llama", rate=0.0005, steps=30)
     assert sum(p.numel() for p in training.prepare(runs["auto"])[0].parameters()) > 5e6
 
-    sizes = {"bytes_sent": 1, "dense_bytes": 100, "core_seconds": 120}
+    sizes = {"bytes_sent": 1, "dense_bytes": 100}
     for name, loss in {"dense": 1, "one rank alone": 2, "auto": 1.25}.items():
         contest.results[runs[name]] = {"test": loss} | sizes
-    assert larger.table(contest, ENTRANTS).endswith("| auto | 100x | 1.250 | 75% | 0.0005 | 2 |\n")
+    assert larger.table(contest, ENTRANTS).endswith("| auto | 100x | 1.250 | 75% | 0.0005 |\n")
     assert list(larger.racers(contest, ENTRANTS)) == ["dense", "fp16", "auto"]
 
 

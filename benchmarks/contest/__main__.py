@@ -11,7 +11,16 @@ from tqdm import tqdm
 from benchmarks.contest import __doc__ as description
 from benchmarks.contest import larger, race
 from benchmarks.contest.entrants import ENTRANTS, REFERENCES, Entrant
-from benchmarks.contest.published import BUDGET, JOURNAL, RACES, SEEDS, STEPS, TIMES
+from benchmarks.contest.published import (
+    BUDGET,
+    JOURNAL,
+    LOSSES,
+    RACES,
+    SEEDS,
+    STEPS,
+    TIMES,
+    times_key,
+)
 from benchmarks.contest.standings import Contest
 from benchmarks.convergence.training import RANKS, measure
 from benchmarks.harness import pattern
@@ -70,9 +79,7 @@ def main() -> None:
     def draw(name: str) -> str:
         if name in RACES:
             return raced(name, RACES[name](contest, entrants), times, args)
-        if name == "larger":
-            return larger.table(contest, entrants)
-        return contest.table(entrants, tuned=name == "tuned")
+        return LOSSES[name](contest, entrants)
 
     # All before any is printed, since timing starts this command again in a namespace.
     for name, text in {name: draw(name) for name in tables}.items():
@@ -107,7 +114,7 @@ def raced(
     if "dense" not in field:
         return "It needs dense's runs.\n"
     args.out.mkdir(parents=True, exist_ok=True)
-    key, plot = f"{name}, {args.ranks} ranks", args.out / f"{name}.png"
+    key, plot = times_key(name, args.ranks), args.out / f"{name}.png"
     if args.time:
         times[key] = race.time_steps(field, args.turns, args.out)
         args.times.write_text(json.dumps(times, indent=1) + "\n")

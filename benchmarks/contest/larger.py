@@ -10,8 +10,10 @@ from benchmarks.convergence.training import Run
 from benchmarks.harness import markdown
 
 _TASK, _LONGER = "larger llama", 1.5
-# Each takes an hour. True is for its tuned setting, and False for its defaults.
-ENTRANTS = {"auto": False, "DiLoCo at 100x": True}
+# Each takes up to an hour. True is for its tuned setting, and False for its defaults.
+ENTRANTS = {"auto": False} | dict.fromkeys(
+    ("DiLoCo at 100x", "SparseLoCo at 100x", "DeMo at 100x", "PowerSGD", "local_steps"), True
+)
 
 
 def runs(contest: Contest, entrants: Mapping[str, Entrant]) -> dict[str, Run]:
@@ -29,9 +31,8 @@ def table(contest: Contest, entrants: Mapping[str, Entrant]) -> str:
     made = _made(contest, entrants)
     rows = scores({name: [contest.results[run]] for name, run in made.items()})
     for name, row in rows.items():
-        row += [f"{made[name].rate:g}", f"{contest.results[made[name]]['core_seconds'] / 60:.0f}"]
-    head = ["method", "fewer bytes", "test loss", "gap closed", "rate", "minutes of a core"]
-    return markdown(head, rows.values())
+        row.append(f"{made[name].rate:g}")
+    return markdown(["method", "fewer bytes", "test loss", "gap closed", "rate"], rows.values())
 
 
 def racers(contest: Contest, entrants: Mapping[str, Entrant]) -> dict[str, race.Racer]:

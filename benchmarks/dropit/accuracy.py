@@ -1,14 +1,13 @@
 """Quality with DropIT. Stock's rates and schedules are used throughout."""
 
-import argparse
 import math
 import os
-from collections.abc import Callable
-from functools import cache, partial
-from pathlib import Path
-from statistics import mean, stdev
+from collections.abc import Callable, Iterable
+from functools import cache
+from statistics import mean
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import transformers as hf
 from torch import nn
@@ -16,10 +15,16 @@ from torch.nn import functional as F
 from tqdm import tqdm
 
 import slimgrad
+from benchmarks import records
 from benchmarks.convergence.tasks import Block, _text, fashion
+from benchmarks.harness import markdown
 from benchmarks.journal import Journal
+from slimgrad.dropit.options import parse_options
 
-SETTINGS = ("stock", "auto", "auto,bits=3", "auto,bits=2", "0.7", "0.9")
+Run = tuple[str, str, int, float]  # Task, setting, seed, and a factor on the steps.
+
+SETTINGS = "stock", "auto", "0.7", "0.9"
+_JOURNAL = "dropit/accuracy.jsonl"
 
 
 class SmallViT(nn.Module):
@@ -110,24 +115,26 @@ class Task(NamedTuple):
     batch: int
     rate: float  # Of AdamW.
     settings: tuple[str, ...] = SETTINGS
+    seeds: int = 3
 
 
-def _fine_tuning(name: str, context: int, tested: int, rate: float) -> Task:
-    model = partial(hf.AutoModelForCausalLM.from_pretrained, name, dtype=torch.float32)
-    return Task(model, Text(name, context, tested), 60, 2, rate, SETTINGS[:2])
+_GPT = "distilbert/distilgpt2"
+
+
+def distilgpt2() -> nn.Module:
+    return hf.AutoModelForCausalLM.from_pretrained(_GPT, dtype=torch.float32)
 
 
 TASKS = {
     "small ViT": Task(SmallViT, Images(10_000), 1200, 64, 4e-3),
     "CNN": Task(small_cnn, Images(10_000), 1200, 64, 6e-3),
-    "small Llama": Task(small_llama, Text(None, 64, 800), 800, 8, 3e-3),
+    "small Llama": Task(small_llama, Text(None, 64, 800), 800, 8, 3e-3, seeds=9),
     "DINOv2 fine-tune": Task(FineTuned, Images(2000), 80, 16, 4e-5, SETTINGS[:2]),
-    "distilgpt2 fine-tune": _fine_tuning("distilbert/distilgpt2", 128, 32, 2e-4),
-    "SmolLM2 fine-tune": _fine_tuning("HuggingFaceTB/SmolLM2-135M-Instruct", 64, 64, 1e-4),
+    "distilgpt2 fine-tune": Task(distilgpt2, Text(_GPT, 128, 32), 60, 2, 2e-4, SETTINGS[:2]),
 }
 
 
-def measure(run: tuple[str, str, int, float]) -> dict[str, float]:
+def measure(run: Run) -> dict[str, float]:
     name, setting, seed, length = run
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
@@ -155,35 +162,54 @@ def measure(run: tuple[str, str, int, float]) -> dict[str, float]:
         return {"score": task.data.score(model.eval())}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.dropit.accuracy", description=__doc__)
-    parser.add_argument("--task", choices=TASKS, action="append", help="default: all")
-    parser.add_argument("--setting", action="append", help="stock, or as for --dropit")
-    parser.add_argument("--seeds", type=int, default=3, help="at least 2")
-    parser.add_argument("--length", type=float, default=1.0, help="a factor on the steps")
-    parser.add_argument("--workers", type=int, default=os.cpu_count())
-    parser.add_argument("--out", type=Path, default=Path("benchmarks/results/dropit"))
-    args = parser.parse_args()
+def runs_of(
+    tasks: Iterable[str], settings: Iterable[str] = (), seeds: int = 0, length: float = 1.0
+) -> list[Run]:
+    """Without `settings` or `seeds`, each task has its own."""
+    return [
+        (name, setting, seed, length)
+        for name in tasks
+        for setting in settings or TASKS[name].settings
+        for seed in range(seeds or TASKS[name].seeds)
+    ]
 
-    names, settings = args.task or list(TASKS), args.setting or SETTINGS
-    cases = [(n, s) for s in settings for n in names if args.setting or s in TASKS[n].settings]
-    runs = [(*case, seed, args.length) for case in cases for seed in range(args.seeds)]
-    journal = Journal(args.out / "quality.jsonl", measure, args.workers)
-    with tqdm(total=len(runs), unit="run") as bar:
-        journal.complete(runs, bar)
+
+def table(journal: Journal, runs: list[Run], bar: tqdm) -> str:
+    journal.complete(runs, bar)
 
     def cell(name: str, setting: str) -> str:
-        if (name, setting) not in cases:
-            return ""
-        found = [
-            journal.results[name, setting, seed, args.length]["score"] for seed in range(args.seeds)
-        ]
+        found = [journal.results[run]["score"] for run in runs if run[:2] == (name, setting)]
         digits = 2 if isinstance(TASKS[name].data, Images) else 3
-        return f"{mean(found):.{digits}f} ± {stdev(found):.{digits}f}"
+        return f"{np.mean(found):.{digits}f} ± {np.std(found, ddof=1):.{digits}f}" if found else ""
 
-    print(f"| | {' | '.join(names)} |\n{'|---' * (len(names) + 1)}|")
-    for setting in settings:
-        print(f"| {setting} | {' | '.join(cell(name, setting) for name in names)} |")
+    names, settings = (dict.fromkeys(run[i] for run in runs) for i in range(2))
+    return markdown(["setting", *names], ([s, *(cell(n, s) for n in names)] for s in settings))
+
+
+def draw() -> str:
+    return table(Journal(records.PUBLISHED / _JOURNAL), runs_of(TASKS), tqdm(disable=True))
+
+
+def main() -> None:
+    parser = records.parser("benchmarks.dropit.accuracy", __doc__)
+    parser.add_argument("--task", choices=TASKS, action="append", help="default: all")
+    parser.add_argument("--setting", action="append", default=[], help="stock, or as for --dropit")
+    parser.add_argument("--seeds", type=int, default=0, help="default: each task's own")
+    parser.add_argument("--length", type=float, default=1.0, help="a factor on the steps")
+    parser.add_argument("--workers", type=int, default=os.cpu_count())
+    args = parser.parse_args()
+    if args.seeds == 1 or args.seeds < 0 or args.length <= 0 or args.workers < 1:
+        parser.error("it takes 2 seeds or more, a length above 0, and 1 worker or more")
+    try:
+        for setting in set(args.setting) - {"stock"}:
+            parse_options(setting)
+    except slimgrad.ConfigError as error:
+        parser.error(str(error))
+
+    runs = runs_of(args.task or TASKS, args.setting, args.seeds, args.length)
+    with tqdm(total=len(runs), unit="run") as bar:
+        drawn = table(Journal(args.records / _JOURNAL, measure, args.workers), runs, bar)
+    print(drawn)
 
 
 if __name__ == "__main__":

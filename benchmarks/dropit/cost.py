@@ -4,11 +4,12 @@ The peak is the process's, above the weights, their gradients and the batch. The
 model's output to its end, as ``output = model(**batch); output.loss.backward()`` does.
 """
 
-import argparse
 import copy
 import ctypes
+import multiprocessing
 import statistics
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -19,12 +20,16 @@ from torch._inductor.compile_fx import compile_fx
 from tqdm import tqdm
 
 import slimgrad
+from benchmarks import records
 from benchmarks.dropit.models import SHAPES
-from benchmarks.journal import Journal
+from benchmarks.harness import markdown
 from benchmarks.memory import resident
 from slimgrad.dropit.checkpointing import checkpoint_blocks
 from slimgrad.plan.timing import seconds
 
+Found = dict[str, float]  # By kind of figure and variant, as in "peak auto".
+
+RECORD = "dropit/cost"
 DTYPES = "fp32", "bf16"
 # The first of each is what the others' times are relative to.
 GROUPS = {
@@ -32,6 +37,7 @@ GROUPS = {
     "compiled": ("stock", "compile", "compile + auto", "compile + budget 0.1"),
     "levels": ("stock", "0.7", "0.7,other_layers=quantize", "auto,bits=3", "auto,bits=8"),
 }
+_TITLES = {"peak": "peak, lower by", "saved": "saved, smaller by", "time": "forward and backward"}
 _TRIM, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # Of glibc's mallopt.
 
 
@@ -67,8 +73,7 @@ def step(model: nn.Module, batch: dict, dtype: str, saved: dict | None = None) -
     output.loss.backward()
 
 
-def measure(run: tuple[str, str, str, int]) -> dict[str, float]:
-    shape, dtype, group, rounds = run
+def measure(shape: str, dtype: str, group: str, rounds: int) -> Found:
     libc = ctypes.CDLL(None)
     libc.mallopt(_MMAP_THRESHOLD, 1 << 16)  # Freed tensors then leave the process.
     torch.set_num_threads(1)
@@ -100,19 +105,34 @@ def measure(run: tuple[str, str, str, int]) -> dict[str, float]:
     return found | {f"time {k}": statistics.median(v) for k, v in zip(steps, ratios, strict=False)}
 
 
-def table(kind: str, names: tuple[str, ...], results: dict[tuple, dict[str, float]]) -> None:
-    title = {"peak": "peak, lower by", "saved": "saved, smaller by", "time": "forward and backward"}
-    print(f"\n| {title[kind]} | {' | '.join(names)} |\n{'|---' * (len(names) + 1)}|")
-    for run, found in results.items():
-        stock, *others = (found[f"{kind} {name}"] for name in names)
-        if kind == "time":
-            cells = [f"{stock:.2f} s", *(f"{ratio - 1:+.0%}" for ratio in others)]
-        else:
-            cells = [f"{stock / 1e6:,.0f} MB", *(f"{stock / size:.1f}x" for size in others)]
-        print(f"| {run[0]}, {run[1]} | {' | '.join(cells)} |")
+def cell(kind: str, name: str, found: Found) -> str:
+    if (own := found.get(f"{kind} {name}")) is None:
+        return ""
+    if kind == "time":
+        return f"{own:.2f} s" if name == "stock" else f"{round(100 * (own - 1)):+}%"
+    return f"{own / 1e6:,.0f} MB" if name == "stock" else f"{found[f'{kind} stock'] / own:.1f}x"
 
 
-def misses(shape: str, dtype: str, found: dict[str, float]) -> list[str]:
+def tables(group: str, results: dict[str, Found]) -> dict[str, str]:
+    drawn, names = {}, GROUPS[group]
+    for kind, title in _TITLES.items():
+        rows = [[case, *(cell(kind, n, found) for n in names)] for case, found in results.items()]
+        if rows := [row for row in rows if row[1]]:
+            drawn[kind] = markdown([title, *names], rows)
+    return drawn
+
+
+def draw(groups: dict[str, dict[str, Found]]) -> dict[str, str]:
+    rows = [
+        [case, name, *(cell(kind, name, found) for kind in _TITLES)]
+        for case, found in groups["compiled"].items()
+        for name in GROUPS["compiled"][1:]
+    ]
+    compiled = markdown(["model", "against eager stock", *_TITLES.values()], rows)
+    return tables("eager", groups["eager"]) | {"compiled": compiled}
+
+
+def misses(shape: str, dtype: str, found: Found) -> list[str]:
     lower, peer = (found["peak stock"] / found[f"peak {k}"] for k in ("auto", "checkpointing"))
     together = found["peak stock"] / found["peak auto + checkpointing"]
     targets = {
@@ -128,25 +148,25 @@ def misses(shape: str, dtype: str, found: dict[str, float]) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("python -m benchmarks.dropit.cost", description=__doc__)
+    parser = records.parser("benchmarks.dropit.cost", __doc__)
     parser.add_argument("--model", choices=SHAPES, action="append", help="default: all")
     parser.add_argument("--dtype", choices=DTYPES, action="append", help="default: both")
     parser.add_argument("--group", choices=GROUPS, default="eager")
     parser.add_argument("--rounds", type=int, default=5, help="of timing; 0 gives memory alone")
-    parser.add_argument("--out", type=Path, default=Path("benchmarks/results/dropit"))
     args = parser.parse_args()
+    if args.rounds < 0:
+        parser.error("--rounds is 0 or more")
     cases = [(shape, dtype) for dtype in args.dtype or DTYPES for shape in args.model or SHAPES]
-    runs = [(*case, args.group, args.rounds) for case in cases]
-    journal = Journal(args.out / "cost.jsonl", measure, 1)
-    with tqdm(total=len(runs), unit="model") as bar:
-        for run in runs:  # Each in a new process.
-            journal.complete([run], bar)
-    results = {run: journal.results[run] for run in runs}
-    for kind in ("peak", "saved", "time")[: 3 if args.rounds else 2]:
-        table(kind, GROUPS[args.group], results)
-    if args.group == "eager":
-        missed = [miss for run, found in results.items() for miss in misses(*run[:2], found)]
-        sys.exit("\n".join(["\nMissed:", *missed]) if missed else 0)
+    results, missed = {}, []
+    for shape, dtype in tqdm(cases, unit="model"):
+        # In a new process, whose heap holds nothing of the last model.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            found = pool.submit(measure, shape, dtype, args.group, args.rounds).result()
+        results[f"{shape}, {dtype}"] = found
+        records.save(args.records, RECORD, {args.group: results}, partial=True)
+        missed += misses(shape, dtype, found) if args.group == "eager" else []
+    print(*tables(args.group, results).values(), sep="\n")
+    sys.exit("\n".join(["Missed:", *missed]) if missed else 0)
 
 
 if __name__ == "__main__":
