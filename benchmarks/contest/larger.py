@@ -10,10 +10,8 @@ from benchmarks.convergence.training import Run
 from benchmarks.harness import markdown
 
 _TASK, _LONGER = "larger llama", 1.5
-# Each takes up to an hour. True is for its tuned setting, and False for its defaults.
-ENTRANTS = {"auto": False} | dict.fromkeys(
-    ("DiLoCo at 100x", "SparseLoCo at 100x", "DeMo at 100x", "PowerSGD", "local_steps"), True
-)
+# Each takes an hour or more. True is for its tuned setting, and False for its defaults.
+ENTRANTS = {"auto": False, "DiLoCo at 100x": True, "SparseLoCo at 100x": True, "DeMo at 100x": True}
 
 
 def runs(contest: Contest, entrants: Mapping[str, Entrant]) -> dict[str, Run]:
