@@ -10,12 +10,11 @@ from benchmarks.journal import Journal
 from benchmarks.records import PUBLISHED
 
 JOURNAL = PUBLISHED / "convergence.jsonl"
-_SHOWN = {name: study for name, study in STUDIES.items() if name != "predictors"}  # It has no runs.
 _PLOTTED = "cnn", "gpt"
 
 
 def draw(figures: Path) -> dict[str, str]:
-    outcomes = dict(zip(_SHOWN, Sweep(Journal(JOURNAL)).run(_SHOWN.values()), strict=True))
+    outcomes = dict(zip(STUDIES, Sweep(Journal(JOURNAL)).run(STUDIES.values()), strict=True))
     report.plot([(STUDIES[name], outcomes[name]) for name in _PLOTTED], figures / "convergence.png")
     rows = {name: report.rows(STUDIES[name], outcome) for name, outcome in outcomes.items()}
     grouped = [name for group in GROUPS.values() for name in group]
