@@ -163,13 +163,16 @@ def measure(run: Run) -> dict[str, float]:
 
 
 def runs_of(
-    tasks: Iterable[str], settings: Iterable[str] = (), seeds: int = 0, length: float = 1.0
+    tasks: Iterable[str],
+    settings: Iterable[str] = (),
+    seeds: int | None = None,
+    length: float = 1.0,
 ) -> list[Run]:
     """Without `settings` or `seeds`, each task has its own."""
     return [
         (name, setting, seed, length)
-        for name in tasks
-        for setting in settings or TASKS[name].settings
+        for name in dict.fromkeys(tasks)
+        for setting in dict.fromkeys(settings or TASKS[name].settings)
         for seed in range(seeds or TASKS[name].seeds)
     ]
 
@@ -194,11 +197,11 @@ def main() -> None:
     parser = records.parser("benchmarks.dropit.accuracy", __doc__)
     parser.add_argument("--task", choices=TASKS, action="append", help="default: all")
     parser.add_argument("--setting", action="append", default=[], help="stock, or as for --dropit")
-    parser.add_argument("--seeds", type=int, default=0, help="default: each task's own")
+    parser.add_argument("--seeds", type=int, help="default: each task's own")
     parser.add_argument("--length", type=float, default=1.0, help="a factor on the steps")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     args = parser.parse_args()
-    if args.seeds == 1 or args.seeds < 0 or args.length <= 0 or args.workers < 1:
+    if (args.seeds is not None and args.seeds < 2) or not args.length > 0 or args.workers < 1:
         parser.error("it takes 2 seeds or more, a length above 0, and 1 worker or more")
     try:
         for setting in set(args.setting) - {"stock"}:

@@ -27,7 +27,7 @@ from benchmarks.memory import resident
 from slimgrad.dropit.checkpointing import checkpoint_blocks
 from slimgrad.plan.timing import seconds
 
-Found = dict[str, float]  # By kind of figure and variant, as in "peak auto".
+Found = dict[str, float | None]  # By kind of figure and variant, as in "peak auto".
 
 RECORD = "dropit/cost"
 DTYPES = "fp32", "bf16"
@@ -95,8 +95,8 @@ def measure(shape: str, dtype: str, group: str, rounds: int) -> Found:
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
         steps[name](saved)
         found |= {f"peak {name}": resident("VmHWM") - before, f"saved {name}": sum(saved.values())}
-    if not rounds:
-        return found
+    if not rounds:  # So that no recorded time outlives its run.
+        return found | {f"time {name}": None for name in steps}
     # Page faults would flatter whoever uses less.
     libc.mallopt(_MMAP_MAX, 0)
     libc.mallopt(_TRIM, -1)
@@ -106,7 +106,7 @@ def measure(shape: str, dtype: str, group: str, rounds: int) -> Found:
 
 
 def cell(kind: str, name: str, found: Found) -> str:
-    if (own := found.get(f"{kind} {name}")) is None:
+    if (own := found[f"{kind} {name}"]) is None:
         return ""
     if kind == "time":
         return f"{own:.2f} s" if name == "stock" else f"{round(100 * (own - 1)):+}%"
@@ -123,6 +123,8 @@ def tables(group: str, results: dict[str, Found]) -> dict[str, str]:
 
 
 def draw(groups: dict[str, dict[str, Found]]) -> dict[str, str]:
+    if missing := {"eager", "compiled"} - groups.keys():
+        sys.exit(f"Run python -m benchmarks.dropit.cost --publish --group {min(missing)}")
     rows = [
         [case, name, *(cell(kind, name, found) for kind in _TITLES)]
         for case, found in groups["compiled"].items()
@@ -141,7 +143,7 @@ def misses(shape: str, dtype: str, found: Found) -> list[str]:
         "together lower than either": together > max(lower, peer),
         "saved 10x smaller": found["saved stock"] >= 10 * found["saved auto"] or dtype != "fp32",
     }
-    if "time auto" in found:
+    if found["time auto"]:
         targets["time within +15%"] = found["time auto"] <= 1.15
         targets["faster than checkpointing"] = found["time auto"] < found["time checkpointing"]
     return [f"{shape}, {dtype}: {target}" for target, met in targets.items() if not met]
