@@ -10,7 +10,7 @@ from benchmarks.convergence.training import Run
 from benchmarks.harness import markdown
 
 _TASK, _LONGER = "larger llama", 1.5
-# Each takes an hour or more. True is for its tuned setting, and False for its defaults.
+# Each takes about an hour. True is for its tuned setting, and False for its defaults.
 ENTRANTS = {"auto": False, "DiLoCo at 100x": True, "SparseLoCo at 100x": True, "DeMo at 100x": True}
 
 

@@ -177,9 +177,7 @@ def runs_of(
     ]
 
 
-def table(journal: Journal, runs: list[Run], bar: tqdm) -> str:
-    journal.complete(runs, bar)
-
+def table(journal: Journal, runs: list[Run]) -> str:
     def cell(name: str, setting: str) -> str:
         found = [journal.results[run]["score"] for run in runs if run[:2] == (name, setting)]
         digits = 2 if isinstance(TASKS[name].data, Images) else 3
@@ -190,7 +188,9 @@ def table(journal: Journal, runs: list[Run], bar: tqdm) -> str:
 
 
 def draw() -> str:
-    return table(Journal(records.PUBLISHED / _JOURNAL), runs_of(TASKS), tqdm(disable=True))
+    journal, runs = Journal(records.PUBLISHED / _JOURNAL), runs_of(TASKS)
+    journal.complete(runs, tqdm(disable=True))  # It only reads, so this names a missing run.
+    return table(journal, runs)
 
 
 def main() -> None:
@@ -210,9 +210,10 @@ def main() -> None:
         parser.error(str(error))
 
     runs = runs_of(args.task or TASKS, args.setting, args.seeds, args.length)
+    journal = Journal(args.records / _JOURNAL, measure, args.workers)
     with tqdm(total=len(runs), unit="run") as bar:
-        drawn = table(Journal(args.records / _JOURNAL, measure, args.workers), runs, bar)
-    print(drawn)
+        journal.complete(runs, bar)
+    print(table(journal, runs))
 
 
 if __name__ == "__main__":

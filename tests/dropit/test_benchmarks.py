@@ -3,7 +3,6 @@
 import sys
 
 import pytest
-from tqdm import tqdm
 
 from benchmarks.dropit import accuracy, cost
 from benchmarks.journal import Journal
@@ -28,7 +27,7 @@ def test_accuracy_shows_only_the_runs_asked_for(tmp_path):
     journal, runs = Journal(tmp_path / "none"), accuracy.runs_of(["CNN"] * 2, ["auto"] * 2, seeds=2)
     journal.results = {run: {"score": score} for run, score in zip(runs, (80, 82), strict=True)}
     journal.results |= {("CNN", "auto", *other): {"score": 10} for other in [(2, 1.0), (0, 0.1)]}
-    assert accuracy.table(journal, runs, tqdm(disable=True)).endswith("| auto | 81.00 ± 1.41 |\n")
+    assert accuracy.table(journal, runs).endswith("| auto | 81.00 ± 1.41 |\n")
 
 
 @pytest.mark.parametrize(
