@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 
 from benchmarks import records
-from benchmarks.convergence.tasks import GPT, TASKS, ByteGPT
+from benchmarks.convergence.catalog import TASKS
+from benchmarks.convergence.tasks import GPT, ByteGPT
 from benchmarks.convergence.training import Run, fit, prepare
 from benchmarks.harness import markdown
 

@@ -7,7 +7,7 @@ beta, and no update changes a later gradient.
 import torch
 
 from benchmarks import records
-from benchmarks.convergence.tasks import TASKS
+from benchmarks.convergence.catalog import TASKS
 from benchmarks.convergence.training import RANKS, Run, fit, prepare
 from benchmarks.harness import markdown
 from benchmarks.in_process import Compressed, run_ranks

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from benchmarks.contest import race
 from benchmarks.contest.entrants import REFERENCES, Entrant
 from benchmarks.contest.standings import Contest, scores
-from benchmarks.convergence.tasks import TASKS
+from benchmarks.convergence.catalog import TASKS
 from benchmarks.convergence.training import Run
 from benchmarks.harness import markdown
 

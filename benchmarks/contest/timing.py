@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from benchmarks import peers
-from benchmarks.convergence.tasks import TASKS
+from benchmarks.convergence.catalog import TASKS
 from benchmarks.convergence.training import Run, prepare
 from benchmarks.link import network
 from benchmarks.link.rank import main

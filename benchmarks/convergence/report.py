@@ -5,8 +5,8 @@ from statistics import mean, stdev
 
 from matplotlib.figure import Figure
 
+from benchmarks.convergence.catalog import TASKS
 from benchmarks.convergence.studies import REFERENCES, Study
-from benchmarks.convergence.tasks import TASKS
 from benchmarks.convergence.training import ALONE, Run, momentum_in_effect
 from benchmarks.harness import markdown
 from benchmarks.journal import Result

@@ -1,7 +1,7 @@
 """What is compared, and over which settings. Within a study, every spec gets the same grid."""
 
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from benchmarks.convergence.training import ALONE, RANKS
 from slimgrad.methods.auto import SAFE
@@ -17,6 +17,7 @@ class Study(NamedTuple):
     bracket: bool = False  # Whether to halve or double the rate until the best has two neighbours.
     node_size: int = 1  # The ranks that are alone together, in the lower reference.
     tuned: bool = True  # If not, those that compress run at dense's best setting.
+    alone: str | None = None  # The lower reference's task, if it is another.
 
 
 REFERENCES = ["none", ALONE]
@@ -31,6 +32,35 @@ _SETTINGS = {
     "Lion": (0.0025, 0.9),
     "Muon beside AdamW": (0.01, 0.95),
     "schedule-free AdamW": (0.005, 0.9),
+}
+
+DRIFT = "drift:lead=0,outer_rate=measured"
+
+
+def _job(task: str, rate: float, note: str = "", **others: Any) -> Study:
+    """The search for the references' best rates starts at `rate`."""
+    usual: dict[str, Any] = {"bracket": True, "tuned": False}
+    return Study(task, note, [(rate, 0.9)], [*REFERENCES, DRIFT], **usual | others)
+
+
+_JOBS = {
+    "bytes": _job("llama", 0.0025),
+    "tied": _job("tied", 0.005),
+    "untied": _job("untied", 0.005),
+    "experts": _job("experts", 0.005),
+    "vit": _job("vit", 0.0025),
+    "lora50": _job("lora50", 0.004),
+    "lora300": _job("lora300", 0.002, seeds=1),
+    "full50": _job("full50", 0.0004),
+    "full300": _job("full300", 0.0002, seeds=1),
+    # Few users search for the best rate, and at a lower one every step's length counts.
+    "slow lora": _job("lora50", 5e-5, ", at Trainer's default rate", bracket=False),
+    "slow full": _job("full50", 5e-5, ", at Trainer's default rate", bracket=False),
+    "batch": _job("batch", 0.01),
+    "warm-up": _job("warm-up", 0.02, bracket=False),
+    "16 ranks": _job("llama", 0.005, " on 16 ranks", ranks=16),
+    # One rank alone would never see most classes, which would make any method look good.
+    "sorted": _job("sorted", 0.0025, alone="vit"),
 }
 
 STUDIES = {
@@ -137,11 +167,11 @@ STUDIES = {
             "momentum_delta:predictor=linear,density=0.0068",
         ],
     ),
-    # It confirms the defaults, which were fixed on the tasks above.
-    "finetune": Study("finetune", "", [(2e-4, 0.9)], [*REFERENCES, "auto"], seeds=1),
+    **_JOBS,
 }
 
 GROUPS = {
+    "jobs": [*_JOBS],
     "ranks": [name for name in STUDIES if name.startswith("auto")],
     "optimizers": [*_SETTINGS],
 }

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from tqdm import tqdm
 
+from benchmarks.convergence.catalog import TASKS
 from benchmarks.convergence.studies import Study
-from benchmarks.convergence.tasks import TASKS
 from benchmarks.convergence.training import ALONE, Run, chosen
 from benchmarks.journal import Journal, Result
 from slimgrad import ConfigError, parse_spec
@@ -80,7 +80,8 @@ class Sweep:
         full = _in_full(study, spec)
         steps = self._steps or TASKS[study.task].steps
         ranks = study.node_size if spec == ALONE else study.ranks
-        return [Run(study.task, full, *setting, 0, steps, ranks) for setting in study.grid]
+        task = (spec == ALONE and study.alone) or study.task
+        return [Run(task, full, *setting, 0, steps, ranks) for setting in study.grid]
 
     def _beyond(self, runs: list[Run]) -> list[Run]:
         """Return the runs at half and at twice the best rate, if they have yet to be tried."""

@@ -27,7 +27,29 @@ def fashion(split: str) -> tuple[torch.Tensor, torch.Tensor]:
     return (images / 255 - 0.286) / 0.353, read("labels-idx1", 8).long()
 
 
-class CNN:
+def source(seed: int, rank: int) -> torch.Generator:
+    """It draws one rank's batches."""
+    return torch.Generator().manual_seed(1000 * seed + rank)
+
+
+def rank_of(generator: torch.Generator) -> int:
+    return generator.initial_seed() % 1000
+
+
+def rate_factor(done: int, steps: int, decays: bool = True) -> float:
+    """A linear warm-up over 5% of the steps, and a cosine decay."""
+    cosine = math.cos(math.pi * done / steps) if decays else 1
+    return min(1, (done + 1) / (0.05 * steps)) * (1 + cosine) / 2
+
+
+class Task:
+    pretrained = False
+
+    def schedule(self, done: int, steps: int) -> float:
+        return rate_factor(done, steps)
+
+
+class CNN(Task):
     """Fashion-MNIST with momentum SGD. The score is accuracy, in percent."""
 
     title, unit, best = "CNN on Fashion-MNIST, momentum SGD", "test accuracy (%)", max
@@ -65,12 +87,25 @@ class CNN:
         return score < 15  # Always naming one class scores about 10.
 
 
+def source_files() -> list[Path]:
+    return sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+
+
 @cache
 def _text(split: str) -> torch.Tensor:
-    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     splits = ["test", "tune", *["train"] * 10]
-    chosen = [file for i, file in enumerate(files) if splits[i % len(splits)] == split]
+    chosen = [file for i, file in enumerate(source_files()) if splits[i % len(splits)] == split]
     return torch.frombuffer(bytearray(b"".join(map(Path.read_bytes, chosen))), dtype=torch.uint8)
+
+
+@cache
+def tokens(model: str, split: str) -> torch.Tensor:
+    """The same text under a model's tokenizer, without the runs of spaces that fill most of it."""
+    from transformers import AutoTokenizer
+
+    words = _text(split).numpy().tobytes().decode(errors="replace").split()
+    text = " ".join(words)
+    return torch.tensor(AutoTokenizer.from_pretrained(model)(text, verbose=False).input_ids)
 
 
 class Block(nn.Module):
@@ -106,7 +141,7 @@ class ByteGPT(nn.Module):
         )
 
 
-class GPT:
+class GPT(Task):
     """Python's standard library, byte by byte, with AdamW. The score is the loss, in nats."""
 
     title, unit, best = "Byte-level GPT on Python source, AdamW", "test loss", min
@@ -120,14 +155,21 @@ class GPT:
 
     def loss(self, model: nn.Module, *generators: torch.Generator) -> torch.Tensor:
         """Each generator draws one rank's batch."""
-        text, shape = _text("train"), (self.batch,)
+        text, shape = self.text("train"), (self.batch,)
         starts = [torch.randint(len(text) - self.context, shape, generator=g) for g in generators]
-        return model(self._windows(text, torch.cat(starts)))
+        return self.predict(model, self._windows(text, torch.cat(starts)))
 
     def score(self, model: nn.Module, split: str) -> float:
-        text = _text(split)
+        text = self.text(split)
         starts = torch.linspace(0, len(text) - self.context - 2, 1024).long()
-        return torch.stack([model(self._windows(text, s)) for s in starts.split(64)]).mean().item()
+        losses = [self.predict(model, self._windows(text, s)) for s in starts.split(64)]
+        return torch.stack(losses).mean().item()
+
+    def text(self, split: str) -> torch.Tensor:
+        return _text(split)
+
+    def predict(self, model: nn.Module, windows: torch.Tensor) -> torch.Tensor:
+        return model(windows)
 
     def diverged(self, score: float) -> bool:
         return not math.isfinite(score)
@@ -161,48 +203,7 @@ class LlamaWith(Llama):
     def __init__(self, optimizer: str) -> None:
         self.title = f"Byte-level Llama on Python source, {optimizer}"
         self.optimizer = OPTIMIZERS[optimizer]
+        self._decays = "schedule-free" not in optimizer
 
-
-class FineTune(GPT):
-    """distilgpt2 (Hugging Face, 82M parameters) on the same text, without dropout."""
-
-    title = "Fine-tuning distilgpt2 on Python source, AdamW"
-    steps, batch, context = 300, 2, 32
-    _NAME = "distilbert/distilgpt2"
-
-    def model(self) -> nn.Module:
-        from transformers import AutoModelForCausalLM
-
-        return AutoModelForCausalLM.from_pretrained(self._NAME, use_cache=False).eval()
-
-    def loss(self, model: nn.Module, *generators: torch.Generator) -> torch.Tensor:
-        windows = self._all_windows("train")
-        picks = [torch.randint(len(windows), (self.batch,), generator=g) for g in generators]
-        batch = windows[torch.cat(picks)]
-        return model(batch, labels=batch).loss
-
-    def score(self, model: nn.Module, split: str) -> float:
-        windows = self._all_windows(split)
-        batches = windows[torch.linspace(0, len(windows) - 1, 320).long()].split(16)
-        return torch.stack([model(batch, labels=batch).loss for batch in batches]).mean().item()
-
-    @classmethod
-    @cache
-    def _all_windows(cls, split: str) -> torch.Tensor:
-        from transformers import AutoTokenizer
-
-        # Runs of spaces would be most of the tokens.
-        words = _text(split).numpy().tobytes().decode(errors="replace").split()
-        text = " ".join(" ".join(words[at : at + 200]) for at in range(0, len(words), 1000))
-        tokens = AutoTokenizer.from_pretrained(cls._NAME)(text, verbose=False).input_ids
-        return torch.tensor(tokens).unfold(0, cls.context, cls.context)
-
-
-TASKS = {
-    "cnn": CNN(),
-    "gpt": GPT(),
-    "llama": Llama(),
-    "larger llama": LargerLlama(),
-    **{f"llama, {name}": LlamaWith(name) for name in OPTIMIZERS},
-    "finetune": FineTune(),
-}
+    def schedule(self, done: int, steps: int) -> float:
+        return rate_factor(done, steps, self._decays)

@@ -1,7 +1,6 @@
 """One training run."""
 
 import logging
-import math
 import time
 from collections.abc import Callable
 from itertools import count
@@ -10,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks import peers
-from benchmarks.convergence.tasks import GPT, TASKS
+from benchmarks.convergence.catalog import TASKS
+from benchmarks.convergence.tasks import GPT, source
 from benchmarks.in_process import Compressed, run_ranks
 from slimgrad import parse_spec
 from slimgrad.comm.transport import Transport
@@ -48,7 +48,7 @@ def prepare(run: Run) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
 
 def chosen(task: str, spec: str, momentum: float) -> Spec:
     """Return what `spec` means for the task's optimizer."""
-    model = TASKS["gpt" if task == "finetune" else task].model()  # This needs no download.
+    model = TASKS["gpt" if TASKS[task].pretrained else task].model()  # This needs no download.
     optimizers = Optimizers(TASKS[task].optimizer(model, 0.1, momentum))
     return choose(parse_spec(spec), optimizers, sharded=False)
 
@@ -61,12 +61,6 @@ def momentum_in_effect(task: str, spec: str, momentum: float) -> float:
     return min(momentum, cap) if isinstance(cap, float) else momentum
 
 
-def rate_factor(done: int, steps: int, decays: bool = True) -> float:
-    """A linear warm-up over 5% of the steps, and a cosine decay."""
-    cosine = math.cos(math.pi * done / steps) if decays else 1
-    return min(1, (done + 1) / (0.05 * steps)) * (1 + cosine) / 2
-
-
 def fit(
     run: Run,
     rank: int,
@@ -77,14 +71,14 @@ def fit(
     batches: int = 1,
 ) -> None:
     """With several `batches`, it takes those of the next ranks too."""
-    generators = [torch.Generator().manual_seed(1000 * run.seed + rank + i) for i in range(batches)]
+    generators = [source(run.seed, rank + i) for i in range(batches)]
     peak = optimizer.param_groups[0]["lr"]
     lockstep = not (run.spec.startswith("local_steps") or peers.is_peer(run.spec))
     if schedule_free := "train_mode" in optimizer.param_groups[0]:
         optimizer.train()
     for done in range(run.steps):
         for group in optimizer.param_groups:
-            group["lr"] = peak * rate_factor(done, run.steps, decays=not schedule_free)
+            group["lr"] = peak * TASKS[run.task].schedule(done, run.steps)
         optimizer.zero_grad()
         backward(TASKS[run.task].loss(model, *generators))
         step()
@@ -109,7 +103,8 @@ def train(run: Run, points: int = 0) -> tuple[torch.nn.Module, dict[str, Any]]:
         if peers.is_peer(run.spec):
             compressed = peers.build(run.spec, transport, optimizer)
         else:
-            compressed = Compressed(run.spec, transport, optimizer, model.named_parameters())
+            trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+            compressed = Compressed(run.spec, transport, optimizer, trained)
         curve, steps = [], count(1)
 
         def step() -> None:
@@ -126,7 +121,8 @@ def train(run: Run, points: int = 0) -> tuple[torch.nn.Module, dict[str, Any]]:
 
     model, stats = run_ranks(run.ranks // joined, rank)[0]
     if joined > 1:
-        sent = run.steps * ring_bytes(sum(p.nbytes for p in model.parameters()), joined)
+        trained = (p for p in model.parameters() if p.requires_grad)
+        sent = run.steps * ring_bytes(sum(p.nbytes for p in trained), joined)
         stats |= dict.fromkeys(("bytes_sent", "bytes_received", "dense_bytes"), sent)
     return model, stats
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.convergence.tasks import TASKS
+from benchmarks.convergence.catalog import TASKS
 from benchmarks.harness import markdown
 from benchmarks.link.contenders import LIMIT, OURS, WITH_ADAMW
 from benchmarks.link.network import LINKS

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.convergence.tasks import CNN, TASKS, ByteGPT
-from benchmarks.convergence.training import momentum_in_effect, rate_factor
+from benchmarks.convergence.catalog import TASKS
+from benchmarks.convergence.tasks import CNN, ByteGPT, rate_factor
+from benchmarks.convergence.training import momentum_in_effect
 from benchmarks.link import network
 from benchmarks.link.contenders import LIMIT, OURS, WITH_ADAMW, plain
 from slimgrad.plan.recommendation import PATIENT

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.convergence.tasks import GPT, TASKS, ByteGPT
-from benchmarks.convergence.training import rate_factor
+from benchmarks.convergence.catalog import TASKS
+from benchmarks.convergence.tasks import GPT, ByteGPT, rate_factor
 from benchmarks.link import network
 from benchmarks.nodes.jobs import APART, CAN_BE_THRIFTY, KINDS, NODE_SIZE, OURS, STOCK, THRIFTY, Job
 from slimgrad import parse_spec

@@ -1,0 +1,26 @@
+"""The tasks, by the name that a run gives them."""
+
+from benchmarks.convergence import jobs
+from benchmarks.convergence.finetunes import Classification, FineTune
+from benchmarks.convergence.optimizers import OPTIMIZERS
+from benchmarks.convergence.tasks import CNN, GPT, LargerLlama, Llama, LlamaWith
+
+_ENCODER = "sentence-transformers/paraphrase-MiniLM-L3-v2"
+
+TASKS = {
+    "cnn": CNN(),
+    "gpt": GPT(),
+    "llama": Llama(),
+    "larger llama": LargerLlama(),
+    **{f"llama, {name}": LlamaWith(name) for name in OPTIMIZERS},
+    "tied": jobs.Words(tied=True),
+    "untied": jobs.Words(tied=False),
+    "experts": jobs.Mixture(),
+    "vit": jobs.ViT(by_label=False),
+    "sorted": jobs.ViT(by_label=True),
+    "batch": jobs.LargeBatch(),
+    "warm-up": jobs.ShortWarmUp(),
+    **{f"lora{n}": FineTune("EleutherAI/pythia-14m", n, lora=True) for n in (50, 300)},
+    **{f"full{n}": Classification(_ENCODER, n) for n in (50, 300)},
+    "distilgpt2": FineTune("distilbert/distilgpt2", 50, lora=True),
+}
