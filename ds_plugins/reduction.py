@@ -56,6 +56,7 @@ class Reduction:
         self.bucket_size, self._over_nodes = spec.bucket_size, engine.nodes is not None
         self._overflowed: torch.Tensor | bool = False
         self._submitted: set[Member] = set()
+        self.frozen: list[Member] = []  # In the last reduction.
         self.count = 0  # Reductions since the optimizer's last step.
         self.finite = True  # All of them were.
         for team, ranks in sorted({m.team: m.ranks for m in members}.items()):
@@ -126,6 +127,11 @@ class Reduction:
     ) -> None:
         """Average the gradients in place, or this rank's ranges of them into `outputs`."""
         verdict, overflowed, self._overflowed = Verdict.FINE, self._overflowed, False
+        # A script may also freeze a parameter after the backward pass that is to step it.
+        idle = (m for m in gradients if not (m.model.requires_grad or m in self._submitted))
+        self.frozen = [member for member in idle if not gradients[member].any()]
+        for synchronizer in self.synchronizers.values():
+            synchronizer.context.frozen = [member.name for member in self.frozen]
         for team in dict.fromkeys([*self._steps, *(member.team for member in gradients)]):
             for member in reversed([m for m in gradients if m.team == team]):
                 if member not in self._submitted:
@@ -157,6 +163,8 @@ class Reduction:
                 outputs[member].copy_(gradients[member].reshape(-1))
             if not finite:
                 results[member].fill_(torch.nan)
+        for member in self.frozen if finite else ():  # A residual must not move it.
+            results[member].zero_()
         for member in results:
             if member.team:  # An expert has seen the tokens of more ranks than hold a copy of it.
                 results[member].mul_(dist.get_world_size(member.ranks) / self._replicas)

@@ -45,7 +45,9 @@ class Adapter:
         self._sparse_dims: dict[torch.Tensor, int] = {}
         self._unsent: dict[torch.Tensor, str] | None = None  # None between steps.
         self._latest: torch.Tensor | None = None
-        self._reduced: list[weakref.ref[Any]] = []  # The gradients, from synchronize() to step().
+        self._frozen: set[torch.Tensor] = set()  # In this step. They are left with no gradient.
+        # The gradients by parameter, from synchronize() to step().
+        self._reduced: list[tuple[torch.Tensor, weakref.ref[Any]]] = []
         self._replaced: list[torch.Tensor] = []  # Gradients that the home stream may still read.
         self._lock = threading.Lock()  # Autograd has a thread for each device.
         process_set = self._optimizer.process_set
@@ -144,6 +146,7 @@ class Adapter:
             self._end_step()
             self.refresh()
             self._unsent = dict(self._trained)
+            self._frozen = {p for p in self._trained if not p.requires_grad and p.grad is None}
             self._step.scale_by(self._scale.value)
         return self._unsent
 
@@ -157,8 +160,8 @@ class Adapter:
         self._step.submit(name, gradient)
 
     def _finish(self) -> None:
-        pairs = zip(self._trained, self._reduced, strict=False)
-        same = self._reduced and all(p.grad is not None and p.grad is old() for p, old in pairs)
+        pairs = self._reduced
+        same = pairs and all(p.grad is not None and p.grad is old() for p, old in pairs)
         if same and not self._wrapper.has_new_gradients:
             return  # step() after synchronize(): these gradients are reduced already.
         with self._home.entered():
@@ -179,4 +182,6 @@ class Adapter:
                 weights.grad.mul_(self.synchronizer.meter.size)
             if weights in self._sparse_dims:
                 weights.grad = weights.grad.to_sparse(self._sparse_dims[weights])
-        self._reduced = [weakref.ref(weights.grad) for weights in self._trained]
+            if weights in self._frozen:
+                weights.grad = None
+        self._reduced = [(p, weakref.ref(p.grad)) for p in self._trained if p not in self._frozen]

@@ -28,7 +28,7 @@ from slimgrad.drivers.placement import Placement
 from slimgrad.drivers.step import Step
 from slimgrad.errors import ConfigError
 from slimgrad.layout.buckets import Bucket, Parameter
-from slimgrad.layout.state import Served, Store, Whole
+from slimgrad.layout.state import Served, Store, Whole, roles_of
 from slimgrad.methods.auto import CHOICES, advice
 from slimgrad.methods.method import Local, Method
 from slimgrad.optimizer.ensemble import Optimizers, OptimizersLike
@@ -173,11 +173,12 @@ class Synchronizer:
 
     def stats(self) -> dict[str, float]:
         self.step.stepping.settle()
-        return self.meter.counts | self.context.health.stats()
+        return self.meter.counts | self.context.health.stats() | self.method.stats()
 
     def state_bytes(self) -> int:
         """Return the memory that the method's state takes once it is all in use."""
-        return self.context.store.size(self.step.driver.entries_held)
+        fields = roles_of(self.method.state_for(self.context.meter.size))
+        return self.context.store.size(self.step.driver.entries_held, fields)
 
     def entry(self) -> dict[str, Any]:
         """Return all that this rank would lose in a restart."""
@@ -264,7 +265,7 @@ class Synchronizer:
         """Take up what `check_state` returned. With None, zero the state but count on."""
         self.step.driver.reveal()
         saved = saved or replace(
-            self._checkpoint(self.method), state={}, served_state={}, scalars={}
+            self._checkpoint(self.method), state={}, served_state={}, scalars={}, summaries={}
         )
         if (method := self._choice.resuming(saved, self.method)) is not self.method:
             context = self.context
@@ -274,6 +275,7 @@ class Synchronizer:
                 log.info(f"auto resumes as {method.spec}, the spec of the saved state")
         self.context.store = self._store(method, saved.state, saved.served_state)
         method.scalars = saved.scalars
+        method.load_summaries(saved.summaries)
         self.step.stepping.settle()
         self.meter.counts.update(saved.stats)
         self.step.driver.on_load()
@@ -338,7 +340,8 @@ class Synchronizer:
         if place.ranges:
             whole = {f: {n: t.view(-1) for n, t in held.items()} for f, held in whole.items()}
         facts = spec.method, str(spec), *place, shapes
-        return Checkpoint(*facts, self.meter.counts, method.scalars, whole, served)
+        held = method.scalars, whole, served, method.summaries()
+        return Checkpoint(*facts, self.meter.counts, *held)
 
     def _announce(self) -> None:
         spec, given = self.method.spec, self._choice.given

@@ -79,6 +79,11 @@ def adam(model, **options):
     return torch.optim.AdamW(model.parameters(), **{"lr": 0.01, **options})
 
 
+def optimizer_for(spec, model, **options):
+    """SGD suits every method but one."""
+    return (adam if str(spec).startswith("adam") else sgd)(model, **options)
+
+
 def train(wrapped, model, rank, steps):
     for step in steps:
         wrapped.optimizer.zero_grad()

@@ -40,7 +40,7 @@ DRIFT = "drift:lead=0,outer_rate=measured"
 def _job(task: str, rate: float, note: str = "", **others: Any) -> Study:
     """The search for the references' best rates starts at `rate`."""
     usual: dict[str, Any] = {"bracket": True, "tuned": False}
-    return Study(task, note, [(rate, 0.9)], [*REFERENCES, DRIFT], **usual | others)
+    return Study(task, note, [(rate, 0.9)], [*REFERENCES, "auto", DRIFT], **usual | others)
 
 
 _JOBS = {
@@ -61,6 +61,7 @@ _JOBS = {
     "16 ranks": _job("llama", 0.005, " on 16 ranks", ranks=16),
     # One rank alone would never see most classes, which would make any method look good.
     "sorted": _job("sorted", 0.0025, alone="vit"),
+    "distilgpt2": _job("distilgpt2", 2e-4, bracket=False, seeds=1),
 }
 
 STUDIES = {

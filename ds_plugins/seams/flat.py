@@ -45,9 +45,12 @@ class Stage0(Backend):
 
         def reduce(*_: Any, **__: Any) -> None:
             reduction.refresh()
+            absent = {m for m in reduction.trained if m.model.grad is None}
             reduction.reduce(
                 {m: self.gradient(m.model) for m in reduction.trained}, self.loss_scale
             )
+            for member in absent.intersection(reduction.frozen):  # As in stock.
+                member.model.grad = None
 
         self.engine.buffered_allreduce_fallback = reduce
 

@@ -93,7 +93,7 @@ class Consolidation:
 
     def _places(self, saved: Checkpoint | None) -> list[Place]:
         """Tell rank 0 what each rank would hold of its state. Under auto, that depends on it."""
-        bare = [replace(saved, state={}, served_state={}).to_dict()] if saved else []
+        bare = [replace(saved, state={}, served_state={}, summaries={}).to_dict()] if saved else []
         told = objects.scatter(self._transport, self._device, bare * self._transport.size)
         own = self.everywhere(lambda: self._owner.place_for(Checkpoint.from_dict(told)))
         return [Place(*p) for p in objects.gather(self._transport, self._device, tuple(own))]

@@ -12,7 +12,7 @@ from slimgrad.diagnostics.meter import COUNTERS
 from slimgrad.errors import ConfigError
 from slimgrad.layout.state import Role, Roles, Served, Whole
 
-FORMAT = 2
+FORMAT = 3
 
 Ranges = dict[str, list[int]]  # By parameter: where its shard starts and stops, in row-major order.
 
@@ -39,6 +39,7 @@ class Checkpoint:
     scalars: dict[str, float]
     state: Whole
     served_state: Served
+    summaries: dict[str, torch.Tensor]
 
     @property
     def place(self) -> Place:
@@ -72,6 +73,8 @@ class Checkpoint:
             if saved["format"] == 1:  # It had no nodes.
                 stats = {**saved["stats"], "bytes_inside_node": 0}
                 saved = {**saved, "node_size": 1, "ranges": {}, "stats": stats}
+            if saved["format"] in (1, 2):
+                saved = {**saved, "summaries": {}}
             loaded = cls(**_copy({key: value for key, value in saved.items() if key != "format"}))
             loaded._check_sound()
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -132,6 +135,8 @@ class Checkpoint:
             raise ValueError("a counter is not a whole number")
         if not all(isinstance(v, float) and math.isfinite(v) for v in self.scalars.values()):
             raise ValueError("a scalar is not a number")
+        if not all(isinstance(key, str) and _is_state(t) for key, t in self.summaries.items()):
+            raise ValueError("a summary has the wrong name, type or values")
         for field, by_name in self.state.items():
             for name, tensor in by_name.items():
                 if not _is_state(tensor) or tensor.shape != sizes[name]:

@@ -41,7 +41,7 @@ def hand_out(pooled: Checkpoint, place: Place) -> Checkpoint:
     """Served ranges all go to the first node, and find their owners at the next step."""
     own = _recut(pooled, place.ranges)
     served = own.served_state if place.rank < place.node_size else {}
-    return replace(own, **place._asdict(), served_state=served)
+    return replace(own, **place._asdict(), served_state=served, summaries={})
 
 
 def _recut(saved: Checkpoint, ranges: Ranges) -> Checkpoint:

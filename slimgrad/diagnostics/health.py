@@ -36,14 +36,19 @@ class Health:
             "skipped_steps": self.skipped,
             "density": self._sent / max(self._offered, 1),
             "residual_ratio": self._ratio,
+            "progress": math.nan,  # Unless the method measures them.
+            "alignment": math.nan,
             **{f"{phase}_seconds": seconds for phase, seconds in self._timer.seconds().items()},
         }
 
     def timing(self, phase: str) -> AbstractContextManager[None]:
         return self._timer.timing(phase)
 
+    def is_due(self, step: int) -> bool:
+        return step % _EVERY == 0
+
     def see_gradient(self, step: int, parts: Iterable[torch.Tensor], scale: float = 1.0) -> None:
-        if step % _EVERY == 0:
+        if self.is_due(step):
             self._gradient.append(_norm(list(parts)) / scale)
 
     def forget_gradient(self) -> None:
@@ -57,7 +62,7 @@ class Health:
     ) -> None:
         """Take note of a compressed step that was committed."""
         self.see_entries(sent, offered)
-        if step % _EVERY:
+        if not self.is_due(step):
             return
         both = [_norm(list(residuals)), _norm(self._gradient)]
         residual, gradient = norms(both, 2, both[0].device).tolist()  # In one wait for the device.

@@ -4,6 +4,8 @@ import logging
 from collections.abc import Collection
 from typing import Any
 
+import torch
+
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.drivers.driver import Context
 from slimgrad.drivers.gradient import GradientDriver
@@ -49,6 +51,13 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
         """Take up a mean that another rank asked for, now that backward has used the weights."""
         if self._listener and self._listener.contributing:
             self._collect()
+
+    def roll_back(self, flag: torch.Tensor) -> None:
+        """A mean that another rank asked for is of the weights from before."""
+        super().roll_back(flag)
+        if self._listener and self._listener.contributing and flag:
+            self._listener.collect()
+            self._listener = None
 
     def after_update(self) -> None:
         if self._due:
@@ -117,4 +126,4 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
         for mean in means:
             mean.adopt()
         self._differ = False
-        self._context.copy_masters()
+        self._context.after_writing()

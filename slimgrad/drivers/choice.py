@@ -25,6 +25,7 @@ class Choice:
         self._placement, self._sharded = placement, sharded
         self.safe = False  # The script needs the same gradient on every rank, from now on.
         self.dense = False  # It needs one that leaves nothing behind.
+        self._resumed: AnyMethod | None = None
 
     @property
     def is_auto(self) -> bool:
@@ -44,6 +45,10 @@ class Choice:
         spec = replace(self._choose(), node_size=running.spec.node_size)
         fresh = self._build(spec if self.is_auto else running.spec)
         alike = type(fresh) is type(running) and isinstance(fresh, Local)
+        # A resumed run goes on with the spec that it saved, and drift serves any optimizer.
+        alike |= (
+            running is self._resumed and running.spec.method == "drift" and isinstance(fresh, Local)
+        )
         return running if alike or fresh.spec == running.spec else fresh
 
     def resuming(self, saved: Checkpoint, running: AnyMethod) -> AnyMethod:
@@ -51,7 +56,8 @@ class Choice:
             spec = self._settled(self.given.resuming(parse_spec(saved.spec)), saved.place)
             impossible = self._sharded and method_type(spec).why_not_sharded(spec)
             if spec != running.spec and not impossible:
-                return self._build(spec)
+                self._resumed = self._build(spec)
+                return self._resumed
         return running
 
     def _choose(self) -> Spec:

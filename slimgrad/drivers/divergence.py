@@ -54,7 +54,7 @@ class Divergence:
             means = mean_weights(context.buckets + context.orphans, context.meter, "parted")
         for mean in means:
             mean.adopt()
-        context.copy_masters()
+        context.after_writing()
 
     def _compare(self) -> readback.Readback:
         context, transport = self._context, self._context.everyone.transport

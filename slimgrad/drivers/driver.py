@@ -8,13 +8,17 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from slimgrad import kernels
 from slimgrad.comm.ballot import Ballot, Ballots
 from slimgrad.comm.nodes import Hosts, Nodes
 from slimgrad.comm.owners import ToOwners
 from slimgrad.comm.transport import Transport
 from slimgrad.diagnostics.health import Health
 from slimgrad.diagnostics.meter import Meter
+from slimgrad.drivers.history import History
 from slimgrad.drivers.verdict import Outstanding
+from slimgrad.kernels import halting
+from slimgrad.kernels.operands import Vector, mean
 from slimgrad.kernels.reports import Reports
 from slimgrad.layout.buckets import Bucket, Parameter
 from slimgrad.layout.gradients import Gradients
@@ -22,6 +26,7 @@ from slimgrad.layout.scratch import Scratch
 from slimgrad.layout.state import Store
 from slimgrad.methods.method import Method
 from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.optimizer.stepper import Stepper
 from slimgrad.work.replica import Replica
 from slimgrad.work.work import Resources
 
@@ -92,6 +97,8 @@ class Context:
     orphans: list[Bucket] = field(default_factory=list)
     observers: list[Observer] = field(default_factory=list)
     scratch: Scratch = field(default_factory=Scratch)
+    history: History = field(default_factory=History)
+    frozen: Collection[str] = ()  # Parameters that the engine steps, though the script froze them.
     outstanding: Outstanding | None = None  # The last reduction's verdict, if it was not awaited.
 
     def resources(self, reports: Reports) -> Resources:
@@ -101,12 +108,18 @@ class Context:
     def device(self) -> torch.device:
         return self.trained[0].weights.device if self.trained else torch.device("cpu")
 
+    @property
+    def has_masters(self) -> bool:
+        """Whether the optimizer holds the engine's own copies of the weights."""
+        return self.engine.steps_in_parts or any(p.model is not None for p in self.trained)
+
     def ballot(self, name: str) -> Ballot:
         """Open one among all ranks. All call it. Votes are not counted as traffic."""
         return self.engine.ballots(self.everyone.transport, self.device, name)
 
-    def copy_masters(self) -> None:
-        """Give the model the weights that a driver has written to their master copies."""
+    def after_writing(self) -> None:
+        """A driver has written the weights. If those are master copies, the model gets them."""
+        self.history.note()
         for parameter in self.trained:
             if parameter.model is not None:
                 parameter.model.data.copy_(parameter.weights.data)
@@ -121,6 +134,7 @@ class Driver(Generic[M]):
 
     # Whether its collectives follow the reductions alone, so that ranks need not know who steps.
     keeps_own_time = False
+    shares_weights = False  # Whether gradients are local, and the parameters equal between steps.
 
     def __init__(self, method: M, context: Context) -> None:
         self.method, self._context = method, context
@@ -155,6 +169,9 @@ class Driver(Generic[M]):
     def abandon(self) -> None:
         """Forget the reduction. Unless it was committed, restore the state that it found."""
         raise NotImplementedError
+
+    def see_optimizer(self, stepper: Stepper) -> None:
+        """This rank's own optimizer is about to step. It may be told more than once."""
 
     def before_update(self, buckets: Collection[Bucket]) -> None:
         """These are about to change, beside any that were named before."""
@@ -191,6 +208,18 @@ class Driver(Generic[M]):
 
     def on_load(self) -> None:
         """The state has been replaced."""
+
+    def roll_back(self, flag: torch.Tensor) -> None:
+        """If the flag is set, drop all that was not sent. The device decides, so none waits."""
+        store = self._context.store
+        tensors = [t.view(-1) for served in (False, True) for t in store.tensors(served=served)]
+        if plain := [t for t in tensors if t.dtype is torch.float32 and t.device == flag.device]:
+            with halting.unless(1 - flag):
+                kernels.assign(Vector(plain), mean([]))
+        for other in tensors if len(plain) < len(tensors) else ():
+            if other.dtype is not torch.float32 or other.device != flag.device:
+                other.masked_fill_(flag.to(other.device) > 0, 0)
+        self.method.roll_back(flag)
 
     def forget(self) -> None:
         """The weights are about to be replaced on every rank, with no word to the others."""

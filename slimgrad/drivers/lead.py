@@ -1,7 +1,8 @@
 """Driving an update method whose parameters hold the rank's own weights between steps."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import compress
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from slimgrad.drivers.watcher import ScriptWatcher
 from slimgrad.layout.buckets import Bucket, Parameter
 from slimgrad.methods.leading import Leading, Position
 from slimgrad.work.pipeline import Pipeline
+from slimgrad.work.update import UpdateWork
 
 log = logging.getLogger("slimgrad")
 
@@ -23,6 +25,7 @@ M = TypeVar("M", bound=Leading[Any, Any])
 
 
 class LeadDriver(UpdateDriver[M]):
+    shares_weights = False
     _AVERAGING = "cancels drift's lead"  # What it does after every step.
     _EDITS = "only edits after every step hold exactly, and ranks then run no longer ahead"
 
@@ -30,6 +33,7 @@ class LeadDriver(UpdateDriver[M]):
         super().__init__(method, context)
         # Parameters and their checksums, as the last exchange left them.
         self._left: tuple[list[Parameter], torch.Tensor] | None = None
+        self._own: dict[str, torch.Tensor] = {}  # Of frozen parameters, as the step found them.
         self._warns = context.everyone.rank == 0
         self._watcher = ScriptWatcher(self, context, self._AVERAGING)
 
@@ -46,7 +50,7 @@ class LeadDriver(UpdateDriver[M]):
             self._heed_edits()
         if self.is_stale:
             self._revert()
-            self._context.copy_masters()
+            self._context.after_writing()
 
     def average(self, keep_edits: bool = False) -> None:
         """`keep_edits` leaves weights that the script has just put in, to evaluate or save them."""
@@ -62,21 +66,56 @@ class LeadDriver(UpdateDriver[M]):
         super().on_load()
         self.method.position, self._left = Position.SHARED, None
 
+    def roll_back(self, flag: torch.Tensor) -> None:
+        """The parameters then hold the shared weights, whichever weights the script has copied."""
+        if flag:
+            self._start_over(flag)
+
     def before_update(self, buckets: Collection[Bucket]) -> None:
         """All buckets are in one position, so all of them move, whoever steps."""
         if not self.in_update:
             self._heed_edits()
+            ahead = self.method.position is Position.AHEAD
+            self._own = {p.name: p.weights.data.clone() for p in self._frozen_ones() if ahead}
             super().before_update(self._context.buckets)
             self.method.position = Position.OWN
 
     def _exchange(self) -> None:
         if self._updates % _CHECKED == 0:
             self._reconcile()
-        super()._exchange()
+        with self._pinning():
+            super()._exchange()
+        for p in self._frozen_ones():
+            x, w = p.weights.data, self._context.store.tensor("residual", p)
+            own = self._own.pop(p.name, None)
+            x.copy_((x - w) * self.method.lead_of(p) + w if own is None else own)
         self.method.position = Position.AHEAD
         if self.method.scalars.pop("edited", None):  # The next is then to the shared weights.
             self._revert()
         self._leave_to_script()
+
+    @contextmanager
+    def _pinning(self, moves: bool = True) -> Iterator[None]:
+        """Show frozen parameters as having nothing to send, and then put them back as they were.
+
+        `moves` says that the weights may be written meanwhile.
+        """
+        store, shared = self._context.store, self.method.position is Position.SHARED
+        pairs = [(p.weights.data, store.tensor("residual", p)) for p in self._frozen_ones()]
+        kept = [(tensor, tensor.clone()) for pair in pairs for tensor in pair[not moves :]]
+        for x, stored in pairs:
+            stored.zero_() if shared else stored.copy_(x)
+        try:
+            yield
+        finally:
+            for tensor, old in kept:
+                tensor.copy_(old)
+
+    def _frozen_ones(self) -> list[Parameter]:
+        pieces = (
+            (p for bucket in self._context.buckets for p in bucket.pieces) if self._frozen else ()
+        )
+        return list({p.parameter: None for p in pieces if p.parameter.name in self._frozen})
 
     def _leave_to_script(self) -> None:
         held = list({p.parameter: None for bucket in self._context.buckets for p in bucket.pieces})
@@ -92,7 +131,7 @@ class LeadDriver(UpdateDriver[M]):
         super()._revert()
         self.method.position = Position.SHARED
 
-    def _residuals(self) -> Iterable[torch.Tensor]:
+    def _residuals(self, works: list[UpdateWork]) -> Iterable[torch.Tensor]:
         """Each is made in the same memory, so its norm stands for it."""
         buckets = (bucket for bucket in self._context.buckets if not bucket.dense)
         return (self.method.unsent(*self._work(bucket)).norm() for bucket in buckets)
@@ -111,8 +150,15 @@ class LeadDriver(UpdateDriver[M]):
                 "the start, and call model.eval() before copying or editing them."
             )
 
+    def _start_over(self, flag: torch.Tensor) -> None:
+        super().roll_back(flag)
+        self.method.position, self._left = Position.SHARED, None
+
     def _heed_edits(self) -> None:
-        if edited := self._edited():
+        edited = self._edited()
+        if edited and (flag := self._context.history.went_back()):
+            self._start_over(flag)
+        elif edited:
             self.method.stop_leading(edited)
             self.method.scalars["edited"] = 1.0
             if self._warns:

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 
 from slimgrad.diagnostics.health import total_norm
+from slimgrad.drivers.clipping import ValueClipping
 from slimgrad.drivers.divergence import checksums
 from slimgrad.drivers.driver import Context
 from slimgrad.layout.gradients import Gradients
 from slimgrad.methods.method import GradientMethod
+from slimgrad.methods.momentum_delta import MomentumDelta
 
 USUAL = "usual_peak"  # Among the method's scalars.
 _FAR = 4.0
@@ -27,12 +29,15 @@ class Outliers:
         self._method: GradientMethod[Any, Any] | None = None  # While there is one to watch.
         self._excess = self._scale = 1.0
         self._norm: float | None = None  # Of the gradients, until an optimizer has looked at them.
+        self._clipping: ValueClipping | None = None
         self._weights: torch.Tensor | None = None  # Checksums, as the optimizer left them.
 
     def see(
         self, method: GradientMethod[Any, Any], peak: float, age: int, gradients: Gradients
     ) -> None:
         """Take note of the largest number that has arrived in a reduction."""
+        if isinstance(method, MomentumDelta) and method.defers_clipping:
+            self._see_clipping(method, gradients)
         if not peak:
             return
         usual = method.scalars.get(USUAL)
@@ -44,7 +49,13 @@ class Outliers:
             own = self._context.engine.clipping is None
             self._norm = _norm(gradients.tensors.values()) / self._scale if own else None
 
+    def reset(self) -> None:
+        """The buckets or the method have changed."""
+        self._clipping = None
+
     def before_update(self) -> None:
+        if self._clipping:
+            self._clipping.before_update()
         if self._method and self._norm:
             now = _norm(parameter.gradient for parameter in self._context.trained)
             self._shrink(now / self._norm)
@@ -73,11 +84,20 @@ class Outliers:
     def forget(self) -> None:
         self._method = self._norm = self._weights = None
 
+    def _see_clipping(self, method: MomentumDelta, gradients: Gradients) -> None:
+        context = self._context
+        if not (context.engine.sharded or context.has_masters):  # Or no script can clip them.
+            self._clipping = self._clipping or ValueClipping(method, context)
+            self._clipping.see(gradients)
+
     def _shrink(self, kept: float) -> bool:
-        """The state never ends up smaller than usual."""
+        """Apart from a momentum, the state never ends up smaller than usual."""
         if not (self._method and kept * _FAR < 1):
             return False
-        self._context.store.scale(self._method.shrink(), max(kept, 1 / self._excess))
+        # The optimizer's own momentum goes on with what was kept, and ours would add to it.
+        repeated = self._method.has_momentum and self._excess < math.inf
+        factor = 0.0 if repeated else max(kept, 1 / self._excess)
+        self._context.store.scale(self._method.shrink(), factor)
         self.forget()
         return True
 

@@ -79,6 +79,8 @@ class Step:
         self._compressed = {piece.parameter.name: piece.parameter for piece in pieces}
         self._buckets = self._context.buckets + self._context.orphans
         self._agreed = False
+        if not self._context.engine.sharded:  # Or it has no weights, and rolls back by checkpoint.
+            self._context.history.follow(self._context.trained)
         self.stepping.reset()
         self.divergence.reset()
 
@@ -115,6 +117,7 @@ class Step:
         if not self._begun:
             self.stepping.before_reduction()
             self._owner.before_reduction()
+            self._heed_rollback()
             for observer in self._context.observers:
                 observer.before_reduction()
             self._begun = True
@@ -164,7 +167,7 @@ class Step:
         If any rank had inf or NaN, all gradients become NaN on every rank, the state and the
         step count stay as they were. If any has received a damaged message, all raise.
         """
-        alone = type(self._current) is UpdateDriver and not self._context.orphans
+        alone = self._current.shares_weights and not self._context.orphans
         # An update that a closure has opened must be closed, whatever this verdict says.
         if self.driver.in_update or not (alone and readback.runs_ahead(self._context.device)):
             return self.conclude(self.wait())
@@ -268,6 +271,12 @@ class Step:
         both = self._context.orphans and self._age >= 0
         return [self.driver, self._dense] if both else [self._current]
 
+    def _heed_rollback(self) -> None:
+        if self.driver.in_update or not self.driver.method.roles:
+            return
+        if (flag := self._context.history.begin_step()) is not None:
+            self.driver.roll_back(flag)
+
     def _start_full_buckets(self, gradients: Gradients) -> None:
         for index, bucket in gradients.full(self._buckets):
             driver = self._current if index < len(self._context.buckets) else self._dense
@@ -275,7 +284,7 @@ class Step:
 
     def _compare_weights(self) -> None:
         # Other drivers expect the ranks' parameters to differ, or give all the same gradient.
-        shared = type(self._current) is UpdateDriver and not self.driver.in_update
+        shared = self._current.shares_weights and not self.driver.in_update
         exposed = shared and not self._context.engine.steps_in_parts
         if exposed and self.divergence.check(stepped=not self.stepping.is_unstepped):
             self._owner.on_divergence(self.divergence.times)

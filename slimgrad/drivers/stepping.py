@@ -4,6 +4,8 @@ import logging
 import warnings
 import weakref
 from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +16,10 @@ from slimgrad.drivers.outliers import Outliers
 from slimgrad.drivers.roll_call import STRANGER, RollCall
 from slimgrad.drivers.verdict import Outstanding, Verdict
 from slimgrad.layout.buckets import Bucket
-from slimgrad.methods.method import GradientMethod, Local
+from slimgrad.methods.method import GradientMethod, Local, UpdateMethod
 from slimgrad.optimizer.ensemble import held_by
 from slimgrad.optimizer.momentum import MomentumCap
+from slimgrad.optimizer.stepper import Stepper
 from slimgrad.optimizer.weight_decay import DecayScaling
 
 log = logging.getLogger("slimgrad")
@@ -42,7 +45,7 @@ class Stepping:
         self._context, self._optimizers, self._adopt = context, context.optimizers, adopt
         self._warns = context.everyone.rank == 0
         self.cap, self.outliers = MomentumCap(self._optimizers, self._warns), Outliers(context)
-        self._decay = DecayScaling()
+        self._decay, self._overrides = DecayScaling(), ExitStack()
         self.reduced = False  # Finite gradients are waiting for an optimizer.
         self._counted = self._by_vote = False
         self._local = False  # They differ by rank.
@@ -64,6 +67,7 @@ class Stepping:
     def reset(self) -> None:
         """The buckets have changed."""
         self._buckets: dict[Optimizer, set[Bucket]] = {}
+        self.outliers.reset()
 
     def part(self) -> None:
         """Forget the step and the other ranks, with no word to them."""
@@ -103,6 +107,11 @@ class Stepping:
     def on_load(self) -> None:
         self._counted = False
         self.outliers.forget()
+        self._context.history.forget_step()
+
+    def see_load(self) -> None:
+        """The script has loaded an optimizer's state."""
+        self._context.history.optimizer_loaded = True
 
     @property
     def is_unstepped(self) -> bool:
@@ -155,23 +164,31 @@ class Stepping:
             self._updating, self._covered = optimizer, False
             if optimizer not in self._optimizers.members:
                 self._greet(optimizer)
-        if self._local and not self._covered and self._arrive(optimizer):
+        self._put_back()
+        method, stepper = self._driver.method, None
+        arrives = self._local and not self._covered and self._arrive(optimizer)
+        if (arrives or self._covered) and isinstance(method, UpdateMethod):
+            self._driver.see_optimizer(stepper := self._stepper(optimizer))
+        if arrives:
             self._covered = True
             self._driver.before_update(self._buckets_of(optimizer))
         self.outliers.before_update()
         if self._compressed and optimizer in self._optimizers.members:
             self.cap.lower(optimizer)
-            self._decay.lower(optimizer, self._driver.method.amplification)
+            self._decay.lower(optimizer, method.amplification)
+            if stepper and isinstance(method, UpdateMethod):
+                self._overrides.callback(stepper.override(partial(method.overrides, optimizer)))
 
     def after_update(self, optimizer: Optimizer) -> None:
         if self._updating not in (None, optimizer):
             return
-        self.cap.put_back()
-        self._decay.put_back()
+        self._put_back()
         if self._covered and not self._by_vote:
             self._driver.after_update()
         elif self._covered and self._roll:
             self._exchange(self._roll.report(self._index(optimizer)))
+        if not (self._covered and isinstance(self._driver.method, UpdateMethod)):
+            self._context.history.note()
         self.settle()
         self._steps += self.reduced
         self._counted &= self._by_vote
@@ -185,8 +202,7 @@ class Stepping:
     def abort_update(self, optimizer: Optimizer | None = None) -> None:
         """Its step has raised."""
         if optimizer is None or self._updating in (None, optimizer):
-            self.cap.put_back()
-            self._decay.put_back()
+            self._put_back()
             self._driver.abort_update()
             self._updating, self._covered = None, False
             if self._roll:
@@ -239,6 +255,18 @@ class Stepping:
         if not (unsettled or self._driver.keeps_own_time):
             self._local = False
         self._tell_idle()
+
+    def _stepper(self, optimizer: Optimizer) -> Stepper:
+        context = self._context
+        masters = context.has_masters and optimizer is self._optimizers.members[0]
+        stepper = Stepper(optimizer, context.trained, masters)
+        stepper.frozen.update(context.frozen)
+        return stepper
+
+    def _put_back(self) -> None:
+        self._overrides.close()
+        self._decay.put_back()
+        self.cap.put_back()
 
     def _greet(self, stranger: Optimizer) -> None:
         roll = self._roll if self._by_vote else None
@@ -300,6 +328,7 @@ class Stepping:
         if optimizer not in self._buckets:
             held, owners = set(held_by(optimizer)), self._optimizers.owners()
             groups = {i for i, owner in enumerate(owners) if owner == self._index(optimizer)}
+            groups = groups if self._context.has_masters else set()
             own = {p.name for p in self._context.trained if p.held in held or p.group in groups}
             buckets = self._context.buckets
             self._buckets[optimizer] = {

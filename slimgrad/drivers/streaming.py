@@ -99,6 +99,10 @@ class StreamingDriver(LeadDriver[LocalSteps]):
         self._told = []
         super().on_load()
 
+    def _start_over(self, flag: torch.Tensor) -> None:
+        self._drain()
+        super()._start_over(flag)
+
     def _prepare(self, bucket: Bucket) -> None:
         if self.method.position is Position.SHARED:  # Otherwise they are this rank's already.
             super()._prepare(bucket)
@@ -115,7 +119,8 @@ class StreamingDriver(LeadDriver[LocalSteps]):
             name = f"{work.name}.check.{self._age % (delay + 1)}"
             told = context.meter.all_gather(name, own.view(torch.uint8), sizes)
             self._checks[name] = self._age + delay, told
-            message, arrival = self.method.upload(work, state)
+            with self._pinning(moves=False):
+                message, arrival = self.method.upload(work, state)
         flight = self._flights[bucket] = _Flight(self._age + 2 * delay, message)
         if bucket.dense:
             flight.downward = arrival
@@ -126,7 +131,7 @@ class StreamingDriver(LeadDriver[LocalSteps]):
     def _reply(self, bucket: Bucket) -> None:
         flight = self._flights.setdefault(bucket, _Flight(self._age + self.method.spec.delay))
         self._collect(bucket, flight)
-        with self._context.health.timing("encode"):
+        with self._context.health.timing("encode"), self._holding(served=True):
             flight.downward = self.method.reply(*self._of(bucket))
 
     def _collect(self, bucket: Bucket, flight: _Flight) -> None:
@@ -138,7 +143,7 @@ class StreamingDriver(LeadDriver[LocalSteps]):
     def _land(self, bucket: Bucket) -> None:
         self._collect(bucket, flight := self._flights.pop(bucket))
         common = self._receive(flight.downward) if flight.downward else None
-        with self._context.health.timing("decode"):
+        with self._context.health.timing("decode"), self._pinning():
             self.method.land(*self._of(bucket), flight.own, common)
 
     @torch.no_grad()
@@ -153,10 +158,10 @@ class StreamingDriver(LeadDriver[LocalSteps]):
             self.method.position = Position.AHEAD
         for bucket in list(self._flights):
             self._land(bucket)
-        self._context.copy_masters()
+        self._context.after_writing()
 
     def _exchange(self) -> None:
-        self._prepared, self.method.position = set(), Position.AHEAD
+        self._prepared, self._own, self.method.position = set(), {}, Position.AHEAD
         self._was_edited |= bool(self.method.scalars.pop("edited", None))
         for bucket in [b for b, flight in self._flights.items() if flight.due <= self._age]:
             self._land(bucket)
@@ -173,7 +178,7 @@ class StreamingDriver(LeadDriver[LocalSteps]):
         self.reveal()
         for mean in mean_weights(self._context.buckets, self._context.meter, "parted"):
             mean.adopt()
-        self._context.copy_masters()
+        self._context.after_writing()
         self._read_checks()
         self._told = [told for told in self._told if any(told[1::2])]
         self._warn_of_difference()

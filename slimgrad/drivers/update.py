@@ -2,8 +2,8 @@
 
 import atexit
 import logging
-from collections.abc import Collection, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,7 +15,9 @@ from slimgrad.kernels import halting
 from slimgrad.kernels.reports import Reports
 from slimgrad.layout.buckets import Bucket
 from slimgrad.layout.gradients import Gradients
+from slimgrad.layout.state import roles_of
 from slimgrad.methods.method import UpdateMethod
+from slimgrad.optimizer.stepper import Stepper
 from slimgrad.work.pipeline import Pipeline
 from slimgrad.work.update import UpdateWork
 
@@ -27,6 +29,8 @@ M = TypeVar("M", bound=UpdateMethod[Any, Any])
 class UpdateDriver(Driver[M]):
     """Gradients stay where they are. Ranks only tell each other whether theirs are finite."""
 
+    shares_weights = True
+
     def __init__(self, method: M, context: Context) -> None:
         super().__init__(method, context)
         self._gradients = Gradients()
@@ -34,6 +38,8 @@ class UpdateDriver(Driver[M]):
         self._updating = False
         self._prepared: set[Bucket] = set()  # Those whose exchange has yet to start.
         self._updates = 0  # Since the state was loaded. There may be several reductions to one.
+        self._frozen: set[str] = set()  # As their optimizer's last step found them.
+        self._held = ExitStack()  # It gives them back what they have not sent.
 
     def attach(self) -> None:
         # Not in a finalizer: that may run anywhere, as while torch traces or captures a graph.
@@ -70,10 +76,17 @@ class UpdateDriver(Driver[M]):
     def abandon(self) -> None:
         self._gradients = Gradients()
 
+    def see_optimizer(self, stepper: Stepper) -> None:
+        self._frozen = self._frozen - stepper.groups.keys() | stepper.frozen
+        self.method.see_optimizer(stepper)
+
     @torch.no_grad()
     def before_update(self, buckets: Collection[Bucket]) -> None:
+        if self.shares_weights and not self._updating:
+            self._held.enter_context(self._holding(served=False))
         self._updating = True
         with self._context.health.timing("encode"), self._halting():
+            self.method.before_prepare(self._context.buckets, self._context.meter.size)
             for bucket in (fresh := [b for b in buckets if b not in self._prepared]):
                 self._prepare(bucket)
                 self._prepared.add(bucket)
@@ -84,18 +97,21 @@ class UpdateDriver(Driver[M]):
         """The optimizer has stepped, so there is no way back: a NaN spreads, as it would have."""
         if self._updating:
             self._exchange()
+            self._held.close()
             if replica := self._context.replica:
                 with self._context.health.timing("wait"):
                     replica.join({p.name: p.weights.data for p in self._context.trained})
             self._updating, self._updates = False, self._updates + 1
-            self._context.copy_masters()
+            self._context.after_writing()
 
     @torch.no_grad()
     def abort_update(self) -> None:
         if self._updating:
             self._revert()
+            self._held.close()
+            self.method.end_update(kept=False)
             self._updating = False
-            self._context.copy_masters()
+            self._context.after_writing()
 
     @property
     def entries_held(self) -> int:
@@ -107,6 +123,21 @@ class UpdateDriver(Driver[M]):
 
     def on_load(self) -> None:
         self._updating, self._prepared, self._updates = False, set(), 0
+        self._held = ExitStack()
+
+    @contextmanager
+    def _holding(self, served: bool) -> Iterator[None]:
+        """Hide what frozen parameters have left unsent, so that it waits until they train again."""
+        store = self._context.store
+        tensors = [tensor for name in self._frozen for tensor in store.tensors(name, served)]
+        held = [tensor.clone() for tensor in tensors]
+        if tensors:
+            torch._foreach_zero_(tensors)
+        try:
+            yield
+        finally:
+            if tensors:
+                torch._foreach_add_(tensors, held)
 
     def _halting(self) -> AbstractContextManager[None]:
         outstanding = self._context.outstanding
@@ -118,11 +149,14 @@ class UpdateDriver(Driver[M]):
     def _exchange(self) -> None:
         context, works = self._context, []
         pipeline: Pipeline[None] = Pipeline(context.health)
-        calibrating = self.method.calibrate(context.meter, context.trained)
-        with self._halting():
+        context.store.serve_only(roles_of(self.method.state_for(context.meter.size)))
+        with context.health.timing("encode"):
+            calibrating = self.method.calibrate(context.meter, context.trained)
+        with self._halting(), self._holding(served=True):
             for index, bucket in enumerate([b for b in context.buckets if b in self._prepared]):
                 self._prepared.remove(bucket)
                 work, state = self._work(bucket, f"update.{index}")
+                work.is_watched = context.health.is_due(self._updates)
                 pipeline.start(self.method.exchange(work, state))
                 works += [] if work.bucket.dense else [work]
             pipeline.finish()
@@ -131,12 +165,14 @@ class UpdateDriver(Driver[M]):
         # The host reads what was queued last first, so that it waits for the device only once.
         context.health.see_gradient(self._updates, (work.norm_sent() for work in works))
         sent, offered = sum(w.sent for w in works), sum(w.bucket.size for w in works)
-        context.health.see_step(self._updates, sent, offered, self._residuals())
+        context.health.see_step(self._updates, sent, offered, self._residuals(works))
         context.health.forget_gradient()
         scalars = dict(self.method.scalars)
         calibrate()
-        if context.outstanding and context.outstanding.verdict is Verdict.NOT_FINITE:
+        halted = bool(context.outstanding and context.outstanding.verdict is Verdict.NOT_FINITE)
+        if halted:
             self.method.scalars = scalars
+        self.method.end_update(kept=not halted)
 
     def _revert(self) -> None:
         """Bring back the shared weights. What the optimizer has done so far stays unsent."""
@@ -144,12 +180,12 @@ class UpdateDriver(Driver[M]):
             while self._prepared:
                 self.method.revert(*self._work(self._prepared.pop()))
 
-    def _residuals(self) -> Iterable[torch.Tensor]:
-        return self._context.store.residuals()
+    def _residuals(self, works: list[UpdateWork]) -> Iterable[torch.Tensor]:
+        return [work.norms[1] for work in works if work.norms] or self._context.store.residuals()
 
     def _work(self, bucket: Bucket, name: str = "") -> tuple[UpdateWork, Any]:
         work = UpdateWork(name, bucket, self._context.resources(self._reports))
-        return work, work.state(self.method.state_type)
+        return work, work.state(self.method.state_for(self._context.meter.size))
 
 
 def _tell_of_damage(reports: Reports) -> None:

@@ -172,7 +172,8 @@ def _hand_over(gradients: dict[torch.Tensor, torch.Tensor], view: bool) -> None:
     for p, gradient in gradients.items():
         if p.grad is not None:
             p.grad.copy_(gradient)
-    if unused := [p for p in gradients if p.grad is None]:  # The host waits once for them all.
+    # A frozen one must not get it. The host waits once for all the others.
+    if unused := [p for p in gradients if p.grad is None and p.requires_grad]:
         found = torch.stack([gradients[p].any().to(unused[0].device) for p in unused])
         for p in compress(unused, found.tolist()):
             p.grad = gradients[p] if view else gradients[p].clone()

@@ -104,6 +104,7 @@ class Hook(Handle):
             gradient = unused[shard] if shard.held.grad is None else shard.held.grad
             step.submit(shard.name, shard.cut(gradient))
         step.finish()
+        unused = {shard: zeros for shard, zeros in unused.items() if shard.held.requires_grad}
         if unused:  # Other nodes, or a residual, may have given them a gradient.
             found = torch.stack([shard.cut(zeros).any() for shard, zeros in unused.items()])
             anywhere = self._nodes.inside.all_reduce("unused", found.float())().tolist()

@@ -21,6 +21,7 @@ from slimgrad.kernels.operands import (
     check_vector,
     shape_of,
 )
+from slimgrad.kernels.picks import Picks, Units
 from slimgrad.kernels.shards import Layout, Messages, Shards, SignShards
 from slimgrad.kernels.tiles import Quantized
 from slimgrad.kernels.windows import Windows
@@ -143,6 +144,23 @@ def encode_signs(source: Operand, layout: SignShards) -> torch.Tensor:
 
 def receive(message: torch.Tensor, layout: Layout, report: torch.Tensor) -> Messages:
     return _backend(message.device).receive(message, layout, report)
+
+
+def extract_picks(residual: Vector, picks: Picks, units: Units, damping: float) -> torch.Tensor:
+    if _is_halted(residual.device):
+        residual = Vector([part.clone() for part in residual.parts])
+    return _backend(residual.device).extract_picks(residual, picks, units, damping)
+
+
+def check_picks(messages: torch.Tensor, picks: Picks, report: torch.Tensor) -> None:
+    _backend(messages.device).check_picks(messages, picks, report)
+
+
+def add_picks(
+    out: Vector, messages: torch.Tensor, picks: Picks, factors: torch.Tensor, report: torch.Tensor
+) -> None:
+    if not _is_halted(out.device):
+        _backend(out.device).add_picks(out, messages, picks, factors, report)
 
 
 def pack_indices(indices: torch.Tensor, code: IndexCode) -> torch.Tensor:

@@ -25,6 +25,9 @@ from slimgrad.kernels.operands import (
     check_vector,
     shape_of,
 )
+from slimgrad.kernels.reference_picks import add_picks as add_picks
+from slimgrad.kernels.reference_picks import check_picks as check_picks
+from slimgrad.kernels.reference_picks import extract_picks as extract_picks
 from slimgrad.kernels.reports import DAMAGED, PEAK
 from slimgrad.kernels.shards import (
     BF16,

@@ -8,6 +8,7 @@ import torch
 
 from slimgrad.kernels import reference, reports
 from slimgrad.kernels.operands import Exchange, IndexCode, Vector, mean
+from slimgrad.kernels.picks import Part, Picks, Units
 from slimgrad.kernels.shards import VALUES, Messages, Shard, Shards, SignShards
 from slimgrad.kernels.windows import Windows
 
@@ -103,3 +104,23 @@ def exercise(
     yield from (("receive", part) for part in (report, data))
     backend.assign(r, r + backend.receive(message ^ 1, shards, report))
     yield from (("receive", part) for part in (report[reports.DAMAGED], data))
+    yield from _exercise_picks(backend, data, sizes, shards.cuts)
+
+
+def _exercise_picks(
+    backend: ModuleType, data: torch.Tensor, sizes: Sequence[int], cuts: Sequence[int]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    g, e, v = (Vector(row.split(list(sizes))) for row in (data[0], data[1], data[2].abs()))
+    parts = [Part(size, i % 2, i % 3, 5, 23) for i, size in enumerate(sizes)]
+    pairs = data[:2].t().abs().add(0.5).repeat(3, 1).contiguous()
+    report = reports.blank(data.device)
+    for group, units in (19, Units(pairs, pairs, v)), (40, Units(pairs, pairs)), (7, Units(pairs)):
+        picks = Picks(parts, cuts, group)
+        both = torch.cat([backend.extract_picks(each, picks, units, 0.75) for each in (g, e)])
+        yield from (("extract_picks", part) for part in (both, data))
+        backend.check_picks(both, picks, report)
+        backend.add_picks(g, both, picks, pairs, report)
+        yield from (("add_picks", part) for part in (report, data))
+    backend.check_picks(both ^ 1, picks, report)
+    backend.add_picks(g, both, picks, pairs, report)
+    yield from (("check_picks", part) for part in (report, data))

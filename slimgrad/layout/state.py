@@ -108,10 +108,22 @@ class Store:
             for tensor in (*self.whole.get(field, {}).values(), *served):
                 tensor.mul_(factor)
 
-    def size(self, entries: int) -> int:
-        """Return the bytes that it comes to take for so many entries."""
-        whole = sum(2 if field in self.narrow else 4 for field in self.whole)
-        return int((whole + 4 * len(self.served) / self._ranks) * entries)
+    def size(self, entries: int, fields: Collection[str]) -> int:
+        """Return the bytes that these fields come to take for so many entries."""
+        whole = sum(2 if field in self.narrow else 4 for field in self.whole if field in fields)
+        return int((whole + 4 * len(self.served.keys() & fields) / self._ranks) * entries)
+
+    def serve_only(self, fields: Collection[str]) -> None:
+        """Let go of what a server has left over from a run on more nodes."""
+        for field in self.served.keys() - fields:
+            self.served[field].clear()
+
+    def tensors(self, name: str | None = None, served: bool = False) -> Iterator[torch.Tensor]:
+        """Give the `whole` tensors or else the `served` ones, of one parameter or of all."""
+        fields: Mapping[str, dict[str, Any]] = self.served if served else self.whole
+        for by_name in fields.values():
+            for key in by_name.keys() if name is None else by_name.keys() & {name}:
+                yield from by_name[key].values() if served else [by_name[key]]
 
     def saved(self) -> tuple[Whole, Served]:
         kept = (field for field in self.whole if self._roles[field] is not Role.TRANSIENT)

@@ -5,12 +5,14 @@ from typing import Any
 
 from slimgrad.config.settings import NODE_SIZE, OUTER_RATE, VALUES, Share, Spec, setting
 from slimgrad.layout.state import NoState
+from slimgrad.methods.adam_residual import AdamResidualSpec
+from slimgrad.methods.blockwise import DENSITY, LEAST_DENSITY
 from slimgrad.methods.dense import DenseSpec
 from slimgrad.methods.drift import DriftSpec
 from slimgrad.methods.method import Method
 from slimgrad.methods.topk import TopKSpec
 from slimgrad.optimizer.ensemble import Optimizers
-from slimgrad.optimizer.families import Family, families_of
+from slimgrad.optimizer.families import Family, families_of, why_not_plain_adam
 
 
 def _spelled(keys: dict[str, Any]) -> str:
@@ -23,11 +25,10 @@ _SHARDED: dict[str, Any] = {"density": 0.1, "momentum": 0.5}
 _FOR_SGD: dict[str, Any] = {"density": 0.2, "values": "int8", "two_way": True}
 _FOR_ANY: dict[str, Any] = {"density": 0.5, "values": "int8", "two_way": True}
 SHARDED, SAFE = _spelled(_SHARDED), _spelled(_FOR_ANY)
-_DRIFTS = {
-    Family.ADAPTIVE: DriftSpec(lead=0.0, outer_rate="measured"),
-    Family.SCALING: DriftSpec(lead=0.0, density=0.1, decay=0.99),
-}
-CHOICES = "drift", "topk", "none"  # All that `auto` has ever chosen, since checkpoints name them.
+_FOR_SCALING: dict[str, Any] = {"density": 0.1, "decay": 0.99}
+_USUAL_BETA = 0.85  # The lowest that OneCycleLR sets.
+# All that `auto` has ever chosen, since checkpoints name them.
+CHOICES = "adam_residual", "drift", "topk", "none"
 _POOR_WITH_ADAM = "topk", "threshold", "liec", "signsgd", "cser"
 
 
@@ -77,14 +78,30 @@ def choose(spec: Spec, optimizers: Optimizers, sharded: bool, safe: bool = False
     ways: dict[str, Any] = {"two_way": not sharded}  # A sharded mean does not travel back.
     if families == {Family.SGD}:
         return TopKSpec(**_FOR_SGD | ways | given)
-    if families - {Family.SGD, *_DRIFTS} or (safe and not sharded):
+    if families - {Family.SGD, Family.ADAPTIVE, Family.SCALING} or (safe and not sharded):
         return TopKSpec(**_FOR_ANY | ways | given)
     if sharded:
         return TopKSpec(**_SHARDED | given)
-    usual = _DRIFTS[Family.SCALING if Family.SCALING in families else Family.ADAPTIVE]
+    return _on_local_gradients(spec, optimizers, Family.SCALING in families)
+
+
+def _on_local_gradients(spec: AutoSpec, optimizers: Optimizers, scaling: bool) -> Spec:
+    """Each rank's optimizer steps on its own gradient, and the ranks share those steps."""
+    by_block = spec.values in (None, "sign") and (spec.density or 1) >= LEAST_DENSITY
+    usual: AdamResidualSpec | DriftSpec
+    if by_block and spec.momentum is None and not why_not_plain_adam(optimizers):
+        # The residual stands in for momentum. A script that wants less of it needs larger messages.
+        least = min(float(group["betas"][0]) for group in optimizers.param_groups)
+        usual = AdamResidualSpec()
+        if least < _USUAL_BETA:
+            usual = replace(usual, density=round(DENSITY * 10 * (1 - least), 6), decay=least)
+    else:
+        keys = _FOR_SCALING if scaling else {"outer_rate": "measured"}
+        usual = DriftSpec(lead=0.0, blocks=by_block or None, **keys)
     # At a lower density an entry waits longer for its turn, so the residual must last longer.
     loss = (1 - usual.decay) * min((spec.density or 1) / usual.density, 1)
-    return replace(usual, decay=round(1 - loss, 6), **spec.given())
+    decay = round(1 - max(loss, 0.001 * isinstance(usual, AdamResidualSpec)), 6)
+    return replace(usual, decay=decay, **spec.given())
 
 
 def advice(spec: Spec, optimizers: Optimizers, sharded: bool) -> str | None:

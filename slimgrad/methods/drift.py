@@ -18,12 +18,15 @@ from slimgrad.config.settings import (
     OrZero,
     Share,
     Spec,
+    Whole,
     setting,
 )
 from slimgrad.errors import ConfigError
 from slimgrad.kernels.operands import Operand, Vector, mean
 from slimgrad.layout.buckets import Bucket, Parameter
 from slimgrad.layout.state import OneWay, TwoWay
+from slimgrad.methods.block_drift import BlockDrift
+from slimgrad.methods.blockwise import DENSITY, RAMP, check_density
 from slimgrad.methods.decaying import Decaying
 from slimgrad.methods.leading import Leading
 from slimgrad.methods.method import Method, UpdateMethod
@@ -35,6 +38,7 @@ from slimgrad.work.pipeline import Collectives
 from slimgrad.work.update import UpdateWork
 
 _NO_LEAD = {"density": 0.04, "decay": 0.95, "momentum": 0.0, "two_way": True}
+_BY_BLOCK = {"density": DENSITY, "decay": 0.95, "momentum": 0.0, "ramp": RAMP}
 _WITH_LEAD = {"density": 0.017, "decay": 1.0, "momentum": 0.5, "two_way": False}
 _PERIOD = 10  # Steps from one measurement of the gains and the outer rate to the next.
 
@@ -49,10 +53,19 @@ class DriftSpec(Spec):
     values: str = setting("sign", VALUES)
     momentum: float | str = setting(None, Cap())
     outer_rate: float | str | None = setting(None, OUTER_RATE)
+    blocks: bool | None = setting(None, Flag())
+    ramp: int | None = setting(None, Whole(0))
 
     def __post_init__(self) -> None:
-        for key, value in (_WITH_LEAD if self.lead else _NO_LEAD).items():
+        defaults = _WITH_LEAD if self.lead else _BY_BLOCK if self.blocks else _NO_LEAD
+        for key, value in defaults.items():
             self._default(key, value)
+        if self.blocks and (self.lead or self.values != "sign"):
+            raise ConfigError("drift: blocks=true needs lead=0, and sends signs as its 'values'")
+        if self.blocks:
+            check_density(self)
+        elif self.ramp is not None:
+            raise ConfigError("drift: 'ramp' needs lead=0 and blocks=true. Add those")
         if self.lead and self.outer_rate:
             raise ConfigError("drift: 'outer_rate' needs lead=0. Add that, or use local_steps")
 
@@ -99,7 +112,7 @@ class Drift(_Drift, Decaying[DriftSpec, OneWay]):
 
     @classmethod
     def variant(cls, spec: DriftSpec) -> type[Method[Any, Any]]:
-        return LeadingDrift if spec.lead else Drift
+        return LeadingDrift if spec.lead else BlockDrift if spec.blocks else Drift
 
     def begin_step(self, step: int) -> None:
         self._step = step

@@ -13,6 +13,7 @@ import torch
 
 from slimgrad import kernels
 from slimgrad.kernels.operands import Operand, Vector
+from slimgrad.layout.buckets import Parameter
 from slimgrad.layout.state import OneWay
 from slimgrad.methods.method import S, UpdateMethod
 from slimgrad.work.patterns import dense_mean
@@ -101,15 +102,12 @@ class Leading(UpdateMethod[S, State]):
         self.scalars.update({f"lead.{name}": 1.0 for name in names if self.lead != 1})
 
     def leads(self, work: UpdateWork) -> np.ndarray:
+        return np.array([self.lead_of(piece.parameter) for piece in work.bucket.pieces])
+
+    def lead_of(self, parameter: Parameter) -> float:
         """A narrow parameter has no lead, since it would round small steps away."""
-        return np.array(
-            [
-                1.0
-                if p.weights.element_size() < 4 or f"lead.{p.name}" in self.scalars
-                else self.lead
-                for p in (piece.parameter for piece in work.bucket.pieces)
-            ]
-        )
+        narrow = parameter.weights.element_size() < 4
+        return 1.0 if narrow or f"lead.{parameter.name}" in self.scalars else self.lead
 
     def _average(self, work: UpdateWork, w: Vector, source: Vector) -> Collectives[None]:
         kernels.assign(w, (yield from dense_mean(work, source.joined())))

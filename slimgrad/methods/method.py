@@ -7,6 +7,9 @@ NaN, byte counts and checkpoints are written once, outside it.
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar, Generic, TypeVar
 
+import torch
+from torch.optim import Optimizer
+
 from slimgrad.comm.transport import Pending, Transport
 from slimgrad.config.settings import Spec
 from slimgrad.errors import ConfigError
@@ -14,6 +17,7 @@ from slimgrad.layout.buckets import Bucket, Parameter
 from slimgrad.layout.state import Roles, roles_of
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.optimizer.families import Family, families_of
+from slimgrad.optimizer.stepper import Group, Stepper
 from slimgrad.work.gradient import GradientWork
 from slimgrad.work.pipeline import Collectives
 from slimgrad.work.update import UpdateWork
@@ -42,6 +46,23 @@ class Method(Generic[S, State]):
     def amplification(self) -> float:
         """The factor by which it lengthens the optimizer's steps."""
         return 1.0
+
+    def state_for(self, nodes: int) -> type:
+        """Return the part of `state_type` that so many nodes use."""
+        return self.state_type
+
+    def stats(self) -> dict[str, float]:
+        return {}
+
+    def summaries(self) -> dict[str, torch.Tensor]:
+        """Return small tensors of state, which start afresh on other ranks."""
+        return {}
+
+    def load_summaries(self, saved: dict[str, torch.Tensor]) -> None:
+        pass
+
+    def roll_back(self, flag: torch.Tensor) -> None:
+        """If the device's flag is set, forget what the summaries have learnt."""
 
     @classmethod
     def variant(cls, spec: S) -> "type[Method[Any, Any]]":
@@ -85,6 +106,8 @@ class Method(Generic[S, State]):
 class GradientMethod(Method[S, State]):
     """It replaces the gradient by a reduction, before the optimizer's step."""
 
+    has_momentum: ClassVar[bool] = False  # Whether its state repeats what the optimizer has taken.
+
     def reduce(self, work: GradientWork, state: State) -> Collectives[Commit]:
         """Exchange one bucket, and return what to do if the whole step proves finite."""
         raise NotImplementedError
@@ -123,6 +146,16 @@ class Local(Method[S, State]):
 class UpdateMethod(Local[S, State]):
     """The optimizer steps on the rank's own gradient, and ranks then exchange their updates."""
 
+    def see_optimizer(self, stepper: Stepper) -> None:
+        """This rank's optimizer is about to step. A rank that skips is not told."""
+
+    def overrides(self, optimizer: Optimizer, group: Group) -> dict[str, Any]:
+        """Return the settings with which the optimizer is to step in place of the script's."""
+        return {}
+
+    def before_prepare(self, buckets: Sequence[Bucket], nodes: int) -> None:
+        """Some of these, which are all the buckets, are about to be made ready."""
+
     def prepare(self, work: UpdateWork, state: State) -> None:
         """Make a bucket ready for the optimizer's step."""
         raise NotImplementedError
@@ -146,6 +179,9 @@ class UpdateMethod(Local[S, State]):
         After them, the first wait is for the other ranks, and the second for the device.
         """
         return lambda: lambda: None
+
+    def end_update(self, kept: bool) -> None:
+        """`kept` says that the update was exchanged, and that the device did not halt it."""
 
 
 class Linear(GradientMethod[S, State]):

@@ -11,6 +11,7 @@ from slimgrad.codecs.corrected import Corrected, CorrectedCodec
 from slimgrad.config.settings import Choice, Flag, setting
 from slimgrad.errors import ConfigError
 from slimgrad.kernels.operands import Operand, Sparse, Vector, mean
+from slimgrad.layout.buckets import Parameter
 from slimgrad.layout.state import (
     Averaged,
     Common,
@@ -99,7 +100,7 @@ class MomentumDelta(GradientMethod[MomentumDeltaSpec, State]):
     """
 
     spec_type = MomentumDeltaSpec
-    over_nodes = follows_optimizer = True
+    over_nodes = follows_optimizer = has_momentum = True
 
     def __init__(self, spec: MomentumDeltaSpec, optimizers: Optimizers) -> None:
         super().__init__(spec, optimizers)
@@ -120,6 +121,15 @@ class MomentumDelta(GradientMethod[MomentumDeltaSpec, State]):
 
     def shrink(self) -> Collection[str]:
         return self.roles.keys() - {"sent_at"}
+
+    @property
+    def defers_clipping(self) -> bool:
+        return "carry" in self.roles and (self.spec.density or 1) < 1
+
+    def deferred(self, parameter: Parameter) -> float:
+        """Return the factor from what was clipped off a gradient to the carry that delivers it."""
+        beta = self._betas[parameter.group or 0]
+        return (1 - (self.spec.density or 1)) / beta if beta else 0.0
 
     def check_second_reduction(self) -> None:
         raise RuntimeError(

@@ -7,6 +7,7 @@ from typing import Any
 from slimgrad.config.parsing import SpecLike, parse
 from slimgrad.config.settings import Spec
 from slimgrad.errors import ConfigError
+from slimgrad.methods.adam_residual import AdamResidual
 from slimgrad.methods.auto import Auto
 from slimgrad.methods.co3 import CO3
 from slimgrad.methods.cser import CSER
@@ -22,6 +23,7 @@ from slimgrad.methods.topk import TopK
 
 _ALL: tuple[type[Method[Any, Any]], ...] = (
     Auto,
+    AdamResidual,
     Drift,
     LocalSteps,
     TopK,

@@ -7,7 +7,7 @@ from enum import Enum
 import torch
 from torch.optim import Optimizer
 
-from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.optimizer.ensemble import Optimizers, held_by
 
 
 class Family(Enum):
@@ -50,6 +50,27 @@ def family_of(optimizer: Optimizer) -> Family:
 
 def families_of(optimizers: Optimizers) -> set[Family]:
     return {*map(family_of, optimizers.members), *(Family.UNKNOWN for _ in optimizers.wrappers)}
+
+
+def why_not_plain_adam(optimizers: Optimizers) -> str | None:
+    """Say why we cannot work in their moments. Only Adams whose code is known will do."""
+    if optimizers.wrappers:
+        return f"there is no telling what {optimizers.wrappers[0].__name__} does with them"
+    for member in optimizers.members:
+        kind = next(kind for kind in type(member).__mro__ if _is_adam(kind) or _has_own_step(kind))
+        if not _is_adam(kind) or member.defaults.get("differentiable"):
+            return f"{type(member).__name__} is not torch's or DeepSpeed's Adam or AdamW"
+    held = [
+        p for member in optimizers.members for p in held_by(member) if type(p.data) is torch.Tensor
+    ]
+    places = [p.data_ptr() for p in held if p.requires_grad and p.numel() and p.data_ptr()]
+    return None if len(set(places)) == len(places) else "two of its parameters share their memory"
+
+
+def _is_adam(kind: type) -> bool:
+    if kind.__module__.startswith("deepspeed.ops.adam."):
+        return kind.__name__ in ("FusedAdam", "DeepSpeedCPUAdam")
+    return kind in (torch.optim.Adam, torch.optim.AdamW)
 
 
 def _has_own_step(kind: type) -> bool:

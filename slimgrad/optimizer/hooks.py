@@ -25,6 +25,7 @@ class Follower(Protocol):
     def after_update(self, optimizer: Optimizer) -> None: ...
     def abort_update(self, optimizer: Optimizer) -> None: ...
     def before_zero_grad(self, optimizer: Optimizer) -> None: ...
+    def see_load(self) -> None: ...
 
 
 class Following:
@@ -74,6 +75,7 @@ class Following:
 
     def _on_load(self, _: Optimizer) -> None:
         self.loaded = True
+        self._follower.see_load()
 
     @staticmethod
     def _on_any_step(optimizer: Optimizer, *_: object) -> None:

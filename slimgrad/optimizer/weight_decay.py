@@ -37,6 +37,12 @@ class DecayScaling:
         self._changed = []
 
 
+def decays_by_rate(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    """Say whether all that its weight decay does is ``w *= 1 - lr*weight_decay``."""
+    own_rate = group.get("lr") is None or group.get("scale_parameter") or group.get("relative_step")
+    return _is_decoupled(optimizer, group) and not own_rate
+
+
 def _is_decoupled(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     if group.get("weight_decay") is None:
         return False

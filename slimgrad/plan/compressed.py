@@ -64,14 +64,16 @@ def _of_one_rank(spec: Spec, job: Job, device: str) -> Cost:
     rank, shifts = Rank(spec, echo, [size], device, job.adam, job.sharded), itertools.count()
     counts, method = rank.synchronizer.meter.counts, rank.synchronizer.method
 
+    first = spec.warmup_steps + (getattr(spec, "ramp", None) or 0)
+
     def measure(step: int) -> tuple[float, float]:
-        counts.update(steps=spec.warmup_steps + step, bytes_sent=0)
+        counts.update(steps=first + step, bytes_sent=0)
         work = sum(rank.step(gradient.roll(1009 * next(shifts))))
         return work * scale, counts["bytes_sent"] * scale
 
     measure(0)  # It also compiles the kernels and touches the state's memory.
     period = getattr(spec, "period", None)
-    plain = 0 if period else 1  # At step 0, drift also measures its outer rate.
+    plain = 0 if period else 1  # At step 0, ranks also share their optimizers' second moments.
     work, usual = map(statistics.median, zip(*(measure(plain) for _ in range(4)), strict=True))
     sent = usual
     if period and not isinstance(spec, LocalStepsSpec):  # Its last step costs more.

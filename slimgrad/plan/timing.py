@@ -5,11 +5,13 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
+import numpy as np
 import torch
 
 from slimgrad.comm.transport import Pending, Transport
 from slimgrad.config.parsing import SpecLike
 from slimgrad.layout.buckets import Parameter, shard_cuts
+from slimgrad.methods.adam_residual import AdamResidual
 from slimgrad.methods.method import Local, UpdateMethod
 from slimgrad.methods.registry import parse_spec
 from slimgrad.synchronizer import Synchronizer
@@ -49,7 +51,7 @@ class Echo:
         self, name: str, messages: torch.Tensor, sent: Sequence[int], received: Sequence[int]
     ) -> Pending[torch.Tensor]:
         self.served, self._to_others[name] = True, messages[sent[0] :]
-        return lambda: torch.cat(self._recent(name, messages[: sent[0]]))
+        return lambda: torch.cat(self._recent(f"{name}.{sent[0]}", messages[: sent[0]]))
 
     def _recent(self, name: str, message: torch.Tensor) -> list[torch.Tensor]:
         self._sent[name].appendleft(message)
@@ -57,9 +59,9 @@ class Echo:
 
 
 class Rank:
-    """A synchronizer over tensors of the given sizes, whose gradients are ranges of `gradient`.
+    """A synchronizer over tensors of the given shapes, whose gradients are ranges of `gradient`.
 
-    Its optimizer never steps. With `adam`, it holds a second moment for the method to read.
+    Its optimizer never steps. With `adam`, it holds moments for the method to work on.
     With `owners`, each rank needs only its slice of each result, as under ZeRO.
     """
 
@@ -67,25 +69,36 @@ class Rank:
         self,
         spec: SpecLike,
         transport: Transport,
-        sizes: list[int],
+        shapes: Sequence[int | Sequence[int]],
         device: str = "cpu",
         adam: bool = False,
         owners: bool = False,
     ) -> None:
+        sizes = [int(np.prod(shape)) for shape in shapes]
+
+        def cut(flat: torch.Tensor) -> list[torch.Tensor]:
+            return [part.view(shape) for part, shape in zip(flat.split(sizes), shapes, strict=True)]
+
         self.gradient = torch.zeros(sum(sizes), device=device)
-        self._named = [(str(i), part) for i, part in enumerate(self.gradient.split(sizes))]
+        self._named = [(str(i), part) for i, part in enumerate(cut(self.gradient))]
         # Only some methods touch the weights. Until then they take no memory.
         self._weights = torch.empty_like(self.gradient)
-        parts = self._weights.split(sizes)
+        parts = cut(self._weights)
+        for part, (_, gradient) in zip(parts, self._named, strict=True):
+            part.grad = gradient
         optimizer = torch.optim.AdamW(parts) if adam else torch.optim.SGD(parts, 0.1, momentum=0.9)
-        for part in parts if adam else ():
-            optimizer.state[part]["exp_avg_sq"] = torch.ones_like(part)
+        if adam:
+            self._first = torch.zeros_like(self.gradient)
+            for part, first in zip(parts, cut(self._first), strict=True):
+                optimizer.state[part].update(
+                    exp_avg=first, exp_avg_sq=torch.ones_like(part), step=1
+                )
         parameters, self._outputs = [], {}
         for i, part in enumerate(parts):
-            owned = tuple(pairwise(shard_cuts(len(part), transport.size))) if owners else None
+            owned = tuple(pairwise(shard_cuts(part.numel(), transport.size))) if owners else None
             parameters.append(Parameter(str(i), part, owned=owned))
             if owned:
-                self._outputs[str(i)] = part[slice(*owned[transport.rank])].clone()
+                self._outputs[str(i)] = part.view(-1)[slice(*owned[transport.rank])].clone()
         self.synchronizer = Synchronizer(parse_spec(spec), transport, optimizer, parameters)
         if isinstance(self.synchronizer.method, Local):
             self._weights.zero_()
@@ -99,7 +112,9 @@ class Rank:
         self.gradient.copy_(gradient)
         step, driver = self.synchronizer.step, self.synchronizer.step.driver
         sending, rest = seconds(self.send), seconds(step.finish) + seconds(step.before_update)
-        if isinstance(driver.method, UpdateMethod):
+        if isinstance(driver.method, AdamResidual):
+            self._first.lerp_(self.gradient, 1 - driver.method.spec.decay)
+        elif isinstance(driver.method, UpdateMethod):
             self._weights.sub_(self.gradient, alpha=0.1)
         return sending, rest + seconds(step.after_update)
 

@@ -1,6 +1,7 @@
 """A bucket's weights, around the optimizer's step."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -8,8 +9,9 @@ import torch
 from slimgrad import kernels
 from slimgrad.codecs.codec import Codec, Cuts
 from slimgrad.kernels import reports
+from slimgrad.kernels.norms import norms
 from slimgrad.kernels.operands import Exchange, Operand, Vector
-from slimgrad.layout.buckets import Bucket
+from slimgrad.layout.buckets import Bucket, Tensors
 from slimgrad.work.work import Commit, Resources, Work
 
 
@@ -19,6 +21,31 @@ class UpdateWork(Work):
     def __init__(self, name: str, bucket: Bucket, resources: Resources) -> None:
         super().__init__(name, bucket, bucket.weights(), resources)
         self._message: tuple[Codec, torch.Tensor, Cuts] | None = None
+        self.is_watched = False  # Whether this step's norms are wanted.
+        self.norms: list[torch.Tensor] = []  # From `watching`: of what was sent, and what is left.
+
+    @contextmanager
+    def watching(self, residual: Vector) -> Iterator[None]:
+        """Enclose the taking of a message, which is about at right angles to what it leaves."""
+
+        def norm() -> torch.Tensor:
+            return torch.linalg.vector_norm(norms(residual.parts, 2, residual.device))
+
+        before = norm() if self.is_watched else None
+        yield
+        if before is not None:
+            left = norm()
+            self.norms = [(before.square() - left.square()).clamp(min=0).sqrt(), left]
+
+    @contextmanager
+    def staged(self, tensors: Tensors, use: str, write: bool = False) -> Iterator[Vector]:
+        """Give the bucket's range of other tensors, in scratch memory unless they are fp32."""
+        if view := self.bucket.view(tensors):
+            yield view
+            return
+        yield (copy := self.bucket.read(tensors, self._buffer(use)))
+        if write:
+            self.bucket.write(tensors, copy)
 
     def count_sent(self, codec: Codec, message: torch.Tensor, cuts: Cuts = None) -> None:
         super().count_sent(codec, message, cuts)
@@ -26,7 +53,8 @@ class UpdateWork(Work):
 
     def norm_sent(self) -> torch.Tensor:
         """It is seldom asked, so it decodes this rank's message again."""
-        assert self._message is not None
+        if self._message is None:
+            return self.norms[0]
         (codec, message, cuts), device = self._message, self.bucket.device
         sent = torch.zeros(self.bucket.size, device=device)
         kernels.assign(

@@ -18,7 +18,7 @@ from slimgrad.checkpoint import consolidation, files
 from slimgrad.checkpoint.format import FORMAT
 from slimgrad.methods.registry import METHODS
 from tests.engines import OverTransport
-from tests.models import Stream, assert_same, flat, sgd, train
+from tests.models import Stream, assert_same, flat, optimizer_for, train
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SHAPES = [(7, 9), (), (11,)]
@@ -26,7 +26,7 @@ SHAPES = [(7, 9), (), (11,)]
 
 def start(spec, transport, shapes=SHAPES):
     model = Stream(shapes)
-    return model, OverTransport(transport).wrap(spec, model, sgd(model))
+    return model, OverTransport(transport).wrap(spec, model, optimizer_for(spec, model))
 
 
 def carry_on(model, wrapped, gradients):
@@ -40,7 +40,8 @@ def carry_on(model, wrapped, gradients):
 def assert_holds(loaded, saved):
     if saved["format"] == 1:
         stats = saved["stats"] | {"bytes_inside_node": 0}
-        saved = saved | {"format": FORMAT, "node_size": 1, "ranges": {}, "stats": stats}
+        saved = saved | {"node_size": 1, "ranges": {}, "stats": stats}
+    saved = {"summaries": {}} | saved | {"format": FORMAT}
     assert_same(loaded | {"spec": ""}, saved | {"spec": ""})
 
 
@@ -124,6 +125,7 @@ def damage(path, value):
         (damage(["state", "residual", "p2"], torch.zeros(12)), "damaged.*residual of 'p2'"),
         (damage(["state", "residual", "p2"], "text"), "damaged"),
         (damage(["served_state", "server_residual"], {"p2": {9: torch.zeros(3)}}), "damaged"),
+        (damage(["summaries", "rows"], torch.ones(3) / 0), "damaged.*a summary"),
         (damage(["stats", "steps"], -1), "damaged"),
         (damage(["node_size"], 3), "damaged.*nodes do not divide"),
         (damage(["ranges", "p2"], [5, 12]), "damaged.*shard of 'p2' lies outside"),
@@ -174,7 +176,9 @@ def write_fixture():
     def record(spec, transport):
         model, wrapped = start(spec, transport)
         train(wrapped, model, transport.rank, range(5))
-        name = "-".join([spec.split(":")[0], *re.findall("two_way|estk|linear|lead|node", spec)])
+        name = "-".join(
+            [spec.split(":")[0], *re.findall("two_way|estk|linear|lead|node|blocks", spec)]
+        )
         path = FIXTURES / f"gathered_format{consolidation.FORMAT}/{name}.pt"
         wrapped.save(path.with_suffix(".new"))
         if transport.rank == 0:
@@ -196,9 +200,11 @@ def write_fixture():
         "co3",
     ]
     specs += [f"momentum_delta:density=0.1,predictor={p}" for p in ("none", "linear", "estk")]
+    specs += ["adam_residual:ramp=4", "drift:lead=0,blocks=true,ramp=4"]
     records = [run_ranks(2, partial(record, spec)) for spec in specs]
     over_nodes = "drift:lead=0,density=0.1,node_size=2", "liec:period=7,node_size=2"
     records += [run_ranks(4, partial(record, spec)) for spec in over_nodes]
+    records += [run_ranks(3, partial(record, "adam_residual:two_way=true"))]
     if not (path := FIXTURES / f"format{FORMAT}.pt").exists():
         torch.save(records, path)
 

@@ -31,6 +31,7 @@ SPECS = [
     "topk:two_way=true,",
     "drift:two_way=true,",
     "drift:lead=0,two_way=false,",
+    "drift:lead=0,blocks=true,",
     "liec:codec=topk,period=2,",
     "momentum_delta:predictor=estk,",
     "momentum_delta:codec=sign,",
@@ -52,7 +53,7 @@ def submit_in_own_order(step, rank, submissions):
 
 def replicas(spec, transport):
     """Rank 1 has an inf in two steps, which all then skip. Rank 0 alone looks at the figures."""
-    rank, adaptive = transport.rank, spec.startswith(("auto", "drift:lead=0"))
+    rank, adaptive = transport.rank, spec.startswith(("auto", "adam", "drift:lead=0"))
     model, wrapped = engines.start(spec, transport, adam if adaptive else sgd)
     for step, finite in enumerate([True, True, False, True, False, True]):
         wrapped.optimizer.zero_grad()

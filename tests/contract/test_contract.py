@@ -10,13 +10,14 @@ import torch
 from slimgrad import ConfigError, parse_spec
 from slimgrad.methods.registry import METHODS
 from tests import launch
-from tests.contract import equations
+from tests.contract import blockwise, equations
 from tests.models import (
     Network,
     Stream,
     assert_replicas_identical,
     assert_same,
     flat,
+    optimizer_for,
     sgd,
     train,
 )
@@ -58,6 +59,11 @@ SPECS = [
     "co3",
     "co3:values=fp8,decay=0.5",
 ]
+BY_BLOCK = [
+    "adam_residual:ramp=5,outer_rate=2",
+    "adam_residual:density=0.3,decay=0.5,ramp=1,outer_rate=1,two_way=true",
+    "drift:lead=0,blocks=true,ramp=5,outer_rate=2",
+]
 LOSSLESS = [
     "none:values=fp32",
     "topk:density=1,values=fp32",
@@ -87,6 +93,8 @@ STATEFUL = [
         "momentum_delta:density=0.1,predictor=estk,",
         "drift:warmup_steps=1,exclude=p5,",
         "drift:lead=0,warmup_steps=1,exclude=p5,",
+        "drift:lead=0,blocks=true,ramp=6,outer_rate=measured,warmup_steps=1,exclude=p5,",
+        "adam_residual:ramp=6,two_way=true,warmup_steps=1,exclude=p5,",
         "local_steps:period=3,warmup_steps=1,exclude=p5,",
         "cser:period=3,",
         "signsgd:",
@@ -118,6 +126,29 @@ def equals_its_equations(text, engine):
     torch.testing.assert_close(before, expected[engine.rank], rtol=0, atol=1e-5)
     torch.testing.assert_close(flat(model.parameters()), expected[-1], rtol=0, atol=1e-5)
     assert wrapped.stats()["steps"] == len(rates)
+
+
+def equals_its_equations_by_block(text, engine):
+    """Rank r's gradients count 3**r times, so the rows' means differ."""
+    model, adam = (
+        Stream(),
+        blockwise.Adam([0.01, 0.02, 0.02, 0.015, 0.01, 0.01, 0.005, 0.002, 0.01]),
+    )
+    gradients = [
+        [[g * 3**rank for g in model.gradients(rank, step)] for rank in range(engine.size)]
+        for step in range(len(adam.rates))
+    ]
+    shapes, joined = Stream.SHAPES[::-1], [[*map(flat, each)] for each in gradients]
+    expected = blockwise.simulate(parse_spec(text), shapes, flat(model.parameters()), joined, adam)
+    optimizer = torch.optim.AdamW(model.parameters(), 1, (0.9, 0.99), adam.eps, adam.weight_decay)
+    wrapped = engine.wrap(text, model, optimizer)
+    for rate, each in zip(adam.rates, gradients, strict=True):
+        wrapped.optimizer.param_groups[0]["lr"] = rate
+        wrapped.optimizer.zero_grad()
+        model.backward(each[engine.rank])
+        wrapped.step()
+    assert_replicas_identical(engine, model)
+    torch.testing.assert_close(flat(model.parameters()), expected, rtol=0, atol=1e-5)
 
 
 def lossless_equals_stock_sgd(spec, engine):
@@ -221,7 +252,7 @@ def drift_takes_gradients_ahead_with_any_optimizer(kind, engine):
 
 def resumes_exactly(spec, engine):
     model = Stream()
-    wrapped = engine.wrap(spec, model, sgd(model))
+    wrapped = engine.wrap(spec, model, optimizer_for(spec, model))
     train(wrapped, model, engine.rank, range(5))
     wrapped.average_parameters()
     saved = [model.state_dict(), wrapped.optimizer.state_dict(), wrapped.state_dict()]
@@ -232,7 +263,7 @@ def resumes_exactly(spec, engine):
     torch.save(saved, file := io.BytesIO())
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     other = Stream()
-    resumed = engine.wrap(spec, other, sgd(other))
+    resumed = engine.wrap(spec, other, optimizer_for(spec, other))
     for target, state in zip((other, resumed.optimizer, resumed), saved, strict=True):
         target.load_state_dict(state)
     train(resumed, other, engine.rank, range(5, 10))
@@ -249,7 +280,7 @@ def without_bytes(state):
 def non_finite_step_leaves_no_trace(spec, engine):
     def run(poisoned):
         model = Stream()
-        wrapped = engine.wrap(spec, model, sgd(model))
+        wrapped = engine.wrap(spec, model, optimizer_for(spec, model))
         for step, (parameter, entry) in enumerate(
             [(0, 0), (5, 9), (2, 0), (0, 300), (4, 7), (0, 436)]
         ):
@@ -309,7 +340,7 @@ def strided_and_narrow_gradients_give_the_same_result(spec, engine):
             model.p0.data = model.p0.data.T.contiguous().T
             model.p5.data = model.p5.data.contiguous(memory_format=torch.channels_last)
         model.p4.data = model.p4.data.bfloat16()
-        wrapped = engine.wrap(spec, model, sgd(model))
+        wrapped = engine.wrap(spec, model, optimizer_for(spec, model))
         train(wrapped, model, engine.rank, range(5))
         assert model.p0.is_contiguous() != strided
         wrapped.average_parameters()
@@ -320,7 +351,7 @@ def strided_and_narrow_gradients_give_the_same_result(spec, engine):
 
 def leaves_the_random_stream_alone(spec, engine):
     model, before = Stream(), torch.get_rng_state()
-    wrapped = engine.wrap(spec, model, sgd(model))
+    wrapped = engine.wrap(spec, model, optimizer_for(spec, model))
     train(wrapped, model, engine.rank, range(3))
     wrapped.average_parameters()
     assert torch.equal(torch.get_rng_state(), before)
@@ -361,6 +392,7 @@ CASES = {
     f"{case.__name__}[{spec}]": partial(case, spec)
     for case, specs in [
         (equals_its_equations, SPECS),
+        (equals_its_equations_by_block, BY_BLOCK),
         (lossless_equals_stock_sgd, LOSSLESS),
         (drift_takes_gradients_ahead_with_any_optimizer, ["AdamW", "RMSprop"]),
         (auto_with_adam_equals_its_equations_with_the_gain, [1, 2]),
@@ -393,9 +425,9 @@ PLAN = launch.plan(
         (
             "horovod",
             3,
-        ): "^(equals.*(topk|drift|local|liec|momentum)|lossless|resumes.*(topk|drift))",
+        ): "^(equals.*(topk|drift|local|liec|momentum|adam)|lossless|resumes.*(topk|drift|adam))",
         ("ddp", 2): launch.ALL,
-        ("ddp", 3): "lead=0,|lead=0]|gain|local_steps",
+        ("ddp", 3): "lead=0,|lead=0]|gain|local_steps|adam_residual",
         ("deepspeed", 2): launch.ALL,
         ("deepspeed", 3): None,
     },
@@ -408,5 +440,5 @@ def test_contract(engine, ranks, case):
 
 
 def test_every_registered_method_is_under_contract():
-    for specs in (SPECS, STATEFUL):
+    for specs in (SPECS + BY_BLOCK, STATEFUL):
         assert {parse_spec(spec).method for spec in specs} == set(METHODS) - {"auto"}

@@ -19,7 +19,7 @@ from slimgrad.methods.registry import method_type
 from tests import launch
 from tests.contract.test_contract import GUARDED, STATEFUL, held_back, without_bytes
 from tests.engines import OverTransport
-from tests.models import Stream, assert_replicas_identical, assert_same, flat, sgd, train
+from tests.models import Stream, assert_replicas_identical, assert_same, flat, optimizer_for, train
 
 CASES = {}
 cases = partial(launch.register, CASES)
@@ -28,7 +28,7 @@ EACH = [(spec,) for spec in STATEFUL]
 
 def start(engine, spec, shapes=Stream.SHAPES, **options):
     model = Stream(shapes)
-    return model, engine.wrap(spec, model, sgd(model, **options))
+    return model, engine.wrap(spec, model, optimizer_for(spec, model, **options))
 
 
 def outcome(model, wrapped):

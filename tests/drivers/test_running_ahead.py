@@ -12,6 +12,7 @@ from tests.engines import start
 from tests.models import Stream, adam, assert_same, flat, train
 
 SPECS = ["auto:bucket_size=200", "drift:lead=0,two_way=false,exclude=p4", "auto:node_size=2"]
+SPECS += ["adam_residual:two_way=true,exclude=p4", "drift:lead=0,blocks=true,two_way=true"]
 
 
 def skip(wrapped, model):

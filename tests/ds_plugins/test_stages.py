@@ -3,6 +3,7 @@
 from functools import partial
 from itertools import product
 
+import deepspeed.ops.adam
 import pytest
 import torch
 from deepspeed.utils import safe_get_full_grad
@@ -11,8 +12,9 @@ import ds_plugins
 from slimgrad import parse_spec
 from slimgrad.diagnostics.meter import COUNTERS, ring_bytes
 from tests import launch
-from tests.contract import equations
+from tests.contract import blockwise, equations
 from tests.ds_plugins.running import (
+    SHAPES,
     Real,
     Streamed,
     assert_replicas_identical,
@@ -124,9 +126,9 @@ def lossy_equals_its_equations(stage, dtype, text, ranks):
 
 
 @cases(("fp32",), ("bf16",))
-def auto_with_adam_shares_the_weights_and_finds_the_second_moments(dtype, ranks):
+def drift_with_adam_shares_the_weights_and_finds_the_second_moments(dtype, ranks):
     """Rank 0's gradient for one tensor is 100 times the others'. In bf16, Adam has masters."""
-    engine = build(Streamed(), "auto", 0, dtype, optimizer=ADAM)
+    engine = build(Streamed(), "drift:lead=0", 0, dtype, optimizer=ADAM)
     for step in range(3):
         train(engine, [step], poison=1 if ranks.rank else 100)
         assert_replicas_identical(ranks, engine)
@@ -135,6 +137,49 @@ def auto_with_adam_shares_the_weights_and_finds_the_second_moments(dtype, ranks)
     expected = ranks.size**0.5 / (100 if ranks.rank else 1)
     assert gains["gain.p2"] == pytest.approx(expected, rel=0.25)
     assert gains["gain.p0"] == pytest.approx(1, rel=0.1)
+
+
+@cases(
+    *(("torch", dtype, True) for dtype in ("fp32", "bf16", "fp16")),
+    *product(("FusedAdam", "DeepSpeedCPUAdam"), ["fp32"], (True, False)),
+    ("FusedAdam", "bf16", True),
+)
+def auto_follows_its_equations_with_each_adam(kind, dtype, decoupled, ranks):
+    """In 16 bits, Adam has master copies: one for each tensor, or one for all if it is fused."""
+    settings = blockwise.Adam([0.01] * 6, coupled=not decoupled)
+    options = {"lr": 0.01, "betas": (0.9, 0.99), "eps": 1e-3, "weight_decay": 0.1}
+
+    def optimizer(model):
+        if kind == "torch":
+            return torch.optim.AdamW(model.parameters(), **options)
+        mode = {"adam_w_mode" if kind == "FusedAdam" else "adamw_mode": decoupled}
+        return getattr(deepspeed.ops.adam, kind)(model.parameters(), **options, **mode)
+
+    more = {"fp16": {"enabled": True, "loss_scale": 1}} if dtype == "fp16" else {}
+    engine = build(Streamed(), "auto:outer_rate=2", 0, dtype, optimizer=optimizer, **more)
+    narrow, spec = engine.module.p0.dtype, synchronizer(engine).method.spec
+    assert spec.method == "adam_residual"
+    gradients = [
+        [flat(Streamed().gradients(rank, step)).to(narrow).float() for rank in range(ranks.size)]
+        for step in range(6)
+    ]
+    expected = blockwise.simulate(spec, SHAPES[::-1], weights(engine), gradients, settings)
+    train(engine, range(6))
+    found = flat(p.weights for p in synchronizer(engine).context.trained)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+    assert_same(weights(engine), found.to(narrow).float())
+    assert_replicas_identical(ranks, engine)
+
+
+@cases(*product((1, 2, 3)))
+def a_parameter_that_is_frozen_in_mid_run_gets_nothing_from_the_residual(stage, ranks):
+    engine = build(Real(), "topk", stage, optimizer=partial(sgd, momentum=0))
+    train(engine, range(4))
+    engine.module.head.requires_grad_(False)
+    before, size = weights(engine), 3 * 20 + 3
+    train(engine, range(4, 12))
+    assert_same(weights(engine)[:size], before[:size])
+    assert (weights(engine) != before).any()
 
 
 @cases(*product((1, 2, 3)))
@@ -334,7 +379,10 @@ PLAN = launch.plan(
     CASES,
     {
         ("deepspeed", 2): launch.ALL,
-        ("deepspeed", 3): r"^(lossless|an_overflow).*{}\]|^lossy.*topk|^resumes",
+        (
+            "deepspeed",
+            3,
+        ): r"^(lossless|an_overflow).*{}\]|^lossy.*topk|^resumes|^auto_follows.*torch",
     },
 )
 

@@ -64,14 +64,15 @@ def a_list_of_optimizers_equals_stock_when_nothing_is_lost(spec, ranks):
         assert ours.hook.stats()["steps"] == 6
 
 
-@cases()
-def two_optimizers_send_no_more_than_one_and_resume_exactly(ranks):
+# By block, each exchange also has the rates of 4 parameters, and a sample of 32 entries.
+@cases(("drift:lead=0,outer_rate=measured", 0), ("auto", 4 * 12 + 32 * 8))
+def two_optimizers_send_no_more_than_one_and_resume_exactly(spec, beside, ranks):
     for make in scripts(ranks, "ddp", "fsdp"):
-        one, script, resumed = make("auto"), *(make("auto", partial(two, adam)) for _ in "ab")
+        one, script, resumed = make(spec), *(make(spec, partial(two, adam)) for _ in "ab")
         for each in one, script:
             each.train(range(12))
         sent = [each.hook.stats()["bytes_sent"] / 12 for each in (one, script)]
-        assert sent[1] < sent[0] + 2 * 2 * 32  # One more bucket has its own headers, each way.
+        assert sent[1] < sent[0] + 2 * 2 * 32 + beside  # One more bucket has its own headers.
         script.hook.save(path := ranks.folder / "two.pt")
         resumed.model.load_state_dict(script.model.state_dict())
         resumed.hook.load(path)
@@ -105,14 +106,19 @@ def a_replaced_optimizer_is_let_go_and_auto_chooses_again(ranks):
     for make in scripts(ranks, "ddp", "fsdp"):
         script = make("auto", sgd)
         script.train(range(3))
-        for new, method in (adam, "drift"), (partial(adam, amsgrad=True), "drift"), (sgd, "topk"):
+        for new, method in [
+            (adam, "adam_residual"),
+            (partial(adam, amsgrad=True), "adam_residual"),
+            (lambda model: torch.optim.NAdam(model.parameters()), "drift"),
+            (sgd, "topk"),
+        ]:
             old, script.optimizer = weakref.ref(script.optimizer), new(script.model)
             script.train(range(5))
             script.assert_in_step()
             assert script.method() == method
             gc.collect()
             assert old() is None
-        assert script.hook.stats()["steps"] == 18
+        assert script.hook.stats()["steps"] == 23
 
 
 @cases()

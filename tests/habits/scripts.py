@@ -31,7 +31,7 @@ class Regression(nn.Module):
 class Script:
     """With no spec, the engine is stock. `optimizer` may make a list."""
 
-    def __init__(self, kind, ranks, spec, optimizer=adam, buffers=False, **config):
+    def __init__(self, kind, ranks, spec, optimizer=adam, buffers=False, unused=False, **config):
         self.kind, self.ranks, self.rank = kind, ranks, ranks.rank
         self.model = self.front = Regression()
         if buffers:
@@ -50,7 +50,8 @@ class Script:
             self.optimizer = optimizer(self.model)
             self.hook = spec and slimgrad.register_fsdp_hook(self.model, self.optimizer, spec)
         else:
-            self.front, self.optimizer = DistributedDataParallel(self.model), optimizer(self.model)
+            self.front = DistributedDataParallel(self.model, find_unused_parameters=unused)
+            self.optimizer = optimizer(self.model)
             self.hook = spec and slimgrad.register_ddp_hook(self.front, self.optimizer, spec)
 
     def backward(self, step, weight=1.0):

@@ -8,6 +8,7 @@ from slimgrad.kernels import reference, reports, selfcheck
 from slimgrad.kernels.operands import IndexCode, Vector
 from slimgrad.kernels.shards import VALUES, Shard, Shards
 from slimgrad.plan.timing import Echo, Rank
+from tests.kernels import test_picks
 from tests.kernels.test_kernels import PATTERNS, assign_all, moves, packings, sources, vectors
 from tests.kernels.test_sharded import forge, outcome, receive, sign_outcome
 from tests.kernels.test_thinning import SHAPES, case, round_trip
@@ -38,6 +39,11 @@ def test_the_self_check_keeps_the_triton_kernels():
 def test_every_kernel_on_another_stream(sizes):
     with torch.cuda.stream(torch.cuda.Stream()):
         selfcheck.compare(kernels._backend(GPU), GPU, sizes, DTYPES)
+
+
+@pytest.mark.parametrize("seed", range(45))
+def test_picks_of_each_group(seed):
+    assert_agrees(lambda backend, device: test_picks.outcome(backend, seed, 300_000, device))
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)

@@ -3,6 +3,7 @@
 import copy
 import logging
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -15,17 +16,17 @@ from slimgrad.optimizer.ensemble import Optimizers
 from tests.engines import start
 from tests.models import adam, assert_same, flat, train
 
-FOR_ADAM = "drift:lead=0,outer_rate=measured"
+FOR_ADAM, FOR_ITS_KIN = "adam_residual:ramp=100", "drift:lead=0,blocks=true,outer_rate=measured"
 
 
 def test_what_is_changed_or_measured_badly_is_logged_once(caplog):
     caplog.set_level(logging.INFO, "slimgrad")
-    for spec in ("auto", "drift:momentum=keep", "topk", "none"):
+    for spec in ("auto", "drift:momentum=keep", "drift:lead=0", "topk", "none"):
         run_ranks(2, lambda t, spec=spec: start(spec, t, adam))
     assert caplog.text.count(f"{parse_spec(FOR_ADAM)} on 2 ranks") == 1
     assert caplog.text.count("betas (0.0, 0.999) in place of (0.9, 0.999)") == 1
     assert caplog.text.count("measured badly") == 1
-    assert "topk measured badly with Adam. Use auto, which here is drift:" in caplog.text
+    assert "topk measured badly with Adam. Use auto, which here is adam_residual:" in caplog.text
 
 
 def test_auto_resumes_with_the_spec_that_it_saved(monkeypatch):
@@ -51,6 +52,24 @@ def test_auto_resumes_with_the_spec_that_it_saved(monkeypatch):
     run_ranks(2, second)
 
 
+def test_a_run_that_saved_drift_keeps_it_when_the_optimizer_gains_a_group():
+    def rank(transport):
+        model, wrapped = start("auto", transport, adam)
+        saved = start("drift:lead=0,outer_rate=measured", transport, adam)[1].state_dict()
+        wrapped.load_state_dict(saved)
+        wrapped.optimizer.add_param_group({"params": [torch.zeros(1)]})
+        train(wrapped, model, transport.rank, range(2))
+        assert wrapped.state_dict()["spec"] == saved["spec"]
+
+    run_ranks(2, rank)
+
+
+def test_parameters_on_one_tensor_keep_drift():
+    first = torch.nn.Parameter(torch.zeros(3))
+    optimizers = Optimizers(optim.Adam([first, torch.nn.Parameter(first.data)]))
+    assert auto.choose(parse_spec("auto"), optimizers, False) == parse_spec(FOR_ITS_KIN)
+
+
 def test_keys_given_to_auto_hold_over_the_saved_ones():
     def rank(transport):
         _, wrapped = start("auto:density=0.2", transport, adam)
@@ -68,7 +87,13 @@ def chosen(*kinds, spec="auto", sharded=False, safe=False):
 def test_auto_passes_its_keys_on():
     keys = "density=0.1,exclude=bias"
     assert chosen(optim.Adam, spec=f"auto:{keys}") == parse_spec(f"{FOR_ADAM},{keys}")
-    assert chosen(optim.Adam, spec="auto:density=0.004").decay == 0.995
+    assert chosen(optim.Adam, spec="auto:density=0.0052").decay == 0.995
+    assert chosen(optim.Adam, spec="auto:density=0.0001").decay == 0.999
+    plain = parse_spec("drift:lead=0,outer_rate=measured,values=bf16,density=0.004,decay=0.995")
+    assert chosen(optim.Adam, spec="auto:density=0.004,values=bf16") == plain
+    assert chosen(optim.Adam, spec="auto:momentum=keep") == parse_spec(
+        f"{FOR_ITS_KIN},momentum=keep"
+    )
     assert chosen(optim.Adam, spec="auto:outer_rate=1").outer_rate == 1
     for kind in optim.SGD, optim.LBFGS:  # Their methods have no such key.
         assert chosen(kind, spec="auto:outer_rate=1") == chosen(kind)
@@ -79,8 +104,11 @@ def test_auto_passes_its_keys_on():
     [
         ([optim.SGD], "topk:density=0.2,values=int8,two_way=true"),
         ([optim.AdamW], FOR_ADAM),
-        ([optim.Adafactor, optim.SGD], FOR_ADAM),
-        ([optim.RMSprop, optim.AdamW], "drift:lead=0,density=0.1,decay=0.99"),
+        ([optim.Adam, partial(optim.AdamW, amsgrad=True, betas=(0.85, 0.9))], FOR_ADAM),
+        ([partial(optim.Adam, betas=(0.5, 0.9))], "adam_residual:density=0.26,decay=0.5"),
+        ([optim.NAdam], FOR_ITS_KIN),
+        ([optim.Adafactor, optim.SGD], FOR_ITS_KIN),
+        ([optim.RMSprop, optim.AdamW], "drift:lead=0,blocks=true,density=0.1,decay=0.99"),
         ([optim.Muon, optim.AdamW], auto.SAFE),
         ([optim.ASGD], auto.SAFE),
         ([optim.LBFGS], "none"),

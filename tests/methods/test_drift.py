@@ -13,6 +13,8 @@ from tests.contract.test_contract import held_back
 from tests.engines import start
 from tests.models import Stream, adam, assert_same, flat, seeded, sgd, train
 
+PLAIN = "drift:lead=0,outer_rate=measured"
+
 
 def gains_of(wrapped):
     return {key: x for key, x in wrapped.state_dict()["scalars"].items() if "gain." in key}
@@ -32,7 +34,7 @@ def test_the_lead_sets_the_other_defaults():
 
 @pytest.mark.parametrize("ranks", [2, 4, 8, 16, 64])
 def test_it_sends_a_hundredth_of_the_bytes_on_any_number_of_ranks(ranks):
-    rank = Rank("auto", Echo(ranks), [2**22], adam=True)
+    rank = Rank(PLAIN, Echo(ranks), [2**22], adam=True)
     for step in range(10):
         rank.step(torch.ones(2**22) * step)
     stats = rank.synchronizer.stats()
@@ -68,13 +70,13 @@ def test_narrow_weights_lose_no_step_that_their_optimizer_took(more, dtype):
 
 def test_gains_are_saved_and_start_afresh_on_other_ranks(tmp_path):
     def first(transport):
-        model, wrapped = start("auto", transport, adam)
+        model, wrapped = start(PLAIN, transport, adam)
         model.backward([(1 + 6 * transport.rank) * torch.ones_like(p) for p in model.parameters()])
         wrapped.step()
         wrapped.save(tmp_path / "state.pt")
 
     def second(transport):
-        _, wrapped = start("auto", transport, adam)
+        _, wrapped = start(PLAIN, transport, adam)
         wrapped.load(tmp_path / "state.pt")
         return wrapped.state_dict()["scalars"].get("gain.p0", 1)
 
@@ -85,7 +87,7 @@ def test_gains_are_saved_and_start_afresh_on_other_ranks(tmp_path):
 
 def test_a_tensor_without_gradients_on_one_rank_keeps_its_gain():
     def rank(transport):
-        model, wrapped = start("auto", transport, adam, Stream([(90,), (90,), (90,)]))
+        model, wrapped = start(PLAIN, transport, adam, Stream([(90,), (90,), (90,)]))
         for step in range(3):
             gradient = torch.randn(90, generator=seeded(step))
             model.zero_grad()
@@ -106,7 +108,7 @@ def test_a_tensor_without_gradients_on_one_rank_keeps_its_gain():
 def test_gains_follow_the_data_however_many_reductions_a_step_has(reductions):
     def rank(transport):
         optimizer = partial(adam, betas=(0.9, 0.0))
-        model, wrapped = start("auto", transport, optimizer, Stream([(900,)]))
+        model, wrapped = start(PLAIN, transport, optimizer, Stream([(900,)]))
         for step in range(22):
             for _ in range(reductions):
                 model.p0.grad = torch.full((900,), 7.0 if transport.rank and step > 5 else 1.0)
@@ -124,7 +126,7 @@ def test_a_group_with_a_far_lower_rate_trains_too_and_resumes_exactly(slowed_at)
         def optimizer(model):
             return torch.optim.Adam([{"params": [p]} for p in model.parameters()], 0.01)
 
-        return start("auto", transport, optimizer, Stream([(300,), (1000,), (300,)]))
+        return start(PLAIN, transport, optimizer, Stream([(300,), (1000,), (300,)]))
 
     def rank(transport):
         model, wrapped = build(transport)

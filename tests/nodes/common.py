@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from benchmarks.in_process import run_ranks
-from slimgrad import ConfigError, kernels
+from slimgrad import ConfigError, kernels, parse_spec
 from slimgrad.errors import MessageError
 from slimgrad.kernels import readback
 from tests import engines
+from tests.contract import blockwise
 from tests.models import Stream, adam, assert_same, flat, sgd
 from tests.nodes.jobs import SHAPES, Streamed, assert_one_model, launched_on, logged, owed, start
 
@@ -104,6 +105,35 @@ def each_shard_follows_the_method(kind, ranks):
         job.train(range(5))
         assert any(key.startswith("gain.") for key in job.state()["scalars"])
         torch.testing.assert_close(*_between_nodes(LOSSY["drift"], job, adam, range(5)))
+
+
+def auto_on_each_shard_follows_its_equations(kind, ranks, optimizer=torch.optim.AdamW, **options):
+    """The nodes' gradients are those of `blockwise`'s ranks."""
+    settings, shapes = blockwise.Adam([0.01] * 5), SHAPES[::-1]
+
+    def make(model):
+        return optimizer(model.parameters(), lr=0.01, betas=(0.9, 0.99), eps=1e-3, weight_decay=0.1)
+
+    job = start(kind, ranks, "auto:outer_rate=2", model=Streamed, optimizer=make, **options)
+    before = job.weights()
+    job.train(range(5))
+    state, sizes = job.state(), [math.prod(shape) for shape in shapes]
+    ranges = list(state["ranges"].values())[::-1]
+
+    def cut(whole):
+        return torch.cat(
+            [t[slice(*own)] for t, own in zip(whole.split(sizes), ranges, strict=True)]
+        )
+
+    def of_node(node, step):
+        return cut(sum(flat(Streamed().gradients(2 * node + i, step)) for i in (0, 1)) / 2)
+
+    gradients = [[of_node(node, step) for node in range(ranks.size // 2)] for step in range(5)]
+    spec = parse_spec(state["spec"])
+    expected = blockwise.simulate(spec, shapes, cut(before), gradients, settings, ranges)
+    torch.testing.assert_close(cut(job.weights()), expected, rtol=0, atol=1e-5)
+    assert (state["state"], bool(state["served_state"])) == ({}, ranks.size > 4)
+    assert_one_model(job)
 
 
 def ranks_keep_only_their_share(kind, ranks):
@@ -201,7 +231,7 @@ def auto_takes_its_nodes_from_the_launcher(kind, ranks):
     with launched_on(ranks, *[2] * (ranks.size // 2)), logged() as lines:
         job = start(kind, ranks, "auto", None, optimizer=adam)
     job.train(range(2))
-    assert (job.state()["method"], job.state()["node_size"]) == ("drift", 2)
+    assert (job.state()["method"], job.state()["node_size"]) == ("adam_residual", 2)
     told = [line for line in lines if f"{ranks.size // 2} nodes of 2 rank(s)" in line]
     assert len(told) == (ranks.rank == 0)
     assert all("update" in line and "MB on each rank" in line for line in told)
@@ -262,6 +292,7 @@ CASES = [
     a_lossless_spec_equals_stock,
     clipping_and_accumulation_equal_stock,
     each_shard_follows_the_method,
+    auto_on_each_shard_follows_its_equations,
     ranks_keep_only_their_share,
     an_inf_in_one_shard_of_one_node_skips_the_step_everywhere,
     an_inf_does_so_when_the_host_runs_ahead,

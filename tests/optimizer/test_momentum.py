@@ -60,7 +60,7 @@ def test_sgds_step_keeps_its_size_when_the_cap_sets_in(cap, nesterov):
 
 def test_the_change_is_one_warning_also_if_a_schedule_brings_it_about(caplog):
     def rank(transport):
-        model, wrapped = start("auto", transport, lambda m: adam(m, betas=(0.0, 0.99)))
+        model, wrapped = start("drift:lead=0", transport, lambda m: adam(m, betas=(0.0, 0.99)))
         for step in range(4):
             assert ("betas" in caplog.text) == (step > 1) or transport.rank
             wrapped.optimizer.param_groups[0]["betas"] = step / 4, 0.99

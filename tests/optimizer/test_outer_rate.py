@@ -12,13 +12,28 @@ from tests.comm.strict import run_strictly
 from tests.engines import start
 from tests.models import Stream, adam, assert_same, flat, seeded, train
 
+MEASURING = (
+    "auto",
+    "drift:lead=0,outer_rate=measured",
+    "drift:lead=0,blocks=true,outer_rate=measured",
+)
+
+
+@pytest.fixture(params=MEASURING)
+def spec(request):
+    return request.param
+
+
+def outer_rate(wrapped):
+    return wrapped.state_dict()["scalars"]["outer.rate"]
+
 
 @pytest.mark.parametrize(("signal", "noise"), [(1, 0), (1, 1), (1, 2), (0, 1)])
-def test_it_gives_the_mean_step_the_length_of_dense_adams(signal, noise):
+def test_it_gives_the_mean_step_the_length_of_dense_adams(signal, noise, spec):
     """Adam divides by sqrt(signal² + noise²) on one rank, and on 8 by sqrt(signal² + noise²/8)."""
 
     def rank(transport):
-        model, wrapped = start("auto", transport, adam, Stream([(20, 30), (400,)]))
+        model, wrapped = start(spec, transport, adam, Stream([(20, 30), (400,)]))
         model.p0.data = model.p0.data.T.contiguous().T
         for step in range(150):
             own, common = seeded(transport.rank, step), seeded(step)
@@ -27,33 +42,35 @@ def test_it_gives_the_mean_step_the_length_of_dense_adams(signal, noise):
                 p.grad += noise * torch.randn(p.shape, generator=own)
             wrapped.step()
         assert wrapped.optimizer.param_groups[0]["weight_decay"] == 0.01
-        return wrapped.method.amplification
+        return outer_rate(wrapped)
 
     (measured,) = set(run_strictly(8, rank))
     expected = ((signal**2 + noise**2) / (signal**2 + noise**2 / 8)) ** 0.5
     assert measured == pytest.approx(expected, rel=0.12)
 
 
-def test_it_is_measured_over_all_optimizers():
+def test_it_is_measured_over_all_optimizers(spec):
     def both(model):
         return [optim.AdamW([p]) for p in model.parameters()]
 
     def rank(transport):
-        model, wrapped = start("auto", transport, both, Stream([(70,), (5000,)]))
+        model, wrapped = start(spec, transport, both, Stream([(70,), (5000,)]))
         for step in range(41):
             model.p0.grad = torch.ones(70)
             model.p1.grad = torch.randn(5000, generator=seeded(transport.rank, step))
             wrapped.step()
-        return wrapped.method.amplification
+        return outer_rate(wrapped)
 
-    assert run_strictly(4, rank) == pytest.approx([2] * 4, rel=0.1)
+    # By block, a tensor is sampled by the root of its size, which gives p0 an eighth.
+    expected = 2 if spec == MEASURING[1] else (1 / 8 + 7 / 8 / 4) ** -0.5
+    assert run_strictly(4, rank) == pytest.approx([expected] * 4, rel=0.1)
 
 
-def test_a_run_resumes_exactly_with_it():
+def test_a_run_resumes_exactly_with_it(spec):
     def rank(transport):
-        (model, wrapped), (other, resumed) = (start("auto", transport, adam) for _ in range(2))
+        (model, wrapped), (other, resumed) = (start(spec, transport, adam) for _ in range(2))
         train(wrapped, model, transport.rank, range(12))
-        assert wrapped.method.amplification > 1
+        assert outer_rate(wrapped) > 1
         for old, new in (model, other), (wrapped.optimizer, resumed.optimizer), (wrapped, resumed):
             new.load_state_dict(copy.deepcopy(old.state_dict()))
         for pair in (wrapped, model), (resumed, other):

@@ -88,7 +88,7 @@ train(torch.compile(front, backend="eager"), optimizer)
 train(front := DDP(model), optimizer, 4)  # As trainers do for a second run.
 hook = slimgrad.register_ddp_hook(front := DDP(model), optimizer, "fp16")
 train(front, optimizer, 5)
-assert hook.state_dict()["method"] == "drift"
+assert hook.state_dict()["method"] == "adam_residual"
 """
 
 

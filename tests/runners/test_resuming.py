@@ -82,7 +82,7 @@ def test_a_missing_file_is_told_and_what_nobody_saved_is_dropped(folder, caplog)
 
 
 def test_a_damaged_file_or_another_method_is_an_error(folder):
-    with pytest.raises(ConfigError, match="of method 'drift', but this run uses 'topk'"):
+    with pytest.raises(ConfigError, match="of method 'adam_residual', but this run uses 'topk'"):
         restart(folder, spec="topk")
     (folder / ENTRY / "rank-1-of-2.pt").write_bytes(b"PK")
     with pytest.raises(ConfigError, match=r"rank-1-of-2\.pt: it is cut short"):

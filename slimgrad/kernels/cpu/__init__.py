@@ -3,6 +3,7 @@
 from slimgrad.kernels.cpu.arithmetic import gather, signs
 from slimgrad.kernels.cpu.indices import pack_indices, unpack_indices
 from slimgrad.kernels.cpu.packing import dequantize, pack_mask, quantize, unpack_mask
+from slimgrad.kernels.cpu.picking import add_picks, check_picks, extract_picks
 from slimgrad.kernels.cpu.receiving import assign, assign_in_turn, receive
 from slimgrad.kernels.cpu.selection import at_least, top_k
 from slimgrad.kernels.cpu.sharded import encode_shards, extract_shards
@@ -12,13 +13,16 @@ from slimgrad.kernels.cpu.thinning import thin, unthin
 from slimgrad.kernels.reference import displace, pack_places, round_into, take_back, unpack_places
 
 __all__ = [
+    "add_picks",
     "assign",
     "assign_in_turn",
     "at_least",
+    "check_picks",
     "dequantize",
     "displace",
     "encode_shards",
     "encode_signs",
+    "extract_picks",
     "extract_shards",
     "gather",
     "pack_indices",

@@ -16,6 +16,7 @@ from slimgrad.kernels.cuda.packing import (
     unpack_mask,
     unpack_places,
 )
+from slimgrad.kernels.cuda.picking import add_picks, check_picks, extract_picks
 from slimgrad.kernels.cuda.receiving import receive
 from slimgrad.kernels.cuda.sharded import at_least, encode_shards, extract_shards, top_k
 from slimgrad.kernels.cuda.thinning import thin, unthin
@@ -23,12 +24,15 @@ from slimgrad.kernels.cuda.thinning import thin, unthin
 HALTS = True  # They look at the flag of `halting` themselves.
 
 __all__ = [
+    "add_picks",
     "assign",
     "at_least",
+    "check_picks",
     "dequantize",
     "displace",
     "encode_shards",
     "encode_signs",
+    "extract_picks",
     "extract_shards",
     "gather",
     "pack_indices",

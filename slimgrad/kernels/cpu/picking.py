@@ -1,0 +1,280 @@
+"""The kernels for `picks`. A block's 64 groups are the 64 lanes, so each takes one plain pass."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+
+from slimgrad.kernels.cpu import simd
+from slimgrad.kernels.cpu.codegen import (
+    FLAGS,
+    FLOATS,
+    INTS,
+    Builder,
+    Lanes,
+    Value,
+    call,
+    magnitude_bits,
+    operation,
+    pick,
+)
+from slimgrad.kernels.cpu.compiling import inline, kernel
+from slimgrad.kernels.cpu.launch import share
+from slimgrad.kernels.operands import NAN_BITS, Vector
+from slimgrad.kernels.picks import (
+    AT,
+    BLOCK,
+    LENGTH,
+    MOST_UNITS,
+    PART,
+    PHASE,
+    ROW,
+    SKIP,
+    SLOT,
+    WIDTH,
+    Picks,
+    Units,
+    check_table,
+)
+from slimgrad.kernels.reports import DAMAGED
+from slimgrad.kernels.shards import CHECK_TOTAL
+
+LANES = simd.LANES
+_AHEAD = 2048  # Bytes.
+
+
+def extract_picks(residual: Vector, picks: Picks, units: Units, damping: float) -> torch.Tensor:
+    picks.check_units(residual, units)
+    second = units.second.addresses if units.second else [0] * len(residual.parts)
+    addresses, message = np.array([residual.addresses, second]), np.zeros(picks.nbytes, np.uint8)
+    tables = units.slots.data_ptr(), 0 if units.rows is None else units.rows.data_ptr()
+    given = picks.table, _code(picks), addresses, *tables, damping, message.view(np.uint16)
+    share(lambda first, last: _extract(*given, first, last), picks.blocks, picks.size)
+    message.view(np.uint32)[picks.heads[:-1] // 2] = _shortfalls(message, picks.heads, picks.words)
+    return torch.from_numpy(message)
+
+
+def check_picks(messages: torch.Tensor, picks: Picks, report: torch.Tensor) -> None:
+    picks.senders(messages)
+    if _shortfalls(messages.numpy(), picks.heads, picks.words).any():
+        report[DAMAGED] = 1
+
+
+def add_picks(
+    out: Vector, messages: torch.Tensor, picks: Picks, factors: torch.Tensor, report: torch.Tensor
+) -> None:
+    picks.check_vector(out)
+    check_table(factors, picks.slots, out)
+    senders = messages.numpy().view(np.uint16).reshape(picks.senders(messages), -1)
+    if not report[DAMAGED]:
+        given = picks.table, _code(picks), np.array(out.addresses), factors.data_ptr(), senders
+        share(lambda first, last: _add(*given, first, last), picks.blocks, picks.size)
+
+
+def _code(picks: Picks) -> tuple[int, int, int]:
+    return picks.group, picks.digits, picks.words
+
+
+@operation(Lanes, Lanes, Lanes)
+def _product(builder: Builder, a: Value, b: Value) -> Value:
+    return builder.fmul(a, b)
+
+
+@operation(Lanes, Lanes, Lanes)
+def _quotient(builder: Builder, a: Value, b: Value) -> Value:
+    return builder.fdiv(a, b)
+
+
+@operation(Lanes, Lanes)
+def _root(builder: Builder, lanes: Value) -> Value:
+    return call(builder, "llvm.sqrt.v64f32", FLOATS, lanes)
+
+
+@operation(Lanes, Lanes, Lanes)
+def _higher(builder: Builder, a: Value, b: Value) -> Value:
+    return pick(builder, ">", a, b)
+
+
+@operation(Lanes, types.uint64, Lanes, Lanes)
+def _blend(builder: Builder, word: Value, flagged: Value, others: Value) -> Value:
+    return builder.select(builder.bitcast(word, FLAGS), flagged, others)
+
+
+@operation(Lanes, Lanes, Lanes, Lanes, Lanes)
+def _if_larger(builder: Builder, a: Value, b: Value, then: Value, otherwise: Value) -> Value:
+    """Compare magnitudes. NaN is above all else, and equal to any NaN."""
+    nan = ir.Constant(INTS, NAN_BITS)
+    keys = (magnitude_bits(builder, lanes) for lanes in (a, b))
+    a, b = (builder.select(builder.icmp_signed("<", key, nan), key, nan) for key in keys)
+    return builder.select(builder.icmp_signed(">", a, b), then, otherwise)
+
+
+@operation(types.uint64, Lanes, Lanes)
+def _not_within(builder: Builder, a: Value, b: Value) -> Value:
+    return builder.bitcast(builder.fcmp_unordered(">", a, b), ir.IntType(64))
+
+
+@inline
+def _from_lane(lane: int) -> np.uint64:
+    return ~np.uint64(0) << np.uint64(lane)
+
+
+@inline
+def _blocks_of(segment: np.ndarray, group: int, first: int, last: int) -> Any:
+    """Return those of a segment's blocks, counted from its start, that are in this range."""
+    count = -(-segment[LENGTH] // (LANES * group))
+    return range(max(first - segment[BLOCK], 0), min(last - segment[BLOCK], count))
+
+
+@inline
+def _by_row(square: Any, pair: int, left: int, width: int, count: int) -> Any:
+    """Scale by the row at `pair`, which has `left` more entries, and by those that follow it."""
+    times, plus = simd.splat(simd.read_float(pair)), simd.splat(simd.read_float(pair + 4))
+    while left < count:
+        pair += 8
+        times = _blend(_from_lane(left), simd.splat(simd.read_float(pair)), times)
+        plus = _blend(_from_lane(left), simd.splat(simd.read_float(pair + 4)), plus)
+        left += width
+    if left == count:
+        pair, left = pair + 8, left + width
+    return simd.add(_product(square, times), plus), pair, left - count
+
+
+@inline
+def _magnitude(best: Any, damping: float) -> Any:
+    """Return the lanes that are kept, and the bits of their magnitude."""
+    sizes, mean, kept = simd.magnitude(best), np.float32(0), np.uint64(0)
+    present = simd.positive(sizes)  # Or a NaN would keep the lanes past the end, too.
+    for _ in range(3):
+        kept = present & _not_within(sizes, simd.splat(mean * np.float32(0.5)))
+        mean = simd.total(simd.only(kept, sizes)) / np.float32(max(simd.count_bits(kept), 1))
+    bits = np.int64(np.float32(mean * np.float32(damping)).view(np.uint32)) & 0x7FFFFFFF
+    bits = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return kept, bits if bits < 0x7F80 else NAN_BITS >> 16
+
+
+@kernel
+def _extract(
+    table: np.ndarray,
+    code: tuple[int, int, int],
+    addresses: np.ndarray,
+    slots: int,
+    rows: int,
+    damping: float,
+    message: np.ndarray,
+    first: int,
+    last: int,
+) -> None:
+    group, digits, words = code
+    found, symbols = np.empty((2, LANES), np.float32), np.zeros(2 * LANES, np.int32)
+    zeros, ones = simd.splat(np.float32(0)), simd.splat(np.float32(1))
+    for segment in table:
+        residual, second = addresses[0, segment[PART]], addresses[1, segment[PART]]
+        correction = simd.read_float(slots + 8 * segment[SLOT])
+        eps, width = simd.splat(simd.read_float(slots + 8 * segment[SLOT] + 4)), segment[WIDTH]
+        for block in _blocks_of(segment, group, first, last):
+            start = segment[SKIP] + block * LANES * group
+            stop = min(start + LANES * group, segment[SKIP] + segment[LENGTH])
+            row, within = divmod(segment[PHASE] + start, width)
+            pair, left = rows + 8 * (segment[ROW] + row), width - within
+            best, lines, units, line = zeros, zeros, ones, zeros
+            for at in range(start, stop, LANES):
+                count = min(stop - at, LANES)
+                simd.prefetch(residual + 4 * at + _AHEAD)
+                x, square = simd.load(residual + 4 * at, count), ones
+                if second:
+                    simd.prefetch(second + 4 * at + _AHEAD)
+                    square = simd.load(second + 4 * at, count)
+                square = simd.times(square, correction)
+                if rows:
+                    square, pair, left = _by_row(square, pair, left, width, count)
+                unit = simd.add(_root(square), eps)
+                if second:
+                    unit = _higher(simd.times(simd.magnitude(x), np.float32(1 / MOST_UNITS)), unit)
+                value = _quotient(x, unit)
+                if count < LANES:
+                    value = simd.only(~_from_lane(count), value)
+                lines = _if_larger(value, best, line, lines)
+                units = _if_larger(value, best, unit, units)
+                best, line = _if_larger(value, best, value, best), simd.add(line, ones)
+            kept, bits = _magnitude(best, damping)
+            scale, negative = np.uint32(bits << 16).view(np.float32), _not_within(zeros, best)
+            negative &= ~_not_within(best, zeros)  # Which leaves out NaN.
+            sent = _product(simd.signed(negative, scale), units)
+            simd.store(found[0].ctypes.data, lines, LANES)
+            simd.store(found[1].ctypes.data, sent, LANES)
+            symbols[:LANES], entries = 0, simd.floats(residual + 4 * start)
+            while kept:
+                lane = simd.lowest_bit(kept)
+                kept &= kept - np.uint64(1)
+                number = np.int64(found[0, lane])
+                symbols[lane] = 1 + 2 * number + (np.int64(negative) >> lane & 1)
+                if bits:
+                    entries[number * LANES + lane] -= found[1, lane]
+            out = message[segment[AT] + block * (words + 1) :]
+            out[0] = bits
+            for digit in range(digits - 1, -1, -1):
+                own = symbols[digit * words :]
+                for word in range(words):
+                    out[1 + word] = out[1 + word] * (2 * group + 1) + own[word]
+
+
+@kernel
+def _add(
+    table: np.ndarray,
+    code: tuple[int, int, int],
+    addresses: np.ndarray,
+    factors: int,
+    senders: np.ndarray,
+    first: int,
+    last: int,
+) -> None:
+    group, digits, words = code
+    base = np.uint64(2 * group + 1)
+    inverse = np.uint64((1 << 32) // (2 * group + 1) + 1)  # It divides any uint16 exactly.
+    # Symbol 0 adds to the first line, which nothing reads.
+    sums, values = np.zeros(LANES * (group + 1), np.float32), np.empty(2, np.float32)
+    zeros = simd.splat(np.float32(0))
+    for segment in table:
+        out = addresses[segment[PART]]
+        keep = simd.read_float(factors + 8 * segment[SLOT])
+        rate = simd.read_float(factors + 8 * segment[SLOT] + 4)
+        for block in _blocks_of(segment, group, first, last):
+            for halves in senders:
+                own = halves[segment[AT] + block * (words + 1) :]
+                values[1] = np.uint32(np.int64(own[0]) << 16).view(np.float32)
+                values[0] = -values[1]
+                for word in range(words):
+                    rest = np.uint64(own[1 + word])
+                    for lane in range(word, min(digits * words, LANES), words):
+                        higher = rest * inverse >> np.uint64(32)
+                        symbol, rest = rest - higher * base, higher
+                        place = (symbol + np.uint64(1) >> np.uint64(1)) * np.uint64(LANES)
+                        sums[place + np.uint64(lane)] += values[symbol & np.uint64(1)]
+            start = segment[SKIP] + block * LANES * group
+            stop = min(start + LANES * group, segment[SKIP] + segment[LENGTH])
+            for line in range(group):
+                at, held = start + line * LANES, sums[(line + 1) * LANES :].ctypes.data
+                if at < stop:
+                    simd.prefetch(out + 4 * at + 4 * LANES * group)
+                    old = simd.times(simd.load(out + 4 * at, stop - at), keep)
+                    new = simd.add(old, simd.times(simd.load(held, LANES), rate))
+                    simd.store(out + 4 * at, new, stop - at)
+                simd.store(held, zeros, LANES)
+
+
+@kernel
+def _shortfalls(messages: np.ndarray, heads: np.ndarray, words: int) -> np.ndarray:
+    """Return by how much each shard's sum, with its check, falls short of what it should be."""
+    halves = messages.view(np.uint16)
+    found = np.empty((len(halves) // heads[-1], len(heads) - 1), np.uint32)
+    for sender in range(len(found)):
+        for shard in range(len(heads) - 1):
+            own = halves[sender * heads[-1] :][heads[shard] : heads[shard + 1]]
+            total = np.int64(own[1]) * 0xFFFF  # That is the check's high half.
+            for half in own:
+                total += half
+            found[sender, shard] = (len(own) - 2) // (words + 1) * CHECK_TOTAL - total
+    return found.ravel()

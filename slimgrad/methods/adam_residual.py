@@ -1,0 +1,155 @@
+"""Adam's own first moment as the residual, so that no copy of the model is added."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from slimgrad.config.settings import (
+    OUTER_RATE,
+    Between,
+    Choice,
+    Flag,
+    Share,
+    Spec,
+    Whole,
+    setting,
+)
+from slimgrad.errors import ConfigError
+from slimgrad.kernels.operands import Vector
+from slimgrad.layout.buckets import Bucket
+from slimgrad.layout.state import NoState, ServerResidual
+from slimgrad.methods.blockwise import DENSITY, RAMP, TOOK_OVER, Blockwise, check_density
+from slimgrad.methods.calibration import Settings
+from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.optimizer.families import why_not_plain_adam
+from slimgrad.optimizer.moments import Moments, adam_moments
+from slimgrad.optimizer.stepper import Group, Stepper
+from slimgrad.work.update import UpdateWork
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamResidualSpec(Spec):
+    method = "adam_residual"
+    density: float = setting(DENSITY, Share())
+    decay: float = setting(0.95, Between(0, 0.999))
+    ramp: int = setting(RAMP, Whole(0))
+    outer_rate: float | str = setting("measured", OUTER_RATE)
+    two_way: bool | None = setting(None, Flag())
+    values: str = setting("sign", Choice("sign"))
+    momentum: None = setting(None, Choice())
+
+    def __post_init__(self) -> None:
+        check_density(self)
+
+
+@dataclass(frozen=True)
+class Server:
+    server_residual: ServerResidual
+
+
+class AdamResidual(Blockwise[AdamResidualSpec, Server]):
+    """The script's Adam steps with `decay` as its first beta and with an eps of inf. So it updates
+    its moments m and v, and moves no weight. With this rank's mean R of v over a row::
+
+        unit = sqrt(c*v + mean(R) - c*R) + eps,   where c = trust*min(mean(R)/R, 1)
+        a = m / ((1 - decay)*unit)
+    """
+
+    spec_type = AdamResidualSpec
+    state_type, one_way_state = Server, NoState
+    is_adam = True
+
+    def __init__(self, spec: AdamResidualSpec, optimizers: Optimizers) -> None:
+        super().__init__(spec, optimizers)
+        if why_not := why_not_plain_adam(optimizers):
+            raise ConfigError(f"adam_residual works in Adam's moments, but {why_not}. Use auto.")
+        self._uncorrected: set[str] = set()  # DeepSpeed's Adams can do without bias correction.
+        self._moments: dict[str, Moments | None] = {}  # During an update.
+
+    @property
+    def step_length(self) -> float:
+        return 1 / (1 - self.spec.decay)
+
+    def see_optimizer(self, stepper: Stepper) -> None:
+        super().see_optimizer(stepper)
+        self._uncorrected = {
+            n for n, g in stepper.groups.items() if not g.get("bias_correction", 1)
+        }
+
+    def overrides(self, optimizer: Optimizer, group: Group) -> dict[str, Any]:
+        first, second = group["betas"]
+        betas = first * 0 + self.spec.decay, second  # It may be a tensor.
+        return super().overrides(optimizer, group) | {"betas": betas, "eps": math.inf}
+
+    def before_prepare(self, buckets: Sequence[Bucket], nodes: int) -> None:
+        super().before_prepare(buckets, nodes)
+        if TOOK_OVER not in self.scalars:
+            found = [*filter(None, adam_moments(self.optimizers, self.calibration.parameters))]
+            self.scalars[TOOK_OVER] = float(any(moments.first.any() for moments in found))
+            for moments in found:  # Or momentum would count as a residual of many steps.
+                moments.first.mul_(1 - self.spec.decay)
+
+    def prepare(self, work: UpdateWork, state: Server) -> None:
+        pass
+
+    def revert(self, work: UpdateWork, state: Server) -> None:
+        pass
+
+    def end_update(self, kept: bool) -> None:
+        super().end_update(kept)
+        self._moments = {}  # The script may replace them.
+
+    def tracked(self) -> torch.Tensor:
+        parameters = self.calibration.parameters
+        found = adam_moments(self.optimizers, parameters)
+        self._moments = {p.name: each for p, each in zip(parameters, found, strict=True)}
+        return self.calibration.read(lambda slot: (moments := found[slot]) and moments.first)
+
+    def change(
+        self, before: torch.Tensor, after: torch.Tensor, stepped: Sequence[Settings]
+    ) -> tuple[torch.Tensor, list[float]]:
+        """This is the gradient as Adam took it: unscaled, clipped, and with any coupled decay."""
+        lengths = [self.step_length * (settings.rate != 0) for settings in stepped]
+        return after.sub(before, alpha=self.spec.decay), lengths
+
+    def slots(self, stepped: Sequence[Settings]) -> torch.Tensor:
+        upload = self.calibration.upload
+        seconds = [self.settings[n].second * (n not in self._uncorrected) for n in self._moments]
+        second, eps = upload([seconds, [settings.eps for settings in stepped]])
+        steps = [each.step if each else 1 for each in self._moments.values()]
+        if all(getattr(step, "is_cpu", True) for step in steps):
+            counts = upload([float(step) for step in steps])
+        else:  # To read them would be to wait for the device.
+            one = torch.ones_like(second[0])
+            counts = torch.stack([s.to(one) if torch.is_tensor(s) else one * s for s in steps])
+        return torch.stack([(1 - second ** counts.clamp(min=1)).reciprocal(), eps], 1)
+
+    def row_means(self, slots: torch.Tensor) -> torch.Tensor:
+        rows, seconds = self.calibration.rows, (m and m.second for m in self._moments.values())
+        return rows.means(seconds, slots.device) * rows.spread(slots[:, 0])
+
+    def row_table(self, own: torch.Tensor, common: torch.Tensor) -> torch.Tensor:
+        """A row below the mean gets a term and no factor, which a new gradient would inflate.
+
+        Where ranks pull apart, each one's v is mostly its own pull, and to divide by it is to vote.
+        """
+        common = common.nan_to_num(0, 0)  # One rank's overflow must not stop the row on all.
+        trust = self.scalars.get("likeness", 1.0) ** 4
+        times = trust * (common / own).where(own > common, 1)
+        plus = common - trust * torch.minimum(own, common)
+        return torch.stack([times, plus], 1).where(common[:, None] > 0, self.calibration.plain_row)
+
+    @contextmanager
+    def residual(self, work: UpdateWork, state: Server) -> Iterator[tuple[Vector, Vector]]:
+        firsts, seconds = {}, {}
+        for piece in work.bucket.pieces:
+            name, weights = piece.parameter.name, piece.parameter.weights
+            found = self._moments[name] or 2 * [torch.zeros_like(weights)]
+            firsts[name], seconds[name] = found[:2]
+        with work.staged(firsts, "staging", write=True) as m, work.staged(seconds, "swap") as v:
+            yield m, v

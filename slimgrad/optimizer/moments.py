@@ -1,0 +1,86 @@
+"""Finding each parameter's part of an optimizer's state, wherever the engine keeps it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from slimgrad.layout.buckets import Parameter
+from slimgrad.layout.shards import Shard
+from slimgrad.optimizer.ensemble import Optimizers, held_by
+from slimgrad.optimizer.families import Family, family_of
+
+_SECOND_MOMENTS = "exp_avg_sq", "square_avg"  # Adam's name, and RMSprop's.
+
+
+class Moments(NamedTuple):
+    """Of Adam. The second is the one that it divides by."""
+
+    first: torch.Tensor
+    second: torch.Tensor
+    step: torch.Tensor | int
+
+
+def adam_moments(optimizers: Optimizers, parameters: Sequence[Parameter]) -> list[Moments | None]:
+    """There are none for a parameter that has never been stepped."""
+    states = {held: state for held, state in optimizers.state.items() if "exp_avg" in state}
+    found: list[Moments | None] = []
+    for parameter, held in zip(parameters, _holders(states, parameters), strict=True):
+        if held is None:
+            found.append(None)
+            continue
+        state = states[held]
+        tensors = state["exp_avg"], state.get("max_exp_avg_sq", state["exp_avg_sq"])
+        first, second = (_part(parameter, held, tensor) for tensor in tensors)
+        found.append(Moments(first, second, state["step"]))
+    return found
+
+
+def squares(
+    optimizers: Optimizers, parameters: Sequence[Parameter]
+) -> Iterator[torch.Tensor | None]:
+    """Give each parameter's squared gradient, as a running mean if there is one, or their sum."""
+    moments = {
+        held: state[key]
+        for held, state in optimizers.state.items()
+        for key in _SECOND_MOMENTS
+        # torchao's quantized tensors cannot be summed.
+        if isinstance(state, dict) and key in state and not hasattr(state[key], "codes")
+    }
+    gradients = {
+        held: held.grad
+        for member in optimizers.members
+        if family_of(member) in (Family.ADAPTIVE, Family.SCALING)
+        for held in held_by(member)
+        if held not in moments and held.grad is not None and not held.grad.is_sparse
+    }
+    pairs = zip(_parts(moments, parameters), _parts(gradients, parameters), strict=True)
+    for moment, gradient in pairs:
+        yield moment if gradient is None else gradient.float().square().sum()
+
+
+def _parts(
+    tensors: Mapping[torch.Tensor, torch.Tensor], parameters: Sequence[Parameter]
+) -> Iterator[torch.Tensor | None]:
+    for parameter, held in zip(parameters, _holders(tensors, parameters), strict=True):
+        yield None if held is None else _part(parameter, held, tensors[held])
+
+
+def _holders(
+    known: Mapping[torch.Tensor, Any], parameters: Sequence[Parameter]
+) -> Iterator[torch.Tensor | None]:
+    """Give the tensor that the optimizer holds for each parameter, if it is among those known."""
+    masters = known if any(p.model is not None for p in parameters) else ()
+    by_storage = {held.untyped_storage().data_ptr(): held for held in masters}
+    for parameter in parameters:
+        if parameter.model is None:
+            yield parameter.held if parameter.held in known else None
+        else:
+            yield by_storage.get(parameter.held.untyped_storage().data_ptr())
+
+
+def _part(parameter: Parameter, held: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    if parameter.model is not None:  # One flat master copy may hold many parameters.
+        start = int(parameter.held.storage_offset() - held.storage_offset())
+        tensor = tensor.reshape(-1)[start : start + parameter.held.numel()].view_as(parameter.held)
+    return parameter.cut(tensor) if isinstance(parameter, Shard) else tensor

@@ -1,0 +1,68 @@
+"""Sharing an optimizer's second moment between the ranks, as its mean over each row.
+
+A rank divides a gradient by its own history alone. A word or a class that it seldom meets would
+then count as much as on the ranks that know it well.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+
+import torch
+
+from slimgrad.kernels.operands import ceil_div
+from slimgrad.kernels.picks import Part
+from slimgrad.layout.buckets import Parameter, Piece
+from slimgrad.layout.shards import Shard
+
+_NARROWEST, _JOINED = 16, 64  # Rows narrower than the first are joined, up to the second.
+_ENTRIES = 6400  # For each mean that a step sends, which then takes under 2% of its bytes.
+_PERIODS = 10, 50  # Steps between two measurements: at least, and at most.
+
+
+class Rows:
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        self._slots = {parameter.name: slot for slot, parameter in enumerate(parameters)}
+        self._shapes = [_shape(parameter) for parameter in parameters]
+        counts = [ceil_div(phase + size, width) * (size > 0) for size, phase, width in self._shapes]
+        *self._firsts, self.count = accumulate(counts, initial=0)
+        self._counts = counts
+        entries = sum(size for size, _, _ in self._shapes)
+        self.period = min(max(_ENTRIES * self.count // max(entries, 1), _PERIODS[0]), _PERIODS[1])
+
+    def part(self, piece: Piece) -> Part:
+        slot = self._slots[piece.parameter.name]
+        _, phase, width = self._shapes[slot]
+        row, phase = divmod(phase + piece.start, width) if piece.start < piece.stop else (0, 0)
+        return Part(piece.stop - piece.start, slot, self._firsts[slot] + row, phase, width)
+
+    def means(self, squares: Iterable[torch.Tensor | None], device: torch.device) -> torch.Tensor:
+        """A parameter gives a square for each entry, or their sum, or nothing for zeros."""
+        found = [torch.zeros(0, device=device)]
+        for square, (size, phase, width), count in zip(
+            squares, self._shapes, self._counts, strict=True
+        ):
+            if square is None or not size:
+                found.append(found[0].new_zeros(count))
+            elif square.numel() != size:
+                found.append((square.sum().float() / size).expand(count))
+            else:
+                head = min(-phase % width, size)
+                tail = (size - head) % width
+                parts = square.reshape(-1).split([head, size - head - tail, tail])
+                rows = (part.view(-1, min(width, len(part))) for part in parts if len(part))
+                found += [each.mean(1, dtype=torch.float32) for each in rows]
+        return torch.cat([each.to(device) for each in found])
+
+    def spread(self, by_parameter: torch.Tensor) -> torch.Tensor:
+        """Repeat each parameter's value for its rows."""
+        counts = torch.tensor(self._counts, device="cpu").to(by_parameter.device, non_blocking=True)
+        return by_parameter.repeat_interleave(counts, output_size=self.count)
+
+
+def _shape(parameter: Parameter) -> tuple[int, int, int]:
+    """Return its entries, where in a row they start, and a row's width."""
+    width = max(math.prod(parameter.shape[1:]), 1)
+    width *= _JOINED // width if width < _NARROWEST else 1
+    start = parameter.range[0] if isinstance(parameter, Shard) else 0
+    return parameter.weights.numel(), start % width, width
