@@ -23,7 +23,8 @@ class Moments(NamedTuple):
 
 def adam_moments(optimizers: Optimizers, parameters: Sequence[Parameter]) -> list[Moments | None]:
     """There are none for a parameter that has never been stepped."""
-    states = {held: state for held, state in optimizers.state.items() if "exp_avg" in state}
+    every = (pair for member in optimizers.members for pair in member.state.items())
+    states = {held: state for held, state in every if "exp_avg" in state}
     found: list[Moments | None] = []
     for parameter, held in zip(parameters, _holders(states, parameters), strict=True):
         if held is None:

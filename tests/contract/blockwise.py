@@ -78,7 +78,7 @@ def simulate(spec, shapes, w, gradients, adam, ranges=None):
         group = last if t >= spec.ramp else max(sizes)
         own = [compress(a, edges, group, (group / last) ** 0.4) for a in e / unit / length]
         e = e - length * unit * torch.stack(own)
-        p = sum(own) / n
+        p = sum(own) * (1 / n)
         if two_way:
             s, p = s + p - (reply := compress(s + p, edges, group)), reply
         boost = 1.1 * (1 - memory) / drain / (1 - memory**t)

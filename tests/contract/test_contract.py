@@ -130,10 +130,10 @@ def equals_its_equations(text, engine):
 
 def equals_its_equations_by_block(text, engine):
     """Rank r's gradients count 3**r times, so the rows' means differ."""
-    model, adam = (
-        Stream(),
-        blockwise.Adam([0.01, 0.02, 0.02, 0.015, 0.01, 0.01, 0.005, 0.002, 0.01]),
-    )
+    model = Stream()
+    adam = blockwise.Adam([0.01, 0.02, 0.02, 0.015, 0.01, 0.01, 0.005, 0.01, 0.01])
+    for p in model.parameters():  # Or their rounding would tip some of drift's picks.
+        p.data.zero_()
     gradients = [
         [[g * 3**rank for g in model.gradients(rank, step)] for rank in range(engine.size)]
         for step in range(len(adam.rates))

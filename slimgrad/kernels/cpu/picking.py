@@ -11,6 +11,8 @@ from slimgrad.kernels.cpu import simd
 from slimgrad.kernels.cpu.codegen import (
     FLAGS,
     FLOATS,
+    I32,
+    I64,
     INTS,
     Builder,
     Lanes,
@@ -42,7 +44,8 @@ from slimgrad.kernels.reports import DAMAGED
 from slimgrad.kernels.shards import CHECK_TOTAL
 
 LANES = simd.LANES
-_AHEAD = 2048  # Bytes.
+_AHEAD = 4096  # Bytes.
+_HALF = np.float32(0.5)
 
 
 def extract_picks(residual: Vector, picks: Picks, units: Units, damping: float) -> torch.Tensor:
@@ -113,7 +116,34 @@ def _if_larger(builder: Builder, a: Value, b: Value, then: Value, otherwise: Val
 
 @operation(types.uint64, Lanes, Lanes)
 def _not_within(builder: Builder, a: Value, b: Value) -> Value:
-    return builder.bitcast(builder.fcmp_unordered(">", a, b), ir.IntType(64))
+    return builder.bitcast(builder.fcmp_unordered(">", a, b), I64)
+
+
+@operation(types.uint64, Lanes, Lanes)
+def _equal(builder: Builder, a: Value, b: Value) -> Value:
+    return builder.bitcast(builder.fcmp_ordered("==", a, b), I64)
+
+
+@operation(Lanes, Lanes, Lanes, Lanes)
+def _if_equal(builder: Builder, a: Value, b: Value, lanes: Value) -> Value:
+    return builder.select(builder.fcmp_ordered("==", a, b), lanes, ir.Constant(FLOATS, None))
+
+
+@operation(Lanes, Lanes, Lanes)
+def _whole(builder: Builder, numbers: Value, inverses: Value) -> Value:
+    """Divide whole numbers of up to 16 bits, and round down. The half makes that exact."""
+    quotients = builder.fmul(builder.fadd(numbers, ir.Constant(FLOATS, 0.5)), inverses)
+    return builder.sitofp(builder.fptosi(quotients, INTS), FLOATS)
+
+
+@operation(Lanes, types.int64, types.int64)
+def _halves(builder: Builder, address: Value, count: Value) -> Value:
+    """Read 1 to 64 uint16."""
+    kind = ir.VectorType(ir.IntType(16), LANES)
+    word = builder.lshr(I64(-1), builder.sub(I64(LANES), count))
+    pointer, flags = builder.inttoptr(address, kind.as_pointer()), builder.bitcast(word, FLAGS)
+    given = pointer, I32(2), flags, ir.Constant(kind, None)
+    return builder.uitofp(call(builder, "llvm.masked.load.v64i16.p0", kind, *given), FLOATS)
 
 
 @inline
@@ -232,37 +262,41 @@ def _add(
     last: int,
 ) -> None:
     group, digits, words = code
-    base = np.uint64(2 * group + 1)
-    inverse = np.uint64((1 << 32) // (2 * group + 1) + 1)  # It divides any uint16 exactly.
-    # Symbol 0 adds to the first line, which nothing reads.
-    sums, values = np.zeros(LANES * (group + 1), np.float32), np.empty(2, np.float32)
-    zeros = simd.splat(np.float32(0))
+    # For each sender and column: the line of its pick, which is -1 for none, and its value.
+    picked, spread = np.empty((len(senders), 2, LANES), np.float32), np.empty(2 * LANES, np.float32)
+    inverses = ((2.0 * group + 1) ** -(np.arange(LANES) // words)).astype(np.float32)
+    base, zeros = np.float32(2 * group + 1), simd.splat(np.float32(0))
     for segment in table:
         out = addresses[segment[PART]]
         keep = simd.read_float(factors + 8 * segment[SLOT])
         rate = simd.read_float(factors + 8 * segment[SLOT] + 4)
         for block in _blocks_of(segment, group, first, last):
-            for halves in senders:
-                own = halves[segment[AT] + block * (words + 1) :]
-                values[1] = np.uint32(np.int64(own[0]) << 16).view(np.float32)
-                values[0] = -values[1]
-                for word in range(words):
-                    rest = np.uint64(own[1 + word])
-                    for lane in range(word, min(digits * words, LANES), words):
-                        higher = rest * inverse >> np.uint64(32)
-                        symbol, rest = rest - higher * base, higher
-                        place = (symbol + np.uint64(1) >> np.uint64(1)) * np.uint64(LANES)
-                        sums[place + np.uint64(lane)] += values[symbol & np.uint64(1)]
+            for sender in range(len(senders)):
+                own = senders.ctypes.data + 2 * (sender * senders.shape[1] + segment[AT])
+                own += 2 * block * (words + 1)
+                scale = np.uint32(np.int64(simd.uint16s(own)[0]) << 16).view(np.float32)
+                numbers = _halves(own + 2, words)
+                for digit in range(digits):
+                    simd.store(spread.ctypes.data + 4 * digit * words, numbers, LANES)
+                numbers = simd.load(spread.ctypes.data, LANES)
+                higher = _whole(numbers, simd.load(inverses.ctypes.data, LANES))
+                symbols = simd.add(higher, simd.times(_whole(higher, simd.splat(1 / base)), -base))
+                pairs = _whole(simd.add(symbols, simd.splat(np.float32(1))), simd.splat(_HALF))
+                negative = _equal(simd.times(pairs, np.float32(2)), symbols)
+                at = picked.ctypes.data + 8 * LANES * sender
+                simd.store(at, simd.add(pairs, simd.splat(np.float32(-1))), LANES)
+                simd.store(at + 4 * LANES, simd.signed(negative, scale), LANES)
             start = segment[SKIP] + block * LANES * group
             stop = min(start + LANES * group, segment[SKIP] + segment[LENGTH])
-            for line in range(group):
-                at, held = start + line * LANES, sums[(line + 1) * LANES :].ctypes.data
-                if at < stop:
-                    simd.prefetch(out + 4 * at + 4 * LANES * group)
-                    old = simd.times(simd.load(out + 4 * at, stop - at), keep)
-                    new = simd.add(old, simd.times(simd.load(held, LANES), rate))
-                    simd.store(out + 4 * at, new, stop - at)
-                simd.store(held, zeros, LANES)
+            for entry in range(start, stop, LANES):
+                simd.prefetch(out + 4 * entry + _AHEAD)
+                line, total = simd.splat(np.float32((entry - start) // LANES)), zeros
+                for sender in range(len(senders)):
+                    at = picked.ctypes.data + 8 * LANES * sender
+                    values = simd.load(at + 4 * LANES, LANES)
+                    total = simd.add(total, _if_equal(simd.load(at, LANES), line, values))
+                old = simd.times(simd.load(out + 4 * entry, stop - entry), keep)
+                simd.store(out + 4 * entry, simd.add(old, simd.times(total, rate)), stop - entry)
 
 
 @kernel
