@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+DRIFT = "drift:lead=0,outer_rate=measured"  # A contender in several benchmarks.
 PUBLISHED, _UNPUBLISHED = (Path(__file__).with_name(name) for name in ("published", "results"))
 
 

@@ -196,13 +196,15 @@ def test_the_larger_model_changes_only_the_rate_and_the_length():
     for name, run in runs.items():
         (small,) = contest.wanted((REFERENCES | ENTRANTS)[name], tuned=False)
         assert run == small._replace(task="larger llama", rate=0.0005, steps=30)
-    assert sum(p.numel() for p in training.prepare(runs["auto"])[0].parameters()) > 5e6
+    assert sum(p.numel() for p in training.prepare(runs["drift at 100x"])[0].parameters()) > 5e6
 
     sizes = {"bytes_sent": 1, "dense_bytes": 100}
-    for name, loss in {"dense": 1, "one rank alone": 2, "auto": 1.25}.items():
+    for name, loss in {"dense": 1, "one rank alone": 2, "drift at 100x": 1.25}.items():
         contest.results[runs[name]] = {"test": loss} | sizes
-    assert larger.table(contest, ENTRANTS).endswith("| auto | 100x | 1.250 | 75% | 0.0005 |\n")
-    assert list(larger.racers(contest, ENTRANTS)) == ["dense", "fp16", "auto"]
+    assert larger.table(contest, ENTRANTS).endswith(
+        "| drift at 100x | 100x | 1.250 | 75% | 0.0005 |\n"
+    )
+    assert list(larger.racers(contest, ENTRANTS)) == ["dense", "fp16", "drift at 100x"]
 
 
 @pytest.mark.parametrize("flag", ["--journal", "--times"])

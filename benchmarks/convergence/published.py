@@ -19,9 +19,20 @@ def draw(figures: Path) -> dict[str, str]:
     rows = {name: report.rows(STUDIES[name], outcome) for name, outcome in outcomes.items()}
     grouped = [name for group in GROUPS.values() for name in group]
     return {name: report.table(rows[name]) for name in rows if name not in grouped} | {
+        "jobs": _by_job({name: rows[name] for name in GROUPS["jobs"]}),
         "ranks": _by_ranks({STUDIES[name].ranks: rows[name] for name in GROUPS["ranks"]}),
         "optimizers": _by_optimizer({name: rows[name] for name in GROUPS["optimizers"]}),
     }
+
+
+def _by_job(studies: dict[str, list[report.Row]]) -> str:
+    lines = []
+    for name, (dense, alone, ours, drift) in studies.items():
+        losses = (row["test loss"] for row in (dense, alone, ours))
+        others = ours["gap closed"], ours["fewer bytes"], drift["gap closed"], ours["rate"]
+        lines.append([report.title(STUDIES[name]).removesuffix(", AdamW"), *losses, *others])
+    head = ["gap closed", "fewer bytes", "gap closed by `drift`", "rate"]
+    return markdown(["job", "dense", "one rank alone", "`auto`", *head], lines)
 
 
 def _by_ranks(studies: dict[int, list[report.Row]]) -> str:

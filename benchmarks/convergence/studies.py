@@ -4,6 +4,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from benchmarks.convergence.training import ALONE, RANKS
+from benchmarks.records import DRIFT
 from slimgrad.methods.auto import SAFE
 
 
@@ -34,8 +35,6 @@ _SETTINGS = {
     "schedule-free AdamW": (0.005, 0.9),
 }
 
-DRIFT = "drift:lead=0,outer_rate=measured"
-
 
 def _job(task: str, rate: float, note: str = "", **others: Any) -> Study:
     """The search for the references' best rates starts at `rate`."""
@@ -58,10 +57,11 @@ _JOBS = {
     "slow full": _job("full50", 5e-5, ", at Trainer's default rate", bracket=False),
     "batch": _job("batch", 0.01),
     "warm-up": _job("warm-up", 0.02, bracket=False),
-    "16 ranks": _job("llama", 0.005, " on 16 ranks", ranks=16),
+    "16 ranks": _job("llama", 0.005, ", on 16 ranks", ranks=16),
     # One rank alone would never see most classes, which would make any method look good.
     "sorted": _job("sorted", 0.0025, alone="vit"),
-    "distilgpt2": _job("distilgpt2", 2e-4, bracket=False, seeds=1),
+    # It confirms the defaults, and played no part in choosing them.
+    "distilgpt2": _job("distilgpt2", 2e-4, ", at a usual rate", bracket=False, seeds=1),
 }
 
 STUDIES = {
@@ -115,7 +115,7 @@ STUDIES = {
             bracket=True,
             tuned=False,
         )
-        for ranks in (4, 8, 16, 64)
+        for ranks in (4, 16, 64)
     },
     "nodes": Study(
         "llama",

@@ -110,7 +110,7 @@ CASES = {
     **{f"bf16, stored and restored: {k}": partial(there_and_back, *v) for k, v in _FORMS.items()},
     **{
         f"whole step at 4 ranks, `{spec.removesuffix(',period=1e6')}`": partial(whole_step, spec)
-        for spec in ("auto", *STEP_SPECS)
+        for spec in ("auto:ramp=0", *STEP_SPECS)
         if spec != "co3"  # Its entropy coder runs on the host.
     },
 }

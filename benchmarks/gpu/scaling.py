@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.gpu.steps import AUTO, STOCK, measure
+from benchmarks.gpu.steps import AUTO, SETTLED, STOCK, measure
 
-_SPECS = {STOCK: "", AUTO: "auto", "`topk`": "topk"}
+_SPECS = {STOCK: "", AUTO: SETTLED, "`topk`": "topk"}
 CASES = {name: partial(measure, spec, "") for name, spec in _SPECS.items()}

@@ -17,6 +17,7 @@ from slimgrad.comm.transport import TorchTransport
 from slimgrad.plan.timing import Echo, seconds
 
 STOCK, AUTO, DROPIT, CHECKPOINTING = "stock", "`auto`", "DropIT, `auto`", "checkpointing"
+SETTLED = "auto:ramp=0"  # As it runs after its first 100 steps.
 _CYCLE = 20  # Steps, within which every periodic cost falls due.
 _FIXED, _A_TOKEN = 4e9, 1.2e6  # Bytes that the full model may take: for good, and in activations.
 
@@ -88,12 +89,12 @@ def with_echoes(spec: str, saving: str, job: Job) -> Finding:
 # The spec, and how activations are saved.
 _VARIANTS = {
     STOCK: ("", ""),
-    AUTO: ("auto", ""),
+    AUTO: (SETTLED, ""),
     CHECKPOINTING: ("", "checkpointing"),
     DROPIT: ("", "auto"),
     "stock, again": ("", ""),  # Shows the noise.
     "`topk`": ("topk", ""),
-    "`auto:bucket_size=33554432`": ("auto:bucket_size=33554432", ""),
+    "`auto:bucket_size=33554432`": (f"{SETTLED},bucket_size=33554432", ""),
     "DropIT, `0.9`": ("", "0.9"),
 }
 CASES = {name: partial(with_echoes, *variant) for name, variant in _VARIANTS.items()}

@@ -12,11 +12,12 @@ from benchmarks.launches.rank import BUCKET
 
 RANKS = 2, 8, 64
 _LIEC = "liec:period=1000"  # Its compressed steps.
-_METHODS = "auto", "topk", _LIEC, "momentum_delta"
+_AUTO = "auto:ramp=0"  # As it runs after its first steps.
+_METHODS = _AUTO, "topk", _LIEC, "momentum_delta"
 _VARIANTS = (
     *("topk:two_way=true,values=int8", "topk:values=sign", "drift", "signsgd", "cser"),
     *("liec:period=1000,codec=topk", "momentum_delta:predictor=estk"),
-    *(spec + steps.IN_BF16 for spec in ("auto", "topk")),
+    *(spec + steps.IN_BF16 for spec in (_AUTO, "topk")),
 )
 _WAITING = "topk", _LIEC, "momentum_delta", "signsgd", "drift", "cser", "local_steps", "none"
 _STAGES = {2: "ZeRO 1 and 2", 3: "ZeRO 3"}
@@ -50,7 +51,8 @@ def _operations(spec: str, stage: int = 0) -> Result:
     for ranks, (bucket, step) in zip(RANKS, counts, strict=True):
         details += [f"a bucket, at {ranks} ranks", *_lines(bucket), "a step", *_lines(step)]
     # A shard has fewer tensors on more ranks, so the periodic norms differ by a fraction.
-    met = max(added) <= 20 and max(added) - min(added) < 0.5
+    served = added[spec.startswith("auto") :]  # On two ranks it has no server.
+    met = max(added) <= 20 and max(added) - min(served) < 0.5
     return Result(f"{_listed(added)} (and {_listed(fixed)} a step)", met, details)
 
 
@@ -162,5 +164,5 @@ def table(shrink: int) -> list[Row]:
         *(Row(f"other operations: {spec}", "", partial(_operations, spec)) for spec in _VARIANTS),
         Row(f"other operations: {ENCODING}", "", partial(_launches, ENCODING)),
         *(Row(f"other waits: {spec}", "", partial(_waits, spec)) for spec in _WAITING),
-        Row("selection's scratch: auto", "", partial(_held, "auto", scratch=True)),
+        Row("selection's scratch: topk", "", partial(_held, "topk", scratch=True)),
     ]

@@ -18,7 +18,7 @@ Step = Callable[[Any], None]
 
 LIMIT = "no communication"
 OURS = ["topk:density=0.01", "topk:density=0.001"]
-WITH_ADAMW = {"near": ["auto", "local_steps"], "far": ["local_steps", PATIENT]}
+WITH_ADAMW = {"near": ["auto:ramp=0", "local_steps"], "far": ["local_steps", PATIENT]}
 
 
 def plain(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Step:

@@ -1,4 +1,4 @@
-"""Each engine as stock, as nodes that do not talk, and under `auto`."""
+"""Each engine as stock, as nodes that do not talk, and under `drift`."""
 
 import contextlib
 import functools
@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 
 import slimgrad
+from benchmarks.records import DRIFT
 from slimgrad.comm.nodes import job_groups
 
 NODE_SIZE = 2
-STOCK, APART, OURS = "stock", "apart", f"auto:node_size={NODE_SIZE}"
+STOCK, APART, OURS = "stock", "apart", f"{DRIFT},node_size={NODE_SIZE}"
 # Stock's own savings, where it has most: gradients in bf16, and under ZeRO 3 a second copy of the
 # weights inside each node.
 THRIFTY, CAN_BE_THRIFTY = "thrifty", ("ZeRO 3", "FSDP2")

@@ -7,4 +7,4 @@ here=$(cd "$(dirname "$0")" && pwd)
 export PATH="$here/../../.venv/bin:$PATH" OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo
 
 exec deepspeed --num_accelerators 2 --master_port "${MASTER_PORT:-29500}" --module ds_plugins \
-    "$here/train.py" --deepspeed_config "${1:-$here/stage0_topk.json}" "${@:2}"
+    "$here/train.py" --deepspeed_config "${1:-$here/stage0_auto.json}" "${@:2}"

@@ -7,5 +7,5 @@ root=$(cd "$(dirname "$0")/../.." && pwd)
 export PATH="$root/.venv/bin:$PATH"
 
 exec horovodrun -np 2 -H 127.0.0.1:2 --gloo --network-interface lo \
-    python -m hvd_compress --compression "${1:-topk:density=0.01}" \
+    python -m hvd_compress --compression "${1:-auto}" \
     "$root/examples/horovod/train.py" "${@:2}"

@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, rand
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--epochs", type=int, default=15)
-parser.add_argument("--lr", type=float, default=0.03)
+parser.add_argument("--sgd", action="store_true", help="in place of AdamW")
+parser.add_argument("--lr", type=float, help="default: 0.001, or 0.03 for SGD")
 args = parser.parse_args()
 
 hvd.init()
@@ -35,7 +36,10 @@ model = nn.Sequential(
     nn.ReLU(),
     nn.Linear(128, 10),
 )
-optimizer = torch.optim.SGD(model.parameters(), lr=args.lr, momentum=0.5)
+if args.sgd:
+    optimizer = torch.optim.SGD(model.parameters(), lr=args.lr or 0.03, momentum=0.5)
+else:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr or 0.001)
 optimizer = hvd.DistributedOptimizer(optimizer, model.named_parameters())
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs)
 hvd.broadcast_parameters(model.state_dict(), root_rank=0)

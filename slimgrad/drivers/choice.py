@@ -53,7 +53,7 @@ class Choice:
 
     def resuming(self, saved: Checkpoint, running: AnyMethod) -> AnyMethod:
         if isinstance(self.given, AutoSpec) and saved.method in CHOICES:
-            spec = self._settled(self.given.resuming(parse_spec(saved.spec)), saved.place)
+            spec = self._settled(self.given.applied_to(parse_spec(saved.spec)), saved.place)
             impossible = self._sharded and method_type(spec).why_not_sharded(spec)
             if spec != running.spec and not impossible:
                 self._resumed = self._build(spec)

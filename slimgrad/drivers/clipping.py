@@ -41,7 +41,10 @@ class ValueClipping:
             return
         if not self._method.scalars.get(_CLIPS):
             now = self._sample.read(lambda i: self._parameters[i].gradient, self._context.device)
-            if len(now) and (cut := _cut(given[0], now)).any() & (given[0] - cut).allclose(now):
+            cut = _cut(given[0], now) if len(now) else now
+            if (
+                cut.any() & torch.isclose(given[0] - cut, now).all()
+            ):  # Scaling changes the rest too.
                 self._method.scalars[_CLIPS] = 1.0
             return
         for parameter, old in zip(self._parameters, given, strict=True):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from slimgrad.config.settings import NODE_SIZE, OUTER_RATE, VALUES, Share, Spec, setting
+from slimgrad.config.settings import NODE_SIZE, OUTER_RATE, VALUES, Share, Spec, Whole, setting
 from slimgrad.layout.state import NoState
 from slimgrad.methods.adam_residual import AdamResidualSpec
 from slimgrad.methods.blockwise import DENSITY, LEAST_DENSITY
@@ -38,6 +38,7 @@ class AutoSpec(Spec):
     density: float = setting(None, Share())
     values: str = setting(None, VALUES)
     outer_rate: float | str | None = setting(None, OUTER_RATE)
+    ramp: int | None = setting(None, Whole(0))
     node_size: int = setting(None, NODE_SIZE)
 
     def given(self) -> dict[str, Any]:
@@ -52,9 +53,12 @@ class AutoSpec(Spec):
         known = {key.name for key in fields(kind)}
         return {key: value for key, value in self.given().items() if key in known}
 
-    def resuming(self, saved: Spec) -> Spec:
-        """A run goes on as it began, but for the keys that are given now."""
-        return replace(saved, **self.given_for(type(saved)))
+    def applied_to(self, spec: Spec) -> Spec:
+        """Return a chosen or a saved spec, but for the keys that are given now."""
+        given = self.given_for(type(spec))
+        if getattr(spec, "ramp", None) is None:  # Only methods by block have one.
+            given.pop("ramp", None)
+        return replace(spec, **given)
 
 
 class Auto(Method[AutoSpec, NoState]):
@@ -101,7 +105,7 @@ def _on_local_gradients(spec: AutoSpec, optimizers: Optimizers, scaling: bool) -
     # At a lower density an entry waits longer for its turn, so the residual must last longer.
     loss = (1 - usual.decay) * min((spec.density or 1) / usual.density, 1)
     decay = round(1 - max(loss, 0.001 * isinstance(usual, AdamResidualSpec)), 6)
-    return replace(usual, decay=decay, **spec.given())
+    return spec.applied_to(replace(usual, decay=decay))
 
 
 def advice(spec: Spec, optimizers: Optimizers, sharded: bool) -> str | None:

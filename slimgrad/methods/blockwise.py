@@ -229,7 +229,7 @@ class Blockwise(Decaying[S, State]):
             self._calibration.roll_back(flag)
 
     def stats(self) -> dict[str, float]:
-        return self._calibration.gauge.stats() if self._calibration else {}
+        return self._calibration.stats() if self._calibration else {}
 
     def summaries(self) -> dict[str, torch.Tensor]:
         return self._calibration.summaries() if self._calibration else self._saved

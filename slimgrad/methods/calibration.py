@@ -123,6 +123,11 @@ class Calibration:
             self._gauge.see(Reading(mean, square, before * keep - after, rate / scale, *adam))
         return self._gauge
 
+    def stats(self) -> dict[str, float]:
+        """A report that is still on its way counts later."""
+        arrived = self._unread is None or self._unread[0].is_ready()
+        return (self.gauge if arrived else self._gauge).stats()
+
     def summaries(self) -> dict[str, torch.Tensor]:
         return {"rows": self.row_table, "gauge": self.gauge.state}
 

@@ -43,7 +43,9 @@ def test_the_readme_command_reports_accuracy_and_bytes():
     status, log = run([EXAMPLES / "run.sh"])
     assert status == 0, log
     assert float(re.findall(r"test accuracy ([\d.]+)%", log)[-1]) > 94
-    assert float(re.search(r"([\d.]+)x fewer bytes", log)[1]) > 120
+    assert "adam_residual:" in log
+    # Of its 345 steps, the first 100 send more.
+    assert float(re.search(r"([\d.]+)x fewer bytes", log)[1]) > 45
 
 
 @pytest.mark.parametrize(

@@ -227,9 +227,10 @@ def test_two_models_may_share_an_optimizer():
         for shared in True, False:
             models = [Stream([(90, 9)]), Stream([(300,)])]
             joint = optim.AdamW([m.p0 for m in models], 0.01, weight_decay=0.5)
-            make = partial(adam, weight_decay=0.5)
+            own = [joint if shared else adam(m, weight_decay=0.5) for m in models]
             parts = [
-                start("auto", transport, (lambda _: joint) if shared else make, m) for m in models
+                start("auto", transport, lambda _, o=o: o, m)
+                for m, o in zip(models, own, strict=True)
             ]
             for step in range(6):
                 for model, wrapped in parts:

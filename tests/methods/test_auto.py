@@ -94,6 +94,8 @@ def test_auto_passes_its_keys_on():
     assert chosen(optim.Adam, spec="auto:momentum=keep") == parse_spec(
         f"{FOR_ITS_KIN},momentum=keep"
     )
+    assert chosen(optim.Adam, spec="auto:ramp=0").ramp == 0
+    assert chosen(optim.Adam, spec="auto:ramp=0,values=bf16").ramp is None
     assert chosen(optim.Adam, spec="auto:outer_rate=1").outer_rate == 1
     for kind in optim.SGD, optim.LBFGS:  # Their methods have no such key.
         assert chosen(kind, spec="auto:outer_rate=1") == chosen(kind)

@@ -43,9 +43,9 @@ def test_the_command_prints_a_line_for_each_method(plan):
 def test_nodes_show_hybrid_sharding_and_the_memory_that_they_cost(plan):
     log = plan(NODES + "--parameters 1M --stage 3 --precision bf16 --spec auto")
     memory = {name: float(cells[6]) for name, cells in rows(log).items()}
-    assert memory == {"dense": 2.0, "hybrid": 8.0, "auto": 10.5}
+    assert memory == {"dense": 2.0, "hybrid": 8.0, "auto": 8.5}
     assert "Activations and buffers are left out" in log
-    assert "auto is drift:lead=0,outer_rate=measured here" in log
+    assert "auto is adam_residual here" in log
     assert "10.5 MB a rank against 2.0 MB for dense" in log
 
 

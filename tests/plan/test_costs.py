@@ -18,19 +18,19 @@ def cost(spec, job):
     return compressed.cost(job.resolve(parse_spec(spec)), job, "cpu")
 
 
-def real_run(spec, job, steps):
-    """Return the bytes that each rank sends in a step after the first, and its state's."""
+def real_run(spec, job, steps, first=1):
+    """Return the bytes that each rank sends in a step after the `first`, and its state's."""
 
     def body(transport):
         weights = torch.nn.Parameter(torch.zeros(job.parameters))
         optimizer = torch.optim.AdamW([weights]) if job.adam else torch.optim.SGD([weights], 0.1)
         run = Compressed(spec, transport, optimizer, [("weights", weights)])
         generator, sent = torch.Generator().manual_seed(transport.rank), []
-        for _ in range(1 + steps):
+        for _ in range(first + steps):
             weights.grad = torch.randn(job.parameters, generator=generator)
             run.step()
             sent.append(run.stats()["bytes_sent"])
-        return (sent[-1] - sent[0]) / steps, run.state_bytes()
+        return (sent[-1] - sent[first - 1]) / steps, run.state_bytes()
 
     return run_ranks(job.ranks, body)
 
@@ -52,7 +52,7 @@ def test_threshold_is_priced_as_a_settled_run(spec):
 @pytest.mark.parametrize("node_size", [1, 2])
 def test_auto_is_priced_as_it_runs(optimizer, node_size):
     job = Job(10 * SIZE, 3, node_size, optimizer=optimizer)
-    sent, states = zip(*real_run(f"auto:node_size={node_size}", job, 10), strict=True)
+    sent, states = zip(*real_run(f"auto:node_size={node_size}", job, 10, 100), strict=True)
     found = cost("auto", job)
     assert found.sent == pytest.approx(sum(sent[:node_size]), rel=0.02)
     assert found.state == states[0]
@@ -73,9 +73,9 @@ def test_local_steps_are_priced_as_they_run_and_recommended_against_latency():
 @pytest.mark.parametrize(
     ("job", "chosen"),
     [
-        (Job(SIZE, 4), "drift:lead=0,outer_rate=measured"),
-        (Job(SIZE, 4, optimizer="adam"), "drift:lead=0,outer_rate=measured"),
-        (Job(SIZE, 4, 8, stage=3), "drift:lead=0,outer_rate=measured"),
+        (Job(SIZE, 4), "adam_residual"),
+        (Job(SIZE, 4, optimizer="adam"), "adam_residual"),
+        (Job(SIZE, 4, 8, stage=3), "adam_residual"),
         (Job(SIZE, 4, stage=1), "topk:density=0.1,momentum=0.5"),
         (Job(SIZE, 4, 8, stage=2, optimizer="sgd"), "topk:density=0.2,values=int8,two_way=true"),
     ],

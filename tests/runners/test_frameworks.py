@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.launch import BIN, free_port, launcher
+from tests.launch import BIN, ROOT, free_port, launcher
 from tests.runners.running import HERE, saving, succeed
 
 SCRIPT = HERE / "frameworks.py"
@@ -48,3 +48,12 @@ def test_accelerate_launches_the_runner(tmp_path):
     )
     assert "8 steps sent" in log
     assert saving(log) > 30
+
+
+def test_an_unchanged_trainer_script_trains_its_adapters_in_adams_moments(tmp_path):
+    script = ROOT / "examples/lora/finetune.py"
+    log = succeed([*launcher("ddp", 2), *RUNNER, script, "--steps", "20"], cwd=tmp_path)
+    assert "adam_residual:" in log
+    assert "20 steps sent" in log
+    assert "slimgrad: warning" not in log
+    assert float(re.search(r"held-out loss ([\d.]+)", log)[1]) < LORA_LIMIT
