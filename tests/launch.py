@@ -152,9 +152,9 @@ def check(module, case, engine, ranks, **options):
     assert not faults[case], faults[case]
 
 
-def keep_alive():
+def keep_alive(seconds=90):
     """A rank that goes on for long without this call is taken to hang."""
-    faulthandler.dump_traceback_later(90, exit=True)
+    faulthandler.dump_traceback_later(seconds, exit=True)
 
 
 def _run_cases(module, engine_name, folder):

@@ -42,9 +42,7 @@ class ValueClipping:
         if not self._method.scalars.get(_CLIPS):
             now = self._sample.read(lambda i: self._parameters[i].gradient, self._context.device)
             cut = _cut(given[0], now) if len(now) else now
-            if (
-                cut.any() & torch.isclose(given[0] - cut, now).all()
-            ):  # Scaling changes the rest too.
+            if cut.any() & torch.isclose(given[0] - cut, now).all():  # Not just scaled.
                 self._method.scalars[_CLIPS] = 1.0
             return
         for parameter, old in zip(self._parameters, given, strict=True):

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Generic, TypeVar
 
 import torch
 
-from slimgrad import kernels
 from slimgrad.comm.ballot import Ballot, Ballots
 from slimgrad.comm.nodes import Hosts, Nodes
 from slimgrad.comm.owners import ToOwners
@@ -17,11 +17,10 @@ from slimgrad.diagnostics.health import Health
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.drivers.history import History
 from slimgrad.drivers.verdict import Outstanding
-from slimgrad.kernels import halting
-from slimgrad.kernels.operands import Vector, mean
 from slimgrad.kernels.reports import Reports
 from slimgrad.layout.buckets import Bucket, Parameter
 from slimgrad.layout.gradients import Gradients
+from slimgrad.layout.scaling import scale_if
 from slimgrad.layout.scratch import Scratch
 from slimgrad.layout.state import Store
 from slimgrad.methods.method import Method
@@ -212,13 +211,7 @@ class Driver(Generic[M]):
     def roll_back(self, flag: torch.Tensor) -> None:
         """If the flag is set, drop all that was not sent. The device decides, so none waits."""
         store = self._context.store
-        tensors = [t.view(-1) for served in (False, True) for t in store.tensors(served=served)]
-        if plain := [t for t in tensors if t.dtype is torch.float32 and t.device == flag.device]:
-            with halting.unless(1 - flag):
-                kernels.assign(Vector(plain), mean([]))
-        for other in tensors if len(plain) < len(tensors) else ():
-            if other.dtype is not torch.float32 or other.device != flag.device:
-                other.masked_fill_(flag.to(other.device) > 0, 0)
+        scale_if(flag, lambda: chain(store.tensors(), store.tensors(served=True)), 0.0)
         self.method.roll_back(flag)
 
     def forget(self) -> None:

@@ -22,20 +22,20 @@ class History:
     def __init__(self) -> None:
         self._parameters: Sequence[Parameter] = ()
         self._seen: torch.Tensor | None = None
-        self._count = 0
         self.optimizer_loaded = False  # Since the last reduction.
-        self.forget_step()
+        self.forget()
 
     def follow(self, trained: Sequence[Parameter]) -> None:
         """It keeps its first sample, so that its fingerprints stay comparable."""
         if self._parameters and {p.held for p in trained} >= {p.held for p in self._parameters}:
             return
         self._parameters, self._sample = list(trained), Sample(trained, _ENTRIES)
-        self._seen, self._count = None, 0
-        self.forget_step()
+        self._seen = None
+        self.forget()
 
-    def forget_step(self) -> None:
+    def forget(self) -> None:
         """The method's state has been loaded, and belongs to whatever weights come next."""
+        self._count = 0  # Ranks that have just joined know no earlier weights either.
         self._began: torch.Tensor | None = None  # As the last reduction found them.
         self._left: torch.Tensor | None = None  # As the last step or driver left them.
 

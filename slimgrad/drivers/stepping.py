@@ -16,6 +16,7 @@ from slimgrad.drivers.outliers import Outliers
 from slimgrad.drivers.roll_call import STRANGER, RollCall
 from slimgrad.drivers.verdict import Outstanding, Verdict
 from slimgrad.layout.buckets import Bucket
+from slimgrad.layout.state import Role
 from slimgrad.methods.method import GradientMethod, Local, UpdateMethod
 from slimgrad.optimizer.ensemble import held_by
 from slimgrad.optimizer.momentum import MomentumCap
@@ -107,11 +108,13 @@ class Stepping:
     def on_load(self) -> None:
         self._counted = False
         self.outliers.forget()
-        self._context.history.forget_step()
+        self._context.history.forget()
 
     def see_load(self) -> None:
         """The script has loaded an optimizer's state."""
-        self._context.history.optimizer_loaded = True
+        # One rank may load alone and broadcast, and must not be alone in dropping common state.
+        roles = self._driver.method.roles.values()
+        self._context.history.optimizer_loaded = Role.COMMON not in roles
 
     @property
     def is_unstepped(self) -> bool:
@@ -176,8 +179,10 @@ class Stepping:
         if self._compressed and optimizer in self._optimizers.members:
             self.cap.lower(optimizer)
             self._decay.lower(optimizer, method.amplification)
-            if stepper and isinstance(method, UpdateMethod):
-                self._overrides.callback(stepper.override(partial(method.overrides, optimizer)))
+            if isinstance(method, UpdateMethod):
+                changes = method.overrides if stepper else method.unexchanged_overrides
+                stepper = stepper or self._stepper(optimizer)
+                self._overrides.callback(stepper.override(partial(changes, optimizer)))
 
     def after_update(self, optimizer: Optimizer) -> None:
         if self._updating not in (None, optimizer):
@@ -260,7 +265,7 @@ class Stepping:
         context = self._context
         masters = context.has_masters and optimizer is self._optimizers.members[0]
         stepper = Stepper(optimizer, context.trained, masters)
-        stepper.frozen.update(context.frozen)
+        stepper.idle.update(context.frozen)
         return stepper
 
     def _put_back(self) -> None:

@@ -77,7 +77,7 @@ class UpdateDriver(Driver[M]):
         self._gradients = Gradients()
 
     def see_optimizer(self, stepper: Stepper) -> None:
-        self._frozen = self._frozen - stepper.groups.keys() | stepper.frozen
+        self._frozen = self._frozen - stepper.groups.keys() | self.method.frozen(stepper)
         self.method.see_optimizer(stepper)
 
     @torch.no_grad()

@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from slimgrad import kernels
-from slimgrad.kernels import halting
 from slimgrad.kernels.norms import norms
-from slimgrad.kernels.operands import Vector
 from slimgrad.layout.buckets import Bucket
+from slimgrad.layout.scaling import plain_and_others, scale_if
 
 
 class Gradients:
@@ -42,28 +41,11 @@ class Gradients:
 
     def fill_with_nan_if(self, flag: torch.Tensor) -> None:
         """The device decides, so the host does not wait."""
-        vector, others = self._sorted(flag.device)
-        if vector:
-            with halting.unless(1 - flag):
-                kernels.assign(vector, vector * math.nan)
-        # A factor of another type would cost a launch for each tensor.
-        for kind in {(other.device, other.dtype) for other in others}:
-            factor = torch.where(flag.view(()) > 0, math.nan, 1.0).to(*kind)
-            torch._foreach_mul_([t for t in others if (t.device, t.dtype) == kind], factor)
+        scale_if(flag, self.tensors.values, math.nan)
 
     def peak(self, device: torch.device) -> torch.Tensor:
         """Return the largest magnitude in fp32. It is finite if all entries are."""
-        vector, others = self._sorted(device)
+        vector, others = plain_and_others(self.tensors.values(), device)
         peaks = [kernels.peak(vector)] if vector else []
         peaks += [norms(others, math.inf, device).max().float()] if others else []
         return torch.maximum(*peaks) if peaks[1:] else peaks[0]
-
-    def _sorted(self, device: torch.device) -> tuple[Vector | None, list[torch.Tensor]]:
-        """Return the gradients that kernels can work on, and the others."""
-        parts, others = [], []
-        for tensor in self.tensors.values():
-            if tensor.dtype is torch.float32 and tensor.device == device and tensor.is_contiguous():
-                parts.append(tensor.view(-1))
-            else:
-                others.append(tensor)
-        return Vector(parts) if parts else None, others

@@ -22,6 +22,7 @@ from slimgrad.config.settings import (
 from slimgrad.errors import ConfigError
 from slimgrad.kernels.operands import Vector
 from slimgrad.layout.buckets import Bucket
+from slimgrad.layout.scaling import scale_if
 from slimgrad.layout.state import NoState, ServerResidual
 from slimgrad.methods.blockwise import DENSITY, RAMP, TOOK_OVER, Blockwise, check_density
 from slimgrad.methods.calibration import Settings
@@ -62,7 +63,7 @@ class AdamResidual(Blockwise[AdamResidualSpec, Server]):
 
     spec_type = AdamResidualSpec
     state_type, one_way_state = Server, NoState
-    is_adam = True
+    is_adam = sends_at_rate_zero = True  # Or m would pile up, and come at once when the rate rises.
 
     def __init__(self, spec: AdamResidualSpec, optimizers: Optimizers) -> None:
         super().__init__(spec, optimizers)
@@ -86,13 +87,23 @@ class AdamResidual(Blockwise[AdamResidualSpec, Server]):
         betas = first * 0 + self.spec.decay, second  # It may be a tensor.
         return super().overrides(optimizer, group) | {"betas": betas, "eps": math.inf}
 
+    def unexchanged_overrides(self, optimizer: Optimizer, group: Group) -> dict[str, Any]:
+        """The first moment differs by rank, so it must not move the weights."""
+        first, second = group["betas"]
+        return {"betas": (first * 0, second)}
+
     def before_prepare(self, buckets: Sequence[Bucket], nodes: int) -> None:
         super().before_prepare(buckets, nodes)
         if TOOK_OVER not in self.scalars:
-            found = [*filter(None, adam_moments(self.optimizers, self.calibration.parameters))]
-            self.scalars[TOOK_OVER] = float(any(moments.first.any() for moments in found))
-            for moments in found:  # Or momentum would count as a residual of many steps.
-                moments.first.mul_(1 - self.spec.decay)
+            self.scalars[TOOK_OVER] = float(any(first.any() for first in self._firsts()))
+            for first in self._firsts():  # Or momentum would count as a residual of many steps.
+                first.mul_(1 - self.spec.decay)
+
+    def roll_back(self, flag: torch.Tensor) -> None:
+        """Whatever the first moment now holds, no more than one step's worth of it goes on."""
+        super().roll_back(flag)
+        if self._calibration:
+            scale_if(flag, self._firsts, 1 - self.spec.decay)
 
     def prepare(self, work: UpdateWork, state: Server) -> None:
         pass
@@ -153,3 +164,7 @@ class AdamResidual(Blockwise[AdamResidualSpec, Server]):
             firsts[name], seconds[name] = found[:2]
         with work.staged(firsts, "staging", write=True) as m, work.staged(seconds, "swap") as v:
             yield m, v
+
+    def _firsts(self) -> list[torch.Tensor]:
+        found = adam_moments(self.optimizers, self.calibration.parameters)
+        return [moments.first for moments in found if moments]

@@ -146,7 +146,7 @@ class Blockwise(Decaying[S, State]):
     def see_optimizer(self, stepper: Stepper) -> None:
         read = {id(g): self._read(stepper.optimizer, g) for g in stepper.distinct_groups}
         self.settings |= {name: read[id(group)] for name, group in stepper.groups.items()}
-        self._stepped = stepper.groups.keys() - stepper.frozen
+        self._stepped = stepper.groups.keys() - self.frozen(stepper)
 
     def stepped(self, parameter: Parameter) -> Settings:
         return self.settings[parameter.name] if parameter.name in self._stepped else Settings()

@@ -62,7 +62,7 @@ class Method(Generic[S, State]):
         pass
 
     def roll_back(self, flag: torch.Tensor) -> None:
-        """If the device's flag is set, forget what the summaries have learnt."""
+        """If the device's flag is set, drop what it keeps outside `state_type`."""
 
     @classmethod
     def variant(cls, spec: S) -> "type[Method[Any, Any]]":
@@ -146,11 +146,21 @@ class Local(Method[S, State]):
 class UpdateMethod(Local[S, State]):
     """The optimizer steps on the rank's own gradient, and ranks then exchange their updates."""
 
+    sends_at_rate_zero: ClassVar[bool] = False
+
+    def frozen(self, stepper: Stepper) -> set[str]:
+        """Name the parameters whose residual is to wait."""
+        return stepper.idle | (set() if self.sends_at_rate_zero else stepper.at_rate_zero)
+
     def see_optimizer(self, stepper: Stepper) -> None:
         """This rank's optimizer is about to step. A rank that skips is not told."""
 
     def overrides(self, optimizer: Optimizer, group: Group) -> dict[str, Any]:
         """Return the settings with which the optimizer is to step in place of the script's."""
+        return {}
+
+    def unexchanged_overrides(self, optimizer: Optimizer, group: Group) -> dict[str, Any]:
+        """The same for a step with no reduction behind it, as after inf or NaN."""
         return {}
 
     def before_prepare(self, buckets: Sequence[Bucket], nodes: int) -> None:

@@ -57,7 +57,8 @@ def why_not_plain_adam(optimizers: Optimizers) -> str | None:
     if optimizers.wrappers:
         return f"there is no telling what {optimizers.wrappers[0].__name__} does with them"
     for member in optimizers.members:
-        kind = next(kind for kind in type(member).__mro__ if _is_adam(kind) or _has_own_step(kind))
+        kinds = (k for k in type(member).__mro__ if not k.__module__.startswith("horovod."))
+        kind = next(k for k in kinds if _is_adam(k) or ("step" in vars(k) and _overrides_step(k)))
         if not _is_adam(kind) or member.defaults.get("differentiable"):
             return f"{type(member).__name__} is not torch's or DeepSpeed's Adam or AdamW"
     held = [
@@ -77,6 +78,10 @@ def _has_own_step(kind: type) -> bool:
     # Horovod's subclass, whose step only waits for the gradients, has its parent's name.
     if "step" not in vars(kind) or kind.__name__ == kind.__mro__[1].__name__:
         return False
+    return _overrides_step(kind)
+
+
+def _overrides_step(kind: type) -> bool:
     # torch may have given the class its parent's step, wrapped to call the hooks.
     own, *others = (inspect.unwrap(vars(k)["step"]) for k in kind.__mro__ if "step" in vars(k))
     return own not in others

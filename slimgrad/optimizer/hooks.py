@@ -94,6 +94,8 @@ class _StepHooks:
     when a subclass calls ``super().step()``, so the instance's `step` is wrapped too.
     """
 
+    _entries: ClassVar[set[int]] = set()  # The numbers of all our pre-hooks.
+
     def __init__(
         self, optimizer: Optimizer, follower: Follower, on_load: Callable[[Optimizer], None]
     ) -> None:
@@ -102,12 +104,16 @@ class _StepHooks:
         self._before_update = torch.compiler.disable(follower.before_update)
         before_zero_grad = torch.compiler.disable(follower.before_zero_grad)
         self._installed, self.in_step = ExitStack(), False
+        self._has_closure = False
         self._depth: int | None = None  # Of steps within steps, while the wrapper runs.
         handles = [
             optimizer.register_step_pre_hook(torch.compiler.disable(self._on_entry)),
             optimizer.register_step_post_hook(torch.compiler.disable(self._on_exit)),
             optimizer.register_load_state_dict_post_hook(on_load),
         ]
+        self._entry = handles[0].id
+        self._entries.add(self._entry)
+        self._installed.callback(self._entries.discard, self._entry)
         for handle in handles:
             self._installed.callback(handle.remove)
         # First, so that the script's own hooks find the new weights.
@@ -139,6 +145,9 @@ class _StepHooks:
 
     def _guarded(self, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         outer, self._depth = self._depth, self._depth or 0
+        last = None
+        if not self._removed and self._is_followed():
+            last = self._optimizer.register_step_pre_hook(torch.compiler.disable(self._on_last))
         try:
             return stock(*args, **kwargs)
         except BaseException:
@@ -148,6 +157,13 @@ class _StepHooks:
             raise
         finally:
             self._depth = outer
+            if last:
+                last.remove()
+
+    def _is_followed(self) -> bool:
+        """By a hook of the script's. Two of ours could not both take their changes back first."""
+        hooks = self._optimizer._optimizer_step_pre_hooks
+        return [*hooks][-1] != self._entry and len(self._entries.intersection(hooks)) == 1
 
     def _on_entry(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.in_step = True
@@ -155,6 +171,7 @@ class _StepHooks:
             self._depth += 1
         by_position = len(args) > 1 and callable(args[1])  # The first is the optimizer.
         closure = args[1] if by_position else kwargs.get("closure")
+        self._has_closure = closure is not None
         if closure is None or self._follower.reduced:
             self._before_update(self._optimizer)
         if closure is None:
@@ -168,6 +185,11 @@ class _StepHooks:
         if by_position:
             return (args[0], then_before, *args[2:]), kwargs
         return args, kwargs | {"closure": then_before}
+
+    def _on_last(self, *_: object) -> None:
+        """Hooks that follow ours may have changed the settings or the gradients."""
+        if not self._has_closure:
+            self._before_update(self._optimizer)
 
     def _on_exit(self, *_: object) -> None:
         if self._depth:

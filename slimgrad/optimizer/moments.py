@@ -25,6 +25,12 @@ def adam_moments(optimizers: Optimizers, parameters: Sequence[Parameter]) -> lis
     """There are none for a parameter that has never been stepped."""
     every = (pair for member in optimizers.members for pair in member.state.items())
     states = {held: state for held, state in every if "exp_avg" in state}
+    steps: dict[torch.Tensor, int] = {}
+    for member in optimizers.members:
+        # DeepSpeed's counts the steps of a group in the state of its last parameter alone.
+        for group in member.param_groups if _is_fused(member) else ():
+            own = [p for p in group["params"] if p in states]
+            steps |= dict.fromkeys(own, max((states[p]["step"] for p in own), default=0))
     found: list[Moments | None] = []
     for parameter, held in zip(parameters, _holders(states, parameters), strict=True):
         if held is None:
@@ -33,7 +39,7 @@ def adam_moments(optimizers: Optimizers, parameters: Sequence[Parameter]) -> lis
         state = states[held]
         tensors = state["exp_avg"], state.get("max_exp_avg_sq", state["exp_avg_sq"])
         first, second = (_part(parameter, held, tensor) for tensor in tensors)
-        found.append(Moments(first, second, state["step"]))
+        found.append(Moments(first, second, steps.get(held, state["step"])))
     return found
 
 
@@ -58,6 +64,10 @@ def squares(
     pairs = zip(_parts(moments, parameters), _parts(gradients, parameters), strict=True)
     for moment, gradient in pairs:
         yield moment if gradient is None else gradient.float().square().sum()
+
+
+def _is_fused(optimizer: object) -> bool:
+    return any(kind.__name__ == "FusedAdam" for kind in type(optimizer).__mro__)
 
 
 def _parts(

@@ -26,14 +26,9 @@ class Stepper:
         self._held = None if masters else {parameter.held for parameter in parameters}
         found = ((p, groups[p.group or 0] if masters else holding.get(p.held)) for p in parameters)
         self.groups = {p.name: group for p, group in found if group is not None}  # By name.
-        self.frozen = {
-            p.name
-            for p in parameters
-            if p.name in self.groups
-            and (
-                _is_zero(self.groups[p.name].get("lr")) or not (masters or p.held.grad is not None)
-            )
-        }
+        own = (p for p in parameters if p.name in self.groups and not masters)
+        self.idle = {p.name for p in own if p.held.grad is None}
+        self.at_rate_zero = {name for name, g in self.groups.items() if _is_zero(g.get("lr"))}
 
     @property
     def distinct_groups(self) -> list[Group]:

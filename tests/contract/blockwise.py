@@ -68,6 +68,8 @@ def simulate(spec, shapes, w, gradients, adam, ranges=None):
         highest = highest.maximum(v)
         square = (highest if adam.amsgrad else v) / (1 - adam.second**t)
         if spec.method == "adam_residual":
+            # With the correction in fp32, or its last bits could tip a magnitude's rounding.
+            square = (highest if adam.amsgrad else v) / (1 - torch.tensor(adam.second) ** t)
             e = spec.decay * e + g
             unit = (square * times + plus).sqrt() + adam.eps
             unit = unit.maximum((1 - spec.decay) * e.abs() / 4)

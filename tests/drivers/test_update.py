@@ -147,3 +147,16 @@ def test_an_optimizer_that_moves_the_weights_before_its_closure_keeps_ranks_toge
         return flat(model.parameters())
 
     assert_same(*run_ranks(2, rank))
+
+
+def test_ranks_stay_together_when_one_loads_a_checkpoint_for_all():
+    def rank(transport):
+        model, wrapped = start("momentum_delta", transport)
+        train(wrapped, model, transport.rank, range(5))
+        model.p0.data += 1
+        if transport.rank == 0:
+            wrapped.optimizer.load_state_dict(wrapped.optimizer.state_dict())
+        train(wrapped, model, transport.rank, range(5, 8))
+        return flat(model.parameters())
+
+    assert_same(*run_ranks(2, rank))

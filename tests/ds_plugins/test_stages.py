@@ -152,6 +152,7 @@ def auto_follows_its_equations_with_each_adam(kind, dtype, decoupled, ranks):
     def optimizer(model):
         if kind == "torch":
             return torch.optim.AdamW(model.parameters(), **options)
+        launch.keep_alive(300)  # DeepSpeed compiles these when they are first used.
         mode = {"adam_w_mode" if kind == "FusedAdam" else "adamw_mode": decoupled}
         return getattr(deepspeed.ops.adam, kind)(model.parameters(), **options, **mode)
 
@@ -163,9 +164,12 @@ def auto_follows_its_equations_with_each_adam(kind, dtype, decoupled, ranks):
         [flat(Streamed().gradients(rank, step)).to(narrow).float() for rank in range(ranks.size)]
         for step in range(6)
     ]
-    expected = blockwise.simulate(spec, SHAPES[::-1], weights(engine), gradients, settings)
+    for held in engine.basic_optimizer.state.values():  # In 16 bits, DeepSpeed starts with a step.
+        held["step"] *= 0
+    own = [p.weights for p in synchronizer(engine).context.trained]
+    expected = blockwise.simulate(spec, SHAPES[::-1], flat(own), gradients, settings)
     train(engine, range(6))
-    found = flat(p.weights for p in synchronizer(engine).context.trained)
+    found = flat(own)
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
     assert_same(weights(engine), found.to(narrow).float())
     assert_replicas_identical(ranks, engine)

@@ -316,3 +316,59 @@ def test_another_optimizer_is_refused_by_name():
             start("adam_residual", transport, lambda m: optim.NAdam(m.parameters()))
 
     run_ranks(1, rank)
+
+
+@pytest.mark.parametrize("habit", ["mending NaN", "dropping the gradients"])
+def test_a_step_that_is_not_exchanged_keeps_the_ranks_together(habit):
+    def rank(transport):
+        model, wrapped = start("auto", transport, adam)
+        train(wrapped, model, transport.rank, range(5))
+        model.p4.grad[0] = torch.inf if habit == "mending NaN" else 0
+        wrapped.synchronize()
+        if habit != "mending NaN":
+            wrapped.optimizer.zero_grad(set_to_none=False)
+        for p in model.parameters():
+            p.grad.nan_to_num_(0)
+        wrapped.optimizer.step()
+        return flat(model.parameters())
+
+    assert_same(*run_ranks(2, rank))
+
+
+@pytest.mark.parametrize("cause", ["a rate of 0", "dense momentum"])
+def test_what_has_piled_up_in_the_first_moment_does_not_come_at_once(cause):
+    def rank(transport):
+        def move(rate, steps):
+            wrapped.optimizer.param_groups[0]["lr"], before = rate, flat(model.parameters())
+            for _ in range(steps):
+                model.p0.grad = torch.ones(40, 64)
+                wrapped.step()
+            return (flat(model.parameters()) - before).abs().mean() / steps
+
+        model, wrapped = start("auto:ramp=0", transport, adam, Stream([(40, 64)]))
+        saved = copy.deepcopy(model.state_dict())
+        move(0.01 * (cause != "a rate of 0"), 60)
+        if cause == "dense momentum":
+            model.load_state_dict(saved)
+            wrapped.optimizer.state[model.p0]["exp_avg"].fill_(1)
+        return move(0.01, 5)
+
+    assert run_ranks(2, rank)[0] < 0.0125
+
+
+def test_a_hook_that_was_added_later_may_set_the_decay_and_freeze():
+    def rank(transport):
+        model, wrapped = start("auto", transport, adam, Stream([(9,), (9,)]))
+        before = copy.deepcopy(model)
+
+        def hook(optimizer, *_):
+            optimizer.param_groups[0]["weight_decay"], model.p1.grad = 2.0, None
+
+        wrapped.optimizer.register_step_pre_hook(hook)
+        for _ in range(5):
+            model.p0.grad, model.p1.grad = torch.zeros(9), torch.ones(9)
+            wrapped.step()
+        torch.testing.assert_close(model.p0, before.p0 * 0.98**5)
+        assert_same(model.p1, before.p1)
+
+    run_ranks(2, rank)

@@ -64,6 +64,14 @@ def test_a_run_that_saved_drift_keeps_it_when_the_optimizer_gains_a_group():
     run_ranks(2, rank)
 
 
+def test_an_adam_with_a_step_of_its_own_keeps_drift_whatever_its_name():
+    class AdamW(optim.AdamW):
+        def step(self):
+            pass
+
+    assert chosen(AdamW) == parse_spec(FOR_ITS_KIN)
+
+
 def test_parameters_on_one_tensor_keep_drift():
     first = torch.nn.Parameter(torch.zeros(3))
     optimizers = Optimizers(optim.Adam([first, torch.nn.Parameter(first.data)]))
