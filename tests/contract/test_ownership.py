@@ -144,7 +144,7 @@ def a_closure_gives_the_same_steps_and_one_warning(spec, engine):
             wrapped.step(closure) if step % 2 else wrapped.step(closure=closure)
     logging.getLogger("slimgrad").removeHandler(handler)
     told = [r.levelno for r in handler.buffer if "in place of (0.9, 0.999)" in r.getMessage()]
-    assert told == [logging.WARNING] * (engine.rank == 0)
+    assert told == [logging.WARNING] * (engine.rank == 0 and spec != "auto")  # That has no cap.
     other, plain = start(engine, spec)
     train(plain, other, engine.rank, range(5))
     wrapped.remove()
