@@ -36,7 +36,7 @@ def trainer(callback):
         if callback:
             import slimgrad
 
-            callbacks = [slimgrad.TrainerCallback("auto", dropit=0.5)]
+            callbacks = [slimgrad.TrainerCallback("auto:ramp=0", dropit=0.5)]
         made = Trainer(Model(), arguments, train_dataset=data, callbacks=callbacks)
         made.train(resume_from_checkpoint=resume)
         return made.model, made.state.log_history[1]
@@ -67,7 +67,7 @@ def lightning(callback):
         if callback:
             import slimgrad
 
-            callbacks.append(slimgrad.LightningCallback("auto", dropit=0.5))
+            callbacks.append(slimgrad.LightningCallback("auto:ramp=0", dropit=0.5))
         module, logger = Module(), Logger()
         options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "log_every_n_steps": 4}
         options |= {"max_epochs": 2, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0}

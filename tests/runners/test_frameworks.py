@@ -10,7 +10,7 @@ from tests.launch import BIN, ROOT, free_port, launcher
 from tests.runners.running import HERE, saving, succeed
 
 SCRIPT = HERE / "frameworks.py"
-RUNNER = ["-m", "slimgrad", "--compression", "auto"]
+RUNNER = ["-m", "slimgrad", "--compression", "auto:ramp=0"]  # The runs have only 8 steps.
 
 
 def finish(command, folder):

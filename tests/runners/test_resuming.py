@@ -47,7 +47,7 @@ def restart(folder, ranks=2, spec="auto", loads=("model", "optimizer"), model_nu
 def test_the_fixture_opens_whole(model_number, folder):
     for rank, entry in enumerate(restart(folder, model_number=model_number)):
         saved = shelf.read(folder / ENTRY / f"rank-{rank}-of-2.pt")
-        assert_same(entry["state"], saved["state"])
+        assert_same(entry["state"], saved["state"] | {"format": 3, "summaries": {}})
         assert_same(entry["optimizer"]["state"], saved["optimizer"]["state"])
 
 
@@ -82,7 +82,7 @@ def test_a_missing_file_is_told_and_what_nobody_saved_is_dropped(folder, caplog)
 
 
 def test_a_damaged_file_or_another_method_is_an_error(folder):
-    with pytest.raises(ConfigError, match="of method 'adam_residual', but this run uses 'topk'"):
+    with pytest.raises(ConfigError, match="of method 'drift', but this run uses 'topk'"):
         restart(folder, spec="topk")
     (folder / ENTRY / "rank-1-of-2.pt").write_bytes(b"PK")
     with pytest.raises(ConfigError, match=r"rank-1-of-2\.pt: it is cut short"):

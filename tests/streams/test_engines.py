@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from benchmarks.records import DRIFT
 from slimgrad.comm.streams import HomeStreams
 from slimgrad.integrations import fsdp_seam
 from tests.launch import check, plan, register
@@ -64,6 +65,7 @@ RUNS = {
     "ddp bf16 !": (AUTO, ADAM | {"hooks": 1, "model": Narrow, "overflow": True}),
     "ddp unused": (TOPK, {"hooks": 1, "model": Spare, "find_unused_parameters": True}),
     "ddp nodes !": (AUTO, ADAM | NODES | {"hooks": 1}),
+    "ddp nodes drift !": (f"{DRIFT},{KEYS}", ADAM | NODES | {"hooks": 1}),
     "fsdp narrow !": (TOPK, NODES | NARROW),
     "fsdp accumulating": (AUTO, ADAM | NODES | {"accumulate": 2}),
     "fsdp overflow": (TOPK, NODES | {"overflow": True}),
@@ -143,7 +145,7 @@ def stock_gathers_weights_without_waiting_for_its_step(name, ranks):
     ("horovod auto", "hvd_compress/transport.py", "wait_event(done)"),
     ("horovod aside !", "stream.wait_stream(default)"),
     ("horovod aside !", "tensor.record_stream(stream)"),
-    ("ddp nodes !", "self._copied.synchronize()"),
+    ("ddp nodes drift !", "self._copied.synchronize()"),
 )
 def races_without(name, *rest):
     *without, ranks = rest
