@@ -46,7 +46,7 @@ def test_nodes_show_hybrid_sharding_and_the_memory_that_they_cost(plan):
     assert memory == {"dense": 2.0, "hybrid": 8.0, "auto": 8.5}
     assert "Activations and buffers are left out" in log
     assert "auto is adam_residual here" in log
-    assert "10.5 MB a rank against 2.0 MB for dense" in log
+    assert "8.5 MB a rank against 2.0 MB for dense" in log
 
 
 @pytest.mark.parametrize(
