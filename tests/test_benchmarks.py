@@ -30,7 +30,8 @@ def equals_real_ranks(spec, engine):
     if engine.rank == 0:
         simulated, stats = training.train(run)
         assert stats.items() <= wrapped.stats().items()
-        if spec.startswith("liec"):  # A ring adds the final weights in another order.
+        # A ring adds in another order: liec's final weights, and the rows of auto's second moments.
+        if spec in ("liec", "auto"):
             torch.testing.assert_close(
                 simulated.state_dict(), model.state_dict(), rtol=0, atol=1e-6
             )

@@ -105,7 +105,7 @@ def test_the_deepspeed_example(quickly):
 def test_the_horovod_flag_finds_the_hosts(tmp_path):
     (script := tmp_path / "train.py").write_text(TWO_HOROVOD_HOSTS)
     hosts = ["-np", "4", "-H", "127.0.0.1:2,localhost:2", "--gloo", "--network-interface", "lo"]
-    runner = [sys.executable, "-m", "hvd_compress", "--compression", "auto", script]
+    runner = [sys.executable, "-m", "hvd_compress", "--compression", "auto:ramp=0", script]
     status, log = run([BIN / "horovodrun", *hosts, *runner])
     assert status == 0, log
     assert_compressed_between_two_nodes(log, 100)
