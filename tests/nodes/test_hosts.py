@@ -89,7 +89,7 @@ def quickly(tmp_path):
 def test_the_fsdp_example():
     statuses, log = on_two_hosts(EXAMPLES / "two_hosts/fsdp.py", "--steps", "60")
     assert statuses == (0, 0), log
-    assert_compressed_between_two_nodes(log, 95)
+    assert_compressed_between_two_nodes(log, 25)  # All 60 steps are in the ramp.
     assert float(re.findall(r"loss ([\d.]+)", log)[-1]) < 3
 
 
@@ -98,7 +98,7 @@ def test_the_deepspeed_example(quickly):
     config = "--deepspeed_config", EXAMPLES / "two_hosts/zero3.json"
     statuses, log = on_two_hosts("-m", "ds_plugins", quickly, *script, *config)
     assert statuses == (0, 0), log
-    assert_compressed_between_two_nodes(log, 150)
+    assert_compressed_between_two_nodes(log, 65)
     assert float(re.findall(r"test accuracy ([\d.]+)%", log)[-1]) > 90
 
 

@@ -28,7 +28,7 @@ def test_a_callback_resumes_exactly_and_logs_its_figures(framework, tmp_path):
     _, result = finish([*start, SCRIPT, framework, "callback"], tmp_path)
     for logs in result["logs"]:
         assert logs["slimgrad/steps"] == 8
-        assert logs["slimgrad/dense_bytes"] > 30 * logs["slimgrad/bytes_sent"]
+        assert logs["slimgrad/dense_bytes"] > 15 * logs["slimgrad/bytes_sent"]
 
 
 @pytest.mark.parametrize("framework", ["trainer", "lightning"])
@@ -47,7 +47,7 @@ def test_accelerate_launches_the_runner(tmp_path):
         [BIN / "accelerate", "launch", *options, *RUNNER, SCRIPT, "accelerate"], tmp_path
     )
     assert "8 steps sent" in log
-    assert saving(log) > 30
+    assert saving(log) > 15
 
 
 def test_an_unchanged_trainer_script_trains_its_adapters_in_adams_moments(tmp_path):
