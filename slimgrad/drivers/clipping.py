@@ -7,6 +7,7 @@ Clipping would cut both to the same size, and the weight would then never move.
 import torch
 
 from slimgrad.drivers.driver import Context
+from slimgrad.layout.buckets import parameters_in
 from slimgrad.layout.gradients import Gradients
 from slimgrad.layout.sample import Sample
 from slimgrad.methods.momentum_delta import MomentumDelta
@@ -19,8 +20,7 @@ class ValueClipping:
     """It watches a sample. Only a script that was seen to clip pays for a copy of the gradients."""
 
     def __init__(self, method: MomentumDelta, context: Context) -> None:
-        pieces = (p for bucket in context.buckets if not bucket.dense for p in bucket.pieces)
-        self._parameters = list({piece.parameter: None for piece in pieces})
+        self._parameters = parameters_in(bucket for bucket in context.buckets if not bucket.dense)
         self._method, self._context = method, context
         self._sample = Sample(self._parameters, _ENTRIES)
         self._given: list[torch.Tensor] = []

@@ -12,7 +12,7 @@ from slimgrad.drivers.divergence import checksums
 from slimgrad.drivers.driver import Context
 from slimgrad.drivers.update import UpdateDriver
 from slimgrad.drivers.watcher import ScriptWatcher
-from slimgrad.layout.buckets import Bucket, Parameter
+from slimgrad.layout.buckets import Bucket, Parameter, parameters_in
 from slimgrad.methods.leading import Leading, Position
 from slimgrad.work.pipeline import Pipeline
 from slimgrad.work.update import UpdateWork
@@ -112,13 +112,12 @@ class LeadDriver(UpdateDriver[M]):
                 tensor.copy_(old)
 
     def _frozen_ones(self) -> list[Parameter]:
-        pieces = (
-            (p for bucket in self._context.buckets for p in bucket.pieces) if self._frozen else ()
-        )
-        return list({p.parameter: None for p in pieces if p.parameter.name in self._frozen})
+        if not self._frozen:
+            return []
+        return [p for p in parameters_in(self._context.buckets) if p.name in self._frozen]
 
     def _leave_to_script(self) -> None:
-        held = list({p.parameter: None for bucket in self._context.buckets for p in bucket.pieces})
+        held = parameters_in(self._context.buckets)
         self._left = (held, checksums(held)) if held else None
         self._watcher.see_step()
 

@@ -5,7 +5,7 @@ where autograd put them, so it has no buffer of its own.
 """
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
@@ -129,6 +129,11 @@ class Bucket:
         for name, tensor in given.items():
             if ordered[name] is not tensor:
                 tensor.copy_(ordered[name])
+
+
+def parameters_in(buckets: Iterable[Bucket]) -> list[Parameter]:
+    """Return them in order, and each once, though it may span several buckets."""
+    return list({piece.parameter: None for bucket in buckets for piece in bucket.pieces})
 
 
 @cache

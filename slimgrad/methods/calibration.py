@@ -15,7 +15,7 @@ import torch
 from slimgrad.comm.transport import Transport
 from slimgrad.diagnostics.gauge import Gauge, Reading
 from slimgrad.kernels.readback import Readback
-from slimgrad.layout.buckets import Bucket
+from slimgrad.layout.buckets import Bucket, parameters_in
 from slimgrad.layout.sample import Sample
 from slimgrad.optimizer.rows import Rows
 
@@ -63,7 +63,7 @@ class Calibration:
 
     def __init__(self, buckets: Sequence[Bucket], nodes: int, adam: bool) -> None:
         self.buckets, self.device = buckets, buckets[0].device
-        self.parameters = list({p.parameter: None for bucket in buckets for p in bucket.pieces})
+        self.parameters = parameters_in(buckets)
         least, most, share = _SAMPLED
         entries = min(max(sum(bucket.size for bucket in buckets) // share, least), most)
         self.rows, self.sample = Rows(self.parameters), Sample(self.parameters, entries)

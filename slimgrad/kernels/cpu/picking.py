@@ -24,6 +24,7 @@ from slimgrad.kernels.cpu.codegen import (
 )
 from slimgrad.kernels.cpu.compiling import inline, kernel
 from slimgrad.kernels.cpu.launch import share
+from slimgrad.kernels.cpu.narrow import product
 from slimgrad.kernels.operands import NAN_BITS, Vector
 from slimgrad.kernels.picks import (
     AT,
@@ -78,11 +79,6 @@ def add_picks(
 
 def _code(picks: Picks) -> tuple[int, int, int]:
     return picks.group, picks.digits, picks.words
-
-
-@operation(Lanes, Lanes, Lanes)
-def _product(builder: Builder, a: Value, b: Value) -> Value:
-    return builder.fmul(a, b)
 
 
 @operation(Lanes, Lanes, Lanes)
@@ -169,7 +165,7 @@ def _by_row(square: Any, pair: int, left: int, width: int, count: int) -> Any:
         left += width
     if left == count:
         pair, left = pair + 8, left + width
-    return simd.add(_product(square, times), plus), pair, left - count
+    return simd.add(product(square, times), plus), pair, left - count
 
 
 @inline
@@ -232,7 +228,7 @@ def _extract(
             kept, bits = _magnitude(best, damping)
             scale, negative = np.uint32(bits << 16).view(np.float32), _not_within(zeros, best)
             negative &= ~_not_within(best, zeros)  # Which leaves out NaN.
-            sent = _product(simd.signed(negative, scale), units)
+            sent = product(simd.signed(negative, scale), units)
             simd.store(found[0].ctypes.data, lines, LANES)
             simd.store(found[1].ctypes.data, sent, LANES)
             symbols[:LANES], entries = 0, simd.floats(residual + 4 * start)
