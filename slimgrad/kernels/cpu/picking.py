@@ -9,21 +9,22 @@ from numba import types
 
 from slimgrad.kernels.cpu import simd
 from slimgrad.kernels.cpu.codegen import (
+    F32,
     FLAGS,
     FLOATS,
-    I32,
     I64,
     INTS,
     Builder,
     Lanes,
     Value,
+    broadcast,
     call,
     magnitude_bits,
     operation,
     pick,
 )
 from slimgrad.kernels.cpu.compiling import inline, kernel
-from slimgrad.kernels.cpu.launch import share
+from slimgrad.kernels.cpu.launch import share, to_line
 from slimgrad.kernels.cpu.narrow import product
 from slimgrad.kernels.operands import NAN_BITS, Vector
 from slimgrad.kernels.picks import (
@@ -51,10 +52,10 @@ _HALF = np.float32(0.5)
 
 def extract_picks(residual: Vector, picks: Picks, units: Units, damping: float) -> torch.Tensor:
     picks.check_units(residual, units)
-    second = units.second.addresses if units.second else [0] * len(residual.parts)
+    second = units.second.addresses if units.second else [0] * len(residual.sizes)
     addresses, message = np.array([residual.addresses, second]), np.zeros(picks.nbytes, np.uint8)
     tables = units.slots.data_ptr(), 0 if units.rows is None else units.rows.data_ptr()
-    given = picks.table, _code(picks), addresses, *tables, damping, message.view(np.uint16)
+    given = picks.table, _code(picks), addresses, *tables, damping, message.ctypes.data
     share(lambda first, last: _extract(*given, first, last), picks.blocks, picks.size)
     message.view(np.uint32)[picks.heads[:-1] // 2] = _shortfalls(message, picks.heads, picks.words)
     return torch.from_numpy(message)
@@ -71,7 +72,9 @@ def add_picks(
 ) -> None:
     picks.check_vector(out)
     check_table(factors, picks.slots, out)
-    senders = messages.numpy().view(np.uint16).reshape(picks.senders(messages), -1)
+    count, margin = picks.senders(messages), np.zeros(LANES, np.uint16)  # For loads of whole lanes.
+    halves = np.concatenate([margin, messages.numpy().view(np.uint16), margin])
+    senders = halves[LANES:-LANES].reshape(count, -1)
     if not report[DAMAGED]:
         given = picks.table, _code(picks), np.array(out.addresses), factors.data_ptr(), senders
         share(lambda first, last: _add(*given, first, last), picks.blocks, picks.size)
@@ -101,13 +104,24 @@ def _blend(builder: Builder, word: Value, flagged: Value, others: Value) -> Valu
     return builder.select(builder.bitcast(word, FLAGS), flagged, others)
 
 
+@operation(Lanes, Lanes)
+def _size(builder: Builder, lanes: Value) -> Value:
+    """Return the magnitudes, with one NaN for all, so that they can be compared as integers."""
+    keys, nan = magnitude_bits(builder, lanes), ir.Constant(INTS, NAN_BITS)
+    return builder.bitcast(builder.select(builder.icmp_signed("<", keys, nan), keys, nan), FLOATS)
+
+
 @operation(Lanes, Lanes, Lanes, Lanes, Lanes)
 def _if_larger(builder: Builder, a: Value, b: Value, then: Value, otherwise: Value) -> Value:
-    """Compare magnitudes. NaN is above all else, and equal to any NaN."""
-    nan = ir.Constant(INTS, NAN_BITS)
-    keys = (magnitude_bits(builder, lanes) for lanes in (a, b))
-    a, b = (builder.select(builder.icmp_signed("<", key, nan), key, nan) for key in keys)
-    return builder.select(builder.icmp_signed(">", a, b), then, otherwise)
+    larger = builder.icmp_signed(">", builder.bitcast(a, INTS), builder.bitcast(b, INTS))
+    return builder.select(larger, then, otherwise)
+
+
+@operation(Lanes, Lanes, types.int64)
+def _symbols(builder: Builder, values: Value, line: Value) -> Value:
+    plus = builder.sitofp(builder.add(builder.shl(line, I64(1)), I64(1)), F32)
+    minus, negative = builder.fadd(plus, F32(1)), builder.fcmp_ordered("<", values, FLOATS(None))
+    return builder.select(negative, broadcast(builder, minus), broadcast(builder, plus))
 
 
 @operation(types.uint64, Lanes, Lanes)
@@ -132,14 +146,20 @@ def _whole(builder: Builder, numbers: Value, inverses: Value) -> Value:
     return builder.sitofp(builder.fptosi(quotients, INTS), FLOATS)
 
 
-@operation(Lanes, types.int64, types.int64)
-def _halves(builder: Builder, address: Value, count: Value) -> Value:
-    """Read 1 to 64 uint16."""
-    kind = ir.VectorType(ir.IntType(16), LANES)
-    word = builder.lshr(I64(-1), builder.sub(I64(LANES), count))
-    pointer, flags = builder.inttoptr(address, kind.as_pointer()), builder.bitcast(word, FLAGS)
-    given = pointer, I32(2), flags, ir.Constant(kind, None)
-    return builder.uitofp(call(builder, "llvm.masked.load.v64i16.p0", kind, *given), FLOATS)
+@operation(Lanes, types.int64)
+def _halves(builder: Builder, address: Value) -> Value:
+    """Read 64 uint16. Without AVX-512, a masked load would take them one by one."""
+    pointer = builder.inttoptr(address, ir.VectorType(ir.IntType(16), LANES).as_pointer())
+    return builder.uitofp(builder.load(pointer, align=2), FLOATS)
+
+
+@operation(types.void, types.int64, Lanes)
+def _store_places(builder: Builder, address: Value, lines: Value) -> None:
+    """Write where each column's entry on these lines lies in its block, as int32."""
+    places = builder.add(
+        builder.mul(builder.fptosi(lines, INTS), INTS(LANES)), INTS([*range(LANES)])
+    )
+    builder.store(places, builder.inttoptr(address, INTS.as_pointer()), align=4)
 
 
 @inline
@@ -169,9 +189,17 @@ def _by_row(square: Any, pair: int, left: int, width: int, count: int) -> Any:
 
 
 @inline
-def _magnitude(best: Any, damping: float) -> Any:
+def _read_symbols(symbols: Any, scale: float) -> Any:
+    """Return each column's line, which is -1 for no pick, and its value."""
+    pairs = _whole(simd.add(symbols, simd.splat(np.float32(1))), simd.splat(_HALF))
+    negative = _equal(simd.times(pairs, np.float32(2)), symbols)
+    return simd.add(pairs, simd.splat(np.float32(-1))), simd.signed(negative, scale)
+
+
+@inline
+def _magnitude(sizes: Any, damping: float) -> Any:
     """Return the lanes that are kept, and the bits of their magnitude."""
-    sizes, mean, kept = simd.magnitude(best), np.float32(0), np.uint64(0)
+    mean, kept = np.float32(0), np.uint64(0)
     present = simd.positive(sizes)  # Or a NaN would keep the lanes past the end, too.
     for _ in range(3):
         kept = present & _not_within(sizes, simd.splat(mean * np.float32(0.5)))
@@ -189,62 +217,64 @@ def _extract(
     slots: int,
     rows: int,
     damping: float,
-    message: np.ndarray,
+    halves: int,
     first: int,
     last: int,
 ) -> None:
     group, digits, words = code
-    found, symbols = np.empty((2, LANES), np.float32), np.zeros(2 * LANES, np.int32)
+    places, sent = np.empty(LANES, np.uint32), np.empty(LANES, np.float32)
+    spread = np.zeros(2 * LANES, np.float32)
     zeros, ones = simd.splat(np.float32(0)), simd.splat(np.float32(1))
     for segment in table:
         residual, second = addresses[0, segment[PART]], addresses[1, segment[PART]]
         correction = simd.read_float(slots + 8 * segment[SLOT])
         eps, width = simd.splat(simd.read_float(slots + 8 * segment[SLOT] + 4)), segment[WIDTH]
+        fixed = simd.add(_root(simd.splat(correction)), eps)
         for block in _blocks_of(segment, group, first, last):
             start = segment[SKIP] + block * LANES * group
             stop = min(start + LANES * group, segment[SKIP] + segment[LENGTH])
             row, within = divmod(segment[PHASE] + start, width)
             pair, left = rows + 8 * (segment[ROW] + row), width - within
-            best, lines, units, line = zeros, zeros, ones, zeros
+            sizes, symbols, units = zeros, zeros, ones
             for at in range(start, stop, LANES):
                 count = min(stop - at, LANES)
                 simd.prefetch(residual + 4 * at + _AHEAD)
-                x, square = simd.load(residual + 4 * at, count), ones
+                x, unit, square = simd.load(residual + 4 * at, count), fixed, ones
                 if second:
                     simd.prefetch(second + 4 * at + _AHEAD)
                     square = simd.load(second + 4 * at, count)
                 square = simd.times(square, correction)
                 if rows:
                     square, pair, left = _by_row(square, pair, left, width, count)
-                unit = simd.add(_root(square), eps)
+                if second or rows:
+                    unit = simd.add(_root(square), eps)
                 if second:
                     unit = _higher(simd.times(simd.magnitude(x), np.float32(1 / MOST_UNITS)), unit)
                 value = _quotient(x, unit)
                 if count < LANES:
                     value = simd.only(~_from_lane(count), value)
-                lines = _if_larger(value, best, line, lines)
-                units = _if_larger(value, best, unit, units)
-                best, line = _if_larger(value, best, value, best), simd.add(line, ones)
-            kept, bits = _magnitude(best, damping)
-            scale, negative = np.uint32(bits << 16).view(np.float32), _not_within(zeros, best)
-            negative &= ~_not_within(best, zeros)  # Which leaves out NaN.
-            sent = product(simd.signed(negative, scale), units)
-            simd.store(found[0].ctypes.data, lines, LANES)
-            simd.store(found[1].ctypes.data, sent, LANES)
-            symbols[:LANES], entries = 0, simd.floats(residual + 4 * start)
-            while kept:
-                lane = simd.lowest_bit(kept)
+                size = _size(value)
+                symbols = _if_larger(size, sizes, _symbols(value, (at - start) // LANES), symbols)
+                units = _if_larger(size, sizes, unit, units)
+                sizes = _if_larger(size, sizes, size, sizes)
+            kept, bits = _magnitude(sizes, damping)
+            simd.store(spread.ctypes.data, simd.only(kept, symbols), LANES)
+            lines, values = _read_symbols(symbols, np.uint32(bits << 16).view(np.float32))
+            _store_places(places.ctypes.data, lines)
+            simd.store(sent.ctypes.data, product(values, units), LANES)
+            entries = simd.floats(residual + 4 * start)
+            while bits and kept:
+                lane = np.uint64(simd.lowest_bit(kept))
+                entries[places[lane]] -= sent[lane]
                 kept &= kept - np.uint64(1)
-                number = np.int64(found[0, lane])
-                symbols[lane] = 1 + 2 * number + (np.int64(negative) >> lane & 1)
-                if bits:
-                    entries[number * LANES + lane] -= found[1, lane]
-            out = message[segment[AT] + block * (words + 1) :]
-            out[0] = bits
+            numbers, out = zeros, simd.uint16s(halves + 2 * (segment[AT] + block * (words + 1)))
             for digit in range(digits - 1, -1, -1):
-                own = symbols[digit * words :]
-                for word in range(words):
-                    out[1 + word] = out[1 + word] * (2 * group + 1) + own[word]
+                own = simd.load(spread.ctypes.data + 4 * digit * words, LANES)
+                numbers = simd.add(simd.times(numbers, np.float32(2 * group + 1)), own)
+            simd.store(spread.ctypes.data, numbers, LANES)
+            out[0] = bits
+            for word in range(words):
+                out[1 + word] = np.int32(spread[word])
 
 
 @kernel
@@ -257,9 +287,10 @@ def _add(
     first: int,
     last: int,
 ) -> None:
-    group, digits, words = code
+    group, _, words = code
     # For each sender and column: the line of its pick, which is -1 for none, and its value.
-    picked, spread = np.empty((len(senders), 2, LANES), np.float32), np.empty(2 * LANES, np.float32)
+    picked = np.empty(len(senders) * 2 * LANES + simd.RUN, np.float32)
+    picked = picked[to_line(picked.ctypes.data) :]
     inverses = ((2.0 * group + 1) ** -(np.arange(LANES) // words)).astype(np.float32)
     base, zeros = np.float32(2 * group + 1), simd.splat(np.float32(0))
     for segment in table:
@@ -271,17 +302,15 @@ def _add(
                 own = senders.ctypes.data + 2 * (sender * senders.shape[1] + segment[AT])
                 own += 2 * block * (words + 1)
                 scale = np.uint32(np.int64(simd.uint16s(own)[0]) << 16).view(np.float32)
-                numbers = _halves(own + 2, words)
-                for digit in range(digits):
-                    simd.store(spread.ctypes.data + 4 * digit * words, numbers, LANES)
-                numbers = simd.load(spread.ctypes.data, LANES)
+                numbers = zeros
+                for lane in range(0, LANES, words):
+                    numbers = _blend(_from_lane(lane), _halves(own + 2 - 2 * lane), numbers)
                 higher = _whole(numbers, simd.load(inverses.ctypes.data, LANES))
                 symbols = simd.add(higher, simd.times(_whole(higher, simd.splat(1 / base)), -base))
-                pairs = _whole(simd.add(symbols, simd.splat(np.float32(1))), simd.splat(_HALF))
-                negative = _equal(simd.times(pairs, np.float32(2)), symbols)
+                lines, values = _read_symbols(symbols, scale)
                 at = picked.ctypes.data + 8 * LANES * sender
-                simd.store(at, simd.add(pairs, simd.splat(np.float32(-1))), LANES)
-                simd.store(at + 4 * LANES, simd.signed(negative, scale), LANES)
+                simd.store(at, lines, LANES)
+                simd.store(at + 4 * LANES, values, LANES)
             start = segment[SKIP] + block * LANES * group
             stop = min(start + LANES * group, segment[SKIP] + segment[LENGTH])
             for entry in range(start, stop, LANES):
@@ -304,7 +333,7 @@ def _shortfalls(messages: np.ndarray, heads: np.ndarray, words: int) -> np.ndarr
         for shard in range(len(heads) - 1):
             own = halves[sender * heads[-1] :][heads[shard] : heads[shard + 1]]
             total = np.int64(own[1]) * 0xFFFF  # That is the check's high half.
-            for half in own:
-                total += half
+            for at in range(len(own)):  # Unlike a loop over the array, it is vectorized.
+                total += own[at]
             found[sender, shard] = (len(own) - 2) // (words + 1) * CHECK_TOTAL - total
     return found.ravel()
