@@ -9,7 +9,7 @@ import torch
 
 from slimgrad.diagnostics.meter import COUNTERS
 from slimgrad.diagnostics.timing import PhaseTimer
-from slimgrad.kernels.norms import norms
+from slimgrad.kernels.norms import joint_norm, norms
 
 log = logging.getLogger("slimgrad")
 
@@ -49,7 +49,7 @@ class Health:
 
     def see_gradient(self, step: int, parts: Iterable[torch.Tensor], scale: float = 1.0) -> None:
         if self.is_due(step):
-            self._gradient.append(_norm(list(parts)) / scale)
+            self._gradient.append(joint_norm(list(parts)) / scale)
 
     def forget_gradient(self) -> None:
         self._gradient = []
@@ -64,7 +64,7 @@ class Health:
         self.see_entries(sent, offered)
         if not self.is_due(step):
             return
-        both = [_norm(list(residuals)), _norm(self._gradient)]
+        both = [joint_norm(list(residuals)), joint_norm(self._gradient)]
         residual, gradient = norms(both, 2, both[0].device).tolist()  # In one wait for the device.
         if not math.isfinite(residual + gradient):
             return
@@ -91,12 +91,3 @@ class Health:
 def idle_stats() -> dict[str, float]:
     """Return the figures of a rank that has sent nothing."""
     return dict.fromkeys(COUNTERS, 0) | Health().stats()
-
-
-def total_norm(tensors: Iterable[torch.Tensor]) -> float:
-    return float(_norm(list(tensors)))
-
-
-def _norm(tensors: list[torch.Tensor]) -> torch.Tensor:
-    device = tensors[0].device if tensors else torch.device("cpu")
-    return torch.linalg.vector_norm(norms(tensors, 2, device), dtype=torch.double)

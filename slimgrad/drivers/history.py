@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
+from slimgrad.kernels import readback
 from slimgrad.layout.buckets import Parameter
 from slimgrad.layout.sample import Sample
 
@@ -44,25 +45,26 @@ class History:
             self._keep(left := self._fingerprint())
             self._left = left
 
-    def went_back(self) -> torch.Tensor | None:
+    def went_back(self, now: torch.Tensor | None = None) -> torch.Tensor | None:
         """Return an int32 flag, or None if no step was taken. It changes nothing."""
         if self._left is None or self._began is None or self._seen is None:
             return None
-        self._now = now = self._fingerprint()
+        now = self._fingerprint() if now is None else now
         # Weights from before this process began are known by the optimizer that comes with them.
         # To be put back to the last step's start is what a frozen range of a tensor looks like.
         flag = now != self._left
-        if not self.optimizer_loaded:
+        if not self.optimizer_loaded and readback.may_be_set(flag):
             flag &= (now != self._began) & (self._seen[: self._count] == now).any()
         return flag.int()
 
     def begin_step(self) -> torch.Tensor | None:
         """Call it in each reduction. Return what `went_back` does."""
-        flag, self.optimizer_loaded = self.went_back(), False
+        flag = None
         if self._parameters:
-            self._began = self._fingerprint() if flag is None else self._now
-            self._keep(self._began)
-            self._left = self._began
+            flag = self.went_back(now := self._fingerprint())
+            self._keep(now)
+            self._began = self._left = now
+        self.optimizer_loaded = False
         return flag
 
     def _fingerprint(self) -> torch.Tensor:

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from slimgrad.diagnostics.health import total_norm
 from slimgrad.drivers.clipping import ValueClipping
 from slimgrad.drivers.divergence import checksums
 from slimgrad.drivers.driver import Context
+from slimgrad.kernels.norms import joint_norm
 from slimgrad.layout.gradients import Gradients
 from slimgrad.methods.method import GradientMethod
 from slimgrad.methods.momentum_delta import MomentumDelta
@@ -103,4 +103,4 @@ class Outliers:
 
 
 def _norm(gradients: Iterable[torch.Tensor | None]) -> float:
-    return total_norm(gradient for gradient in gradients if gradient is not None)
+    return float(joint_norm([gradient for gradient in gradients if gradient is not None]))

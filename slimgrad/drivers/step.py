@@ -274,7 +274,7 @@ class Step:
     def _heed_rollback(self) -> None:
         if self.driver.in_update or not self.driver.method.roles:
             return
-        if (flag := self._context.history.begin_step()) is not None:
+        if (flag := self._context.history.begin_step()) is not None and readback.may_be_set(flag):
             self.driver.roll_back(flag)
 
     def _start_full_buckets(self, gradients: Gradients) -> None:

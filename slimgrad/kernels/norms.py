@@ -26,6 +26,12 @@ def norms(tensors: Sequence[torch.Tensor], order: float, device: torch.device) -
     return torch.stack([found.get(index, zero) for index in range(len(tensors) + 1)])[:-1]
 
 
+def joint_norm(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Return the norm of all their entries, in fp64, on the first one's device."""
+    device = tensors[0].device if tensors else torch.device("cpu")
+    return torch.linalg.vector_norm(norms(tensors, 2, device), dtype=torch.double)
+
+
 def _on_the_cpu(tensor: torch.Tensor, order: float, dtype: torch.dtype) -> torch.Tensor:
     """There, only the norm of order 2 is vectorized."""
     if order == 1:

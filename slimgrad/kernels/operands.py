@@ -73,7 +73,7 @@ class Vector(Operand):
     @cached_property
     def addresses(self) -> tuple[int, ...]:
         # Raw addresses reach compiled code, so this is the last place to catch a wrong layout.
-        if not all(part.dtype is torch.float32 and part.is_contiguous() for part in self.parts):
+        if not all(map(is_plain, self.parts)):
             raise TypeError("the parts of a Vector must be contiguous fp32 tensors")
         return tuple(part.data_ptr() for part in self.parts)
 
@@ -88,7 +88,7 @@ class Vector(Operand):
 
     def pick(self, places: Sequence[int]) -> Vector:
         """Return the parts at these rising places."""
-        return self if len(places) == len(self.parts) else Vector([self.parts[i] for i in places])
+        return self if len(places) == len(self.sizes) else Vector([self.parts[i] for i in places])
 
     def split(self, sizes: Sequence[Sequence[int]]) -> Vector:
         """Cut each part into pieces of these sizes."""
@@ -102,6 +102,36 @@ class Vector(Operand):
     def copy_(self, flat: torch.Tensor) -> None:
         for part, source in zip(self.parts, flat.split(self.sizes), strict=True):
             part.copy_(source)
+
+
+class Ranges(Vector):
+    """Ranges of contiguous fp32 tensors of any shape.
+
+    Most kernels need only their addresses, and a view of each would cost more Python than the rest
+    of the call. So the parts are made when they are first asked for.
+    """
+
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], starts: Sequence[int], sizes: list[int]
+    ) -> None:
+        self._ranges = list(zip(tensors, starts, sizes, strict=True))
+        if any(start + size > tensor.numel() for tensor, start, size in self._ranges):
+            raise ValueError("a range lies beyond the end of its tensor")
+        self.sizes, self.offsets = sizes, list(accumulate(sizes, initial=0))
+        self.size, self.device = self.offsets[-1], tensors[0].device
+
+    @cached_property
+    def parts(self) -> list[torch.Tensor]:  # type: ignore[override]
+        return [tensor.view(-1)[start : start + size] for tensor, start, size in self._ranges]
+
+    @cached_property
+    def addresses(self) -> tuple[int, ...]:
+        return tuple(tensor.data_ptr() + 4 * start for tensor, start, _ in self._ranges)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Say whether kernels can work in its memory."""
+    return tensor.dtype is torch.float32 and tensor.is_contiguous()
 
 
 class Exchange(Sum):

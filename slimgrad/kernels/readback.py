@@ -10,6 +10,11 @@ def runs_ahead(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
+def may_be_set(flag: torch.Tensor) -> bool:
+    """The host looks only if it need not wait."""
+    return runs_ahead(flag.device) or bool(flag)
+
+
 class Readback:
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor, self._copied = tensor, None

@@ -13,7 +13,7 @@ import torch
 
 from slimgrad.errors import ConfigError
 from slimgrad.kernels.copies import copy_each
-from slimgrad.kernels.operands import Vector, ceil_div
+from slimgrad.kernels.operands import Ranges, Vector, ceil_div, is_plain
 
 MOST_BUCKETS = 1 << 16
 
@@ -105,13 +105,14 @@ class Bucket:
 
     def view(self, tensors: Tensors) -> Vector | None:
         """Return the tensors' own memory, or None if kernels cannot work on it."""
-        parts = []
-        for piece in self.pieces:
-            tensor = tensors[piece.parameter.name]
-            if tensor.dtype is not torch.float32 or not tensor.is_contiguous():
-                return None
-            parts.append(piece.of(tensor))
-        return Vector(parts)
+        names, starts, sizes = self._ranges
+        given = [tensors[name] for name in names]
+        return Ranges(given, starts, sizes) if all(map(is_plain, given)) else None
+
+    @cached_property
+    def _ranges(self) -> tuple[list[str], list[int], list[int]]:
+        names, starts = [p.parameter.name for p in self.pieces], [p.start for p in self.pieces]
+        return names, starts, [piece.stop - piece.start for piece in self.pieces]
 
     def cut(self, flat: torch.Tensor) -> Vector:
         return Vector(flat[: self.size].split([piece.stop - piece.start for piece in self.pieces]))

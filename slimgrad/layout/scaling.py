@@ -6,14 +6,14 @@ import torch
 
 from slimgrad import kernels
 from slimgrad.kernels import halting, readback
-from slimgrad.kernels.operands import Vector, mean
+from slimgrad.kernels.operands import Ranges, Vector, is_plain, mean
 
 
 def scale_if(
     flag: torch.Tensor, tensors: Callable[[], Iterable[torch.Tensor]], factor: float
 ) -> None:
     """The flag is one int32. A factor of 0 also clears inf and NaN."""
-    if not (readback.runs_ahead(flag.device) or flag):
+    if not readback.may_be_set(flag):
         return
     vector, others = plain_and_others(tensors(), flag.device)
     if vector:
@@ -32,10 +32,9 @@ def plain_and_others(
     tensors: Iterable[torch.Tensor], device: torch.device
 ) -> tuple[Vector | None, list[torch.Tensor]]:
     """Return those that kernels can work on, and the others."""
-    parts, others = [], []
+    plain: list[torch.Tensor] = []
+    others: list[torch.Tensor] = []
     for tensor in tensors:
-        if tensor.dtype is torch.float32 and tensor.device == device and tensor.is_contiguous():
-            parts.append(tensor.view(-1))
-        else:
-            others.append(tensor)
-    return Vector(parts) if parts else None, others
+        (plain if is_plain(tensor) and tensor.device == device else others).append(tensor)
+    sizes = [tensor.numel() for tensor in plain]
+    return Ranges(plain, [0] * len(plain), sizes) if plain else None, others

@@ -9,7 +9,7 @@ import torch
 from slimgrad import kernels
 from slimgrad.codecs.codec import Codec, Cuts
 from slimgrad.kernels import reports
-from slimgrad.kernels.norms import norms
+from slimgrad.kernels.norms import joint_norm
 from slimgrad.kernels.operands import Exchange, Operand, Vector
 from slimgrad.layout.buckets import Bucket, Tensors
 from slimgrad.work.work import Commit, Resources, Work
@@ -27,14 +27,10 @@ class UpdateWork(Work):
     @contextmanager
     def watching(self, residual: Vector) -> Iterator[None]:
         """Enclose the taking of a message, which is about at right angles to what it leaves."""
-
-        def norm() -> torch.Tensor:
-            return torch.linalg.vector_norm(norms(residual.parts, 2, residual.device))
-
-        before = norm() if self.is_watched else None
+        before = joint_norm(residual.parts) if self.is_watched else None
         yield
         if before is not None:
-            left = norm()
+            left = joint_norm(residual.parts)
             self.norms = [(before.square() - left.square()).clamp(min=0).sqrt(), left]
 
     @contextmanager

@@ -73,3 +73,14 @@ def test_a_bucket_of_several_types_is_copied_one_type_at_a_time(monkeypatch):
     bucket.write(bucket.weights(), vector)
     assert torch.cat(list(bucket.weights().values())).tolist() == list(range(1, 13))
     assert [len(side) for call in calls for side in call] == [1] * 8
+
+
+def test_a_view_has_the_addresses_of_its_parts_and_never_reaches_past_a_tensor():
+    tensors = {"a": torch.arange(40.0)[5:35].view(5, 6), "b": torch.ones(())}
+    buckets = plan([Parameter(*item) for item in tensors.items()], 16, dense=())
+    views = [bucket.view(tensors) for bucket in buckets]
+    assert all(view.addresses == tuple(part.data_ptr() for part in view.parts) for view in views)
+    assert torch.cat([view.joined() for view in views]).tolist() == [1, *range(5, 35)]
+    assert buckets[-1].view({"a": tensors["a"].t()}) is None
+    with pytest.raises(ValueError, match="beyond the end"):
+        buckets[-1].view({"a": torch.ones(29)})

@@ -26,7 +26,7 @@ Table = tuple[np.ndarray, np.ndarray, np.ndarray, int, bool]
 def tabulate(source: Operand, shape: Vector) -> Table:
     """Describe the Vectors of a Sum to compiled code."""
     vectors = [(weight, term) for weight, term in source.terms if isinstance(term, Vector)]
-    addresses = np.zeros((len(shape.parts), MAX_VECTORS), np.int64)
+    addresses = np.zeros((len(shape.sizes), MAX_VECTORS), np.int64)
     weights = np.zeros(addresses.shape, np.float32)
     for column, (weight, vector) in enumerate(vectors):
         if vector.sizes != shape.sizes:
