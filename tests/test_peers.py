@@ -129,7 +129,8 @@ def test_no_peer_gets_fewer_bytes_than_its_class_and_slimgrad_no_more(name):
     entrant, steps = ENTRANTS[name], 1 if "DeMo" in name else 60
     contest = Contest({}, steps, training.RANKS, budget=1, seeds=1)
     (run,) = contest.wanted(entrant, tuned=False)
-    stats = training.train(run)[1]
+    settled = run.spec.replace("ramp=100", "ramp=0")  # A ramp would outlast these few steps.
+    stats = training.train(run._replace(spec=settled))[1]
     saving = stats["dense_bytes"] / stats["bytes_sent"] / entrant.saving
     assert 0.7 < saving <= 1 if peers.is_peer(run.spec) else 0.99 < saving < 1.1
 

@@ -59,6 +59,8 @@ _LOCAL_DENSER = _LOCAL | {"outer_rate": Knob(1.0, (1.0, 1.7, 2.5, 3.5, 5.0, 7.0)
 _LEADING = {"rate": RATE, "decay": _DECAY._replace(start=0.99)}
 
 ENTRANTS = {
+    # Its choice for AdamW. Its fixed bytes weigh on so small a model.
+    "auto": Entrant(75, "adam_residual", {"rate": RATE}),
     "drift at 100x": Entrant(100, DRIFT, {"rate": RATE, "decay": _DECAY}),
     "local_steps at 100x": Entrant(100, "local_steps:period=4,density=0.24", _LOCAL_DENSER),
     "DiLoCo at 100x": Entrant(100, "DiLoCo:period=12", _DILOCO),

@@ -12,6 +12,7 @@ from benchmarks.harness import markdown
 _TASK, _LONGER = "larger llama", 1.5
 # Each takes about an hour. True is for its tuned setting, and False for its defaults.
 ENTRANTS = {
+    "auto": False,
     "drift at 100x": False,
     "DiLoCo at 100x": True,
     "SparseLoCo at 100x": True,
