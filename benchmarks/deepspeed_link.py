@@ -22,7 +22,7 @@ from benchmarks.harness import markdown
 
 TOPK = "topk:density=0.01"
 ENTRIES = {
-    0: [TOPK, records.DRIFT],
+    0: [TOPK, "auto:ramp=0"],
     1: [TOPK, f"{TOPK},weights=sign"],
     2: [TOPK, f"{TOPK},weights=sign", f"{TOPK},weights=topk", "auto:weights=sign"],
     3: [TOPK],

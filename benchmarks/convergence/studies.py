@@ -109,7 +109,7 @@ STUDIES = {
             "llama",
             f", {ranks} ranks at dense's rate",
             [(0.005, 0.9), (0.01, 0.9)],
-            [*REFERENCES, *(["none:momentum=0.5", "auto"] if ranks < 64 else [DRIFT])],
+            [*REFERENCES, *["none:momentum=0.5"] * (ranks < 64), "auto"],
             seeds=3 if ranks < 64 else 1,
             ranks=ranks,
             bracket=True,

@@ -12,10 +12,8 @@ import torch.distributed as dist
 
 from benchmarks.convergence.catalog import TASKS
 from benchmarks.convergence.tasks import CNN, ByteGPT, rate_factor
-from benchmarks.convergence.training import momentum_in_effect
 from benchmarks.link import network
 from benchmarks.link.contenders import LIMIT, OURS, WITH_ADAMW, plain
-from benchmarks.records import DRIFT
 from slimgrad.plan.recommendation import PATIENT
 from slimgrad.plan.timing import seconds
 
@@ -26,7 +24,7 @@ RACES = {  # The grid of rate and momentum, and the contenders.
         [(0.3, 0.9), (0.55, 0.5)],
         ["dense", "fp16", "PowerSGD, rank 1", "PowerSGD, rank 2", OURS[0]],
     ),
-    "gpt": ([(0.006, 0.5), (0.012, 0.8)], ["dense", "fp16", DRIFT, "drift"]),
+    "gpt": ([(0.006, 0.5), (0.012, 0.8)], ["dense", "fp16", "auto"]),
 }
 
 
@@ -167,7 +165,5 @@ def accuracy(engine: Any, rank: int, name: str) -> dict[str, Any]:
             scores = {setting: train(contender, *setting, "tune")[-1][1] for setting in grid}
             best = engine.of_rank_0(task.best(scores, key=scores.get))
         network.shape(100e6)
-        ours = contender.startswith("drift")
-        ran = best[0], momentum_in_effect(name, contender, best[1]) if ours else best[1]
-        found[contender] = {"setting": ran, "curve": train(contender, *best, "test")}
+        found[contender] = {"setting": best, "curve": train(contender, *best, "test")}
     return found
