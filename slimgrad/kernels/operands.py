@@ -7,7 +7,7 @@ evaluates in one pass over memory with no temporary. So a method reads like its 
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
@@ -18,6 +18,7 @@ import torch
 WORD = 64  # Bits are packed into little-endian words of this size.
 NAN_BITS = 0x7FC00000
 MAX_VECTORS = 3  # In one Sum. Their addresses then stay in registers.
+WHOLE = slice(None)
 
 # One number, or one for each part of a Vector.
 Weight = float | np.ndarray
@@ -111,22 +112,21 @@ class Ranges(Vector):
     of the call. So the parts are made when they are first asked for.
     """
 
-    def __init__(
-        self, tensors: Sequence[torch.Tensor], starts: Sequence[int], sizes: list[int]
-    ) -> None:
-        self._ranges = list(zip(tensors, starts, sizes, strict=True))
-        if any(start + size > tensor.numel() for tensor, start, size in self._ranges):
-            raise ValueError("a range lies beyond the end of its tensor")
-        self.sizes, self.offsets = sizes, list(accumulate(sizes, initial=0))
-        self.size, self.device = self.offsets[-1], tensors[0].device
+    def __init__(self, tensors: Iterable[torch.Tensor], spans: Iterable[slice]) -> None:
+        # An alias keeps the memory, even if the script gives its tensor other data.
+        pairs = zip(tensors, spans, strict=True)
+        self._ranges = [(tensor.data, range(tensor.numel())[span]) for tensor, span in pairs]
+        self.sizes = [len(span) for _, span in self._ranges]
+        self.offsets = list(accumulate(self.sizes, initial=0))
+        self.size, self.device = self.offsets[-1], self._ranges[0][0].device
 
     @cached_property
     def parts(self) -> list[torch.Tensor]:  # type: ignore[override]
-        return [tensor.view(-1)[start : start + size] for tensor, start, size in self._ranges]
+        return [tensor.view(-1)[span.start : span.stop] for tensor, span in self._ranges]
 
     @cached_property
     def addresses(self) -> tuple[int, ...]:
-        return tuple(tensor.data_ptr() + 4 * start for tensor, start, _ in self._ranges)
+        return tuple(tensor.data_ptr() + 4 * span.start for tensor, span in self._ranges)
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

@@ -13,7 +13,7 @@ import torch
 
 from slimgrad.errors import ConfigError
 from slimgrad.kernels.copies import copy_each
-from slimgrad.kernels.operands import Ranges, Vector, ceil_div, is_plain
+from slimgrad.kernels.operands import WHOLE, Ranges, Vector, ceil_div, is_plain
 
 MOST_BUCKETS = 1 << 16
 
@@ -65,13 +65,14 @@ class Piece:
     stop: int
 
     @cached_property
-    def _whole(self) -> bool:
-        return self.stop - self.start == self.parameter.weights.numel()
+    def span(self) -> slice:
+        whole = self.stop - self.start == self.parameter.weights.numel()
+        return WHOLE if whole else slice(self.start, self.stop)
 
     def of(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return the range, flat. It is a view if the tensor is contiguous."""
         flat = tensor.reshape(-1)
-        return flat if self._whole else flat[self.start : self.stop]
+        return flat if self.span is WHOLE else flat[self.span]
 
 
 @dataclass(eq=False)
@@ -105,14 +106,8 @@ class Bucket:
 
     def view(self, tensors: Tensors) -> Vector | None:
         """Return the tensors' own memory, or None if kernels cannot work on it."""
-        names, starts, sizes = self._ranges
-        given = [tensors[name] for name in names]
-        return Ranges(given, starts, sizes) if all(map(is_plain, given)) else None
-
-    @cached_property
-    def _ranges(self) -> tuple[list[str], list[int], list[int]]:
-        names, starts = [p.parameter.name for p in self.pieces], [p.start for p in self.pieces]
-        return names, starts, [piece.stop - piece.start for piece in self.pieces]
+        given = [tensors[piece.parameter.name] for piece in self.pieces]
+        return Ranges(given, [p.span for p in self.pieces]) if all(map(is_plain, given)) else None
 
     def cut(self, flat: torch.Tensor) -> Vector:
         return Vector(flat[: self.size].split([piece.stop - piece.start for piece in self.pieces]))

@@ -23,13 +23,13 @@ class Sample:
         drawn = (
             ends.searchsorted((np.arange(_RUNS) + 0.5) / _RUNS * ends[-1]) if sizes.any() else []
         )
-        self._runs: list[tuple[int, range]] = []
+        self._runs: list[tuple[int, slice]] = []
         owners: list[int] = []
         for index, times in zip(*map(list, np.unique(drawn, return_counts=True)), strict=True):
             size, count = int(sizes[index]), int(min(times * entries // _RUNS, sizes[index]))
             stride = size // count - 1 | 1 if size >= 2 * count else 1  # Odd, to vary the column.
             start = (size - 1 - stride * (count - 1)) // 2
-            self._runs.append((int(index), range(start, start + stride * count, stride)))
+            self._runs.append((int(index), slice(start, start + stride * (count - 1) + 1, stride)))
             owners += [index] * count
         self.owners = np.array(owners, np.int64)  # Each entry's place in `parameters`.
 
@@ -37,15 +37,13 @@ class Sample:
         self, tensor: Callable[[int], torch.Tensor | None], device: torch.device
     ) -> torch.Tensor:
         """Return the entries in fp32. `tensor` gives a parameter's, or None for zeros."""
-        runs = [_cut(tensor(index), run, device) for index, run in self._runs]
+        runs = [_cut(tensor(index), run, device).to(device) for index, run in self._runs]
         return torch.cat(runs).float() if runs else torch.zeros(0, device=device)
 
 
-def _cut(tensor: torch.Tensor | None, run: range, device: torch.device) -> torch.Tensor:
+def _cut(tensor: torch.Tensor | None, run: slice, device: torch.device) -> torch.Tensor:
     if tensor is None:
-        return torch.zeros(len(run), device=device)
+        return torch.zeros(len(range(run.start, run.stop, run.step)), device=device)
     if tensor.is_contiguous():
-        found = tensor.as_strided([len(run)], [run.step], tensor.storage_offset() + run.start)
-    else:
-        found = tensor.take(torch.arange(run.start, run.stop, run.step, device=tensor.device))
-    return found if found.device == device else found.to(device)
+        return tensor.view(-1)[run]
+    return tensor.take(torch.arange(run.start, run.stop, run.step, device=tensor.device))

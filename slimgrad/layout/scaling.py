@@ -6,7 +6,7 @@ import torch
 
 from slimgrad import kernels
 from slimgrad.kernels import halting, readback
-from slimgrad.kernels.operands import Ranges, Vector, is_plain, mean
+from slimgrad.kernels.operands import WHOLE, Ranges, Vector, is_plain, mean
 
 
 def scale_if(
@@ -36,5 +36,4 @@ def plain_and_others(
     others: list[torch.Tensor] = []
     for tensor in tensors:
         (plain if is_plain(tensor) and tensor.device == device else others).append(tensor)
-    sizes = [tensor.numel() for tensor in plain]
-    return Ranges(plain, [0] * len(plain), sizes) if plain else None, others
+    return Ranges(plain, [WHOLE] * len(plain)) if plain else None, others

@@ -82,5 +82,14 @@ def test_a_view_has_the_addresses_of_its_parts_and_never_reaches_past_a_tensor()
     assert all(view.addresses == tuple(part.data_ptr() for part in view.parts) for view in views)
     assert torch.cat([view.joined() for view in views]).tolist() == [1, *range(5, 35)]
     assert buckets[-1].view({"a": tensors["a"].t()}) is None
-    with pytest.raises(ValueError, match="beyond the end"):
-        buckets[-1].view({"a": torch.ones(29)})
+    assert [bucket.view({"a": torch.ones(20)}).sizes for bucket in buckets[1:]] == [[16], [4]]
+    assert buckets[0].view({"b": torch.ones(3)}).sizes == [3]  # So that kernels refuse it.
+
+
+def test_a_view_keeps_its_memory_when_the_tensor_gets_other_data():
+    gradient = torch.ones(100)
+    (bucket,) = plan([Parameter("a", gradient)], 100, dense=())
+    view, address = bucket.view({"a": gradient}), gradient.data_ptr()
+    gradient.data = torch.zeros(100)
+    assert view.addresses == (view.parts[0].data_ptr(),) == (address,)
+    assert view.joined().all()
