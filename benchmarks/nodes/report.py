@@ -21,12 +21,12 @@ def _traffic(found: Found) -> str:
             rows.append(
                 [kind, dtype, *sizes, *(f"{x:.0f}x" for x in (*ratios, FEWER_BYTES[dtype]))]
             )
-    head = ["engine", "type", "stock, MB", "`drift`, MB", "fewer bytes", "by `stats()`", "target"]
+    head = ["engine", "type", "stock, MB", "`auto`, MB", "fewer bytes", "by `stats()`", "target"]
     return markdown(head, rows)
 
 
 def _memory(found: Found) -> str:
-    keys = {"added": "added to the peak, MB", "state": "of which state", "allowed": "target"}
+    keys = {"added": "added to the peak, MB", "allowed": "target"}
     rows = [[kind, *(f"{got[key] / 1e6:.0f}" for key in keys)] for kind, got in found.items()]
     return markdown(["engine", *keys.values()], rows)
 
@@ -39,13 +39,13 @@ def _steps(found: Found) -> str:
             times = (f"{median(got[way]):.2f}" if way in got else "" for way in ways)
             ratio = median(ours / apart for ours, apart in zip(got[OURS], got[APART], strict=True))
             rows.append([kind, dtype, *times, f"{ratio:.2f}", f"≤ {SLOWER}"])
-    times = [f"{way}, s" for way in ("stock", "thrifty", "apart", "`drift`")]
-    return markdown(["engine", "type", *times, "`drift` over apart", "target"], rows)
+    times = [f"{way}, s" for way in ("stock", "thrifty", "apart", "`auto`")]
+    return markdown(["engine", "type", *times, "`auto` over apart", "target"], rows)
 
 
 def _loss(found: Found) -> str:
     rows = [[kind, f"{mean(seeds):.3f} ± {stdev(seeds):.3f}"] for kind, seeds in found.items()]
-    return markdown(["`drift` on real ranks", "test loss"], rows)
+    return markdown(["`auto` on real ranks", "test loss"], rows)
 
 
 TABLES = {"bytes": _traffic, "memory": _memory, "steps": _steps, "loss": _loss}

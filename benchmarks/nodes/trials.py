@@ -15,10 +15,21 @@ import torch.distributed as dist
 from benchmarks.convergence.catalog import TASKS
 from benchmarks.convergence.tasks import GPT, ByteGPT, rate_factor
 from benchmarks.link import network
-from benchmarks.nodes.jobs import APART, CAN_BE_THRIFTY, KINDS, NODE_SIZE, OURS, STOCK, THRIFTY, Job
+from benchmarks.nodes.jobs import (
+    APART,
+    AUTO,
+    CAN_BE_THRIFTY,
+    KINDS,
+    NODE_SIZE,
+    OURS,
+    STOCK,
+    THRIFTY,
+    Job,
+)
 from slimgrad import parse_spec
 
 _CYCLE = 10  # Steps, within which each periodic message falls due.
+_EARLY = 6  # More steps at the start, in which they fall due sooner.
 _MMAP_THRESHOLD = -3  # mallopt's name for it.
 
 
@@ -50,8 +61,10 @@ def traffic(engine: Any, rank: int, kind: str, dtypes: list[str]) -> dict[str, d
 def _traffic(engine: Any, rank: int, kind: str, dtype: str) -> dict[str, float]:
     """Return the bytes that the first host sends in a step, and what rank 0's stats() says."""
     found = {}
-    for way, steps in ((STOCK, 2), (OURS, _CYCLE)):
+    for way, early, steps in ((STOCK, 0, 2), (OURS, _EARLY, _CYCLE)):
         job, step = _start(kind, way, dtype, rank, batch=1)
+        for _ in range(early):
+            step()
         engine.barrier()
         before, counted = network.bytes_sent(), job.stats() if job.stats else {}
         for _ in range(steps):
@@ -84,9 +97,7 @@ def memory(engine: Any, rank: int, kind: str) -> dict[str, float]:
         found[way] = resident("VmHWM") - before
     added = torch.tensor(found[OURS] - found[APART])
     dist.all_reduce(added, dist.ReduceOp.MAX)
-    shard = 4 * sum(p.numel() for p in _model().parameters()) / NODE_SIZE
-    buckets = 2 * 4 * parse_spec(OURS).bucket_size
-    return {"added": int(added), "state": 1.5 * shard, "allowed": 1.5 * shard + buckets}
+    return {"added": int(added), "allowed": 2 * 4 * parse_spec(OURS).bucket_size}
 
 
 def step_times(engine: Any, rank: int, kind: str, dtype: str, rounds: int) -> dict[str, list]:
@@ -128,7 +139,7 @@ def _final_loss(rank: int, kind: str, rate: float, seed: int) -> float:
         return made[0]
 
     clips_itself = kind.startswith("ZeRO")
-    job = KINDS[kind](model, make_optimizer, OURS, "fp32", *[task.clip] * clips_itself)
+    job = KINDS[kind](model, make_optimizer, AUTO, "fp32", *[task.clip] * clips_itself)
     for done in range(task.steps):
         for group in made[0].param_groups:
             group["lr"] = rate * rate_factor(done, task.steps)
