@@ -17,6 +17,7 @@ from slimgrad.drivers.streaming import StreamingDriver
 from slimgrad.drivers.update import UpdateDriver
 from slimgrad.drivers.verdict import Outstanding, Verdict, worst
 from slimgrad.kernels import readback
+from slimgrad.layout.buckets import parameters_in
 from slimgrad.layout.gradients import Gradients
 from slimgrad.methods.dense import Dense
 from slimgrad.methods.leading import Leading
@@ -75,8 +76,8 @@ class Step:
     def reset(self) -> None:
         """The buckets, the state or the ranks have changed."""
         self._context.store.forget_buckets()
-        pieces = (p for bucket in self._context.buckets if not bucket.dense for p in bucket.pieces)
-        self._compressed = {piece.parameter.name: piece.parameter for piece in pieces}
+        compressed = (bucket for bucket in self._context.buckets if not bucket.dense)
+        self._compressed = {p.name: p for p in parameters_in(compressed)}
         self._buckets = self._context.buckets + self._context.orphans
         self._agreed = False
         if not self._context.engine.sharded:  # Or it has no weights, and rolls back by checkpoint.

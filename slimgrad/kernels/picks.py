@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from slimgrad.errors import MessageError
-from slimgrad.kernels.operands import WORD, Vector, ceil_div, check_vector
+from slimgrad.kernels.operands import WORD, Vector, ceil_div, check_vector, is_plain
 
 LARGEST_GROUP = 32767
 # Adam's first moment is seldom above the root of its second. It can be if that has underflowed.
@@ -120,7 +120,7 @@ class Picks:
 
 def check_table(table: torch.Tensor, rows: int, beside: Vector) -> None:
     fits = table.dim() == 2 and len(table) >= rows and table.shape[1] == 2
-    if not (fits and table.dtype is torch.float32 and table.is_contiguous()):
+    if not (fits and is_plain(table)):
         raise ValueError(f"expected {rows} contiguous pairs in fp32, not {list(table.shape)}")
     if table.device != beside.device:
         raise ValueError(f"a table is on {table.device}, and not on {beside.device}")

@@ -7,7 +7,7 @@ import torch
 from llvmlite import ir
 from numba import types
 
-from slimgrad.kernels.cpu import simd
+from slimgrad.kernels.cpu import integers, simd
 from slimgrad.kernels.cpu.codegen import (
     F32,
     FLAGS,
@@ -19,7 +19,6 @@ from slimgrad.kernels.cpu.codegen import (
     Value,
     broadcast,
     call,
-    magnitude_bits,
     operation,
     pick,
 )
@@ -102,19 +101,6 @@ def _higher(builder: Builder, a: Value, b: Value) -> Value:
 @operation(Lanes, types.uint64, Lanes, Lanes)
 def _blend(builder: Builder, word: Value, flagged: Value, others: Value) -> Value:
     return builder.select(builder.bitcast(word, FLAGS), flagged, others)
-
-
-@operation(Lanes, Lanes)
-def _size(builder: Builder, lanes: Value) -> Value:
-    """Return the magnitudes, with one NaN for all, so that they can be compared as integers."""
-    keys, nan = magnitude_bits(builder, lanes), ir.Constant(INTS, NAN_BITS)
-    return builder.bitcast(builder.select(builder.icmp_signed("<", keys, nan), keys, nan), FLOATS)
-
-
-@operation(Lanes, Lanes, Lanes, Lanes, Lanes)
-def _if_larger(builder: Builder, a: Value, b: Value, then: Value, otherwise: Value) -> Value:
-    larger = builder.icmp_signed(">", builder.bitcast(a, INTS), builder.bitcast(b, INTS))
-    return builder.select(larger, then, otherwise)
 
 
 @operation(Lanes, Lanes, types.int64)
@@ -225,6 +211,7 @@ def _extract(
     places, sent = np.empty(LANES, np.uint32), np.empty(LANES, np.float32)
     spread = np.zeros(2 * LANES, np.float32)
     zeros, ones = simd.splat(np.float32(0)), simd.splat(np.float32(1))
+    nan = integers.splat(np.int32(NAN_BITS))
     for segment in table:
         residual, second = addresses[0, segment[PART]], addresses[1, segment[PART]]
         correction = simd.read_float(slots + 8 * segment[SLOT])
@@ -253,10 +240,11 @@ def _extract(
                 value = _quotient(x, unit)
                 if count < LANES:
                     value = simd.only(~_from_lane(count), value)
-                size = _size(value)
-                symbols = _if_larger(size, sizes, _symbols(value, (at - start) // LANES), symbols)
-                units = _if_larger(size, sizes, unit, units)
-                sizes = _if_larger(size, sizes, size, sizes)
+                size = integers.minimum(simd.magnitude(value), nan)  # So that all NaNs tie.
+                line = (at - start) // LANES
+                symbols = integers.if_above(size, sizes, _symbols(value, line), symbols)
+                units = integers.if_above(size, sizes, unit, units)
+                sizes = integers.maximum(size, sizes)
             kept, bits = _magnitude(sizes, damping)
             simd.store(spread.ctypes.data, simd.only(kept, symbols), LANES)
             lines, values = _read_symbols(symbols, np.uint32(bits << 16).view(np.float32))
