@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from slimgrad import parse_spec
+from slimgrad.checkpoint.saver import Saver
 from slimgrad.comm.transport import Pending, Transport
 from slimgrad.layout.buckets import Parameter
 from slimgrad.synchronizer import Synchronizer
@@ -96,7 +97,18 @@ def run_ranks(size: int, body: Callable[[Transport], T]) -> list[T]:
     return [future.result() for future in futures]
 
 
-class Compressed:
+class WithSaver:
+    """A synchronizer's calls and its saver's."""
+
+    def __init__(self, synchronizer: Synchronizer) -> None:
+        self.synchronizer = synchronizer
+
+    def __getattr__(self, name: str) -> Any:
+        owner = self.synchronizer
+        return getattr(owner if hasattr(owner, name) else Saver(owner), name)
+
+
+class Compressed(WithSaver):
     """The least adapter: it reduces all gradients just before the optimizer's step."""
 
     def __init__(
@@ -108,11 +120,8 @@ class Compressed:
     ) -> None:
         self.optimizer = optimizer
         self._parameters = [Parameter(name, p) for name, p in named_parameters]
-        self.synchronizer = Synchronizer(parse_spec(spec), transport, optimizer, self._parameters)
+        super().__init__(Synchronizer(parse_spec(spec), transport, optimizer, self._parameters))
         self.synchronizer.attach()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.synchronizer, name)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -11,6 +11,7 @@ from benchmarks.convergence.catalog import TASKS
 from benchmarks.convergence.training import RANKS, Run, fit, prepare
 from benchmarks.harness import markdown
 from benchmarks.in_process import Compressed, run_ranks
+from slimgrad.checkpoint.saver import Saver
 from slimgrad.comm.transport import Transport
 
 
@@ -26,7 +27,7 @@ class Watched(Compressed):
     def step(self) -> None:
         beta, self._steps = self.optimizer.param_groups[0]["momentum"], self._steps + 1
         looking = self._steps > 200 and self._steps % 10 == 0
-        before = self.synchronizer.state_dict()["state"]["unpredicted"] if looking else {}
+        before = Saver(self.synchronizer).state_dict()["state"]["unpredicted"] if looking else {}
         for name, p in self._named.items():
             self._momenta[name].mul_(beta).add_(p.grad)
             if looking:

@@ -13,9 +13,9 @@ from ds_plugins.reduction import Reduction
 from ds_plugins.seams.backend import Backend
 from ds_plugins.seams.partitions import Repartition, writing
 from ds_plugins.states import PATTERN, States
+from slimgrad.checkpoint import saves
 from slimgrad.checkpoint.disks import Disks
 from slimgrad.comm.transport import TorchTransport
-from slimgrad.runners import saves
 
 log = logging.getLogger("slimgrad")
 

@@ -12,7 +12,6 @@ from ds_plugins.nodes import NodeChoice
 from ds_plugins.reduction import Reduction
 from ds_plugins.seams.choice import backend_for
 from ds_plugins.support import INSTEAD, refuse
-from slimgrad.comm.ballot import ballots_of
 from slimgrad.comm.nodes import split_job
 from slimgrad.config.names import matching
 from slimgrad.diagnostics.health import idle_stats
@@ -46,7 +45,6 @@ class Plugin:
             log.info(f"there is one {what} compressed")
             return
         facts = Engine(
-            ballots=ballots_of(dist.get_backend()),
             shutdowns=[(dist, "destroy_process_group")],
             sharded=sharded,
             narrow_residual=options.residual == "bf16",
@@ -56,7 +54,7 @@ class Plugin:
             split=split_job,
             nodes=backend.nodes,
             steps_in_parts=backend.nodes is not None,
-            largest_gradient=backend.largest_gradient,
+            skips_huge_gradients=backend.nodes is not None,
             clipping=None if engine.optimizer is engine.basic_optimizer else self._clipping,
         )
         reduction = Reduction(spec, facts, engine.basic_optimizer, members, backend.replicas)
@@ -69,7 +67,7 @@ class Plugin:
         for synchronizer in reduction.synchronizers.values():
             synchronizer.attach()
             if not backend.partitioned:
-                before_forward(engine, synchronizer.step.stepping.catch_up)
+                before_forward(engine, synchronizer.step.before_forward)
         if dist.get_rank() == 0:
             self._announce(reduction, options)
 

@@ -11,6 +11,8 @@ import torch.distributed as dist
 from ds_plugins.support import refuse
 from slimgrad.codecs.message import all_finite
 from slimgrad.comm.background import beside, reaching
+from slimgrad.comm.nodes import apart
+from slimgrad.comm.side_channel import over_store
 from slimgrad.config.settings import Spec
 from slimgrad.drivers.driver import Engine
 from slimgrad.drivers.verdict import Verdict
@@ -62,8 +64,11 @@ class Reduction:
         for team, ranks in sorted({m.team: m.ranks for m in members}.items()):
             if dist.get_world_size(ranks) == 1:
                 continue  # Experts that no other rank has.
-            own = replace(engine, background=partial(beside, ranks, members[0].model.device))
-            transport = reaching(ranks, members[0].model.device, members[0].core.weights.device)
+            device, memory = members[0].model.device, members[0].core.weights.device
+            whole = not (engine.sharded or engine.nodes)  # Only then can a rank skip alone.
+            transport = reaching(apart(ranks) if whole else ranks, device, memory)
+            background, channel = partial(beside, ranks, device), over_store(transport, memory)
+            own = replace(engine, background=background, side_channel=channel)
             made = Synchronizer(spec, transport, optimizer, *self._of(team), own)
             self.synchronizers[team], method = made, made.method
             feeds_back = isinstance(method, GradientMethod) and "residual" in method.roles
@@ -172,7 +177,7 @@ class Reduction:
     def end_step(self) -> None:
         self.count, self.finite = 0, True
         for step in self._steps.values():
-            step.stepping.end()
+            step.end()
 
     def average(self) -> None:
         for synchronizer in self.synchronizers.values():

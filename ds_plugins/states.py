@@ -14,6 +14,7 @@ from slimgrad.checkpoint import files
 from slimgrad.checkpoint.disks import Disks
 from slimgrad.checkpoint.format import Checkpoint
 from slimgrad.checkpoint.resizing import hand_out
+from slimgrad.checkpoint.saver import Saver
 from slimgrad.errors import ConfigError
 from slimgrad.methods.method import Local
 
@@ -38,7 +39,7 @@ class States:
 
     def write(self, folder: Path) -> None:
         def write_own() -> None:
-            teams = {team: each.state_dict() for team, each in self._synchronizers.items()}
+            teams = {team: Saver(each).state_dict() for team, each in self._synchronizers.items()}
             content = {"format": FORMAT, "teams": teams, "optimizer": self._own_optimizer()}
             files.write(folder / _name(self._rank), content)
 
@@ -57,7 +58,7 @@ class States:
         if any(disks.gather(disks.everywhere(lambda: self._needs_nodes(folder, present)))):
             return None
         own = disks.everywhere(lambda: self._read(folder, rank) if rank in present else None)
-        fits = own and own.teams[""].place == synchronizer.place_for(own.teams[""])
+        fits = own and own.teams[""].place == Saver(synchronizer).place_for(own.teams[""])
         if all(disks.gather(bool(fits))):
             return own
         del own
@@ -66,7 +67,7 @@ class States:
 
     def restore(self, saved: Saved | None) -> None:
         for team, synchronizer in self._synchronizers.items():
-            synchronizer.restore(saved.teams[team] if saved else None)
+            Saver(synchronizer).restore(saved.teams[team] if saved else None)
         optimizer = self._reduction.optimizer
         if not saved or saved.optimizer is None:
             return
@@ -83,7 +84,7 @@ class States:
     def _own_optimizer(self) -> dict[str, Any] | None:
         synchronizer = next(iter(self._synchronizers.values()))
         if not (self._backend.nodes and isinstance(synchronizer.method, Local)):
-            return synchronizer.own_optimizer()
+            return Saver(synchronizer).own_optimizer()
         state = self._reduction.optimizer.state
         return files.plain({"masters": [state.get(each, {}) for each in self._backend.masters()]})
 
@@ -91,14 +92,18 @@ class States:
         if self._rank != present[0] or self._backend.nodes or not self._backend.partitioned:
             return False
         with self._reading(folder, self._rank, mmap=True) as content:
-            return "" in content["teams"] and self._synchronizers[""].needs_nodes(
+            return "" in content["teams"] and Saver(self._synchronizers[""]).needs_nodes(
                 content["teams"][""]
             )
 
     def _share_out(self, folder: Path, present: list[int]) -> Saved:
         synchronizer = self._synchronizers[""]
         first = self._peek(folder, present[0])
-        place, before, node_size = synchronizer.place_for(first), first.ranks, first.node_size
+        place, before, node_size = (
+            Saver(synchronizer).place_for(first),
+            first.ranks,
+            first.node_size,
+        )
         del first
         # A host that has failed takes its disk along, and is the usual reason to resume on others.
         nodes = {rank // node_size for rank in present}
@@ -114,7 +119,7 @@ class States:
         if alike and self._peek(folder, alike[0]).ranges == place.ranges:
             ranks = alike  # No other rank had any of these shards.
         states = (self._peek(folder, rank) for rank in ranks)
-        return Saved({"": hand_out(synchronizer.pool(states, place.ranges), place)}, None)
+        return Saved({"": hand_out(Saver(synchronizer).pool(states, place.ranges), place)}, None)
 
     def _peek(self, folder: Path, rank: int) -> Checkpoint:
         """Read a rank's state, and leave its optimizer's on the disk."""
@@ -125,7 +130,7 @@ class States:
             if content["teams"].keys() != self._synchronizers.keys():
                 raise ConfigError("it was saved with other groups of experts.")
             teams = {
-                team: synchronizer.check_state(content["teams"][team], any_rank)
+                team: Saver(synchronizer).check_state(content["teams"][team], any_rank)
                 for team, synchronizer in self._synchronizers.items()
             }
             return Saved(teams, content["optimizer"])

@@ -11,7 +11,9 @@ import torch
 
 from hvd_compress import elastic
 from hvd_compress.seam import Wrapper
-from hvd_compress.transport import BackgroundTransport, HorovodBallot, HorovodTransport
+from hvd_compress.side_channel import over_rendezvous
+from hvd_compress.transport import BackgroundTransport, HorovodTransport
+from slimgrad.checkpoint.saver import Saver
 from slimgrad.comm.nodes import Hosts
 from slimgrad.comm.streams import HomeStreams
 from slimgrad.comm.transport import Transport
@@ -62,7 +64,7 @@ class Adapter:
             )
         engine = Engine(
             self._background,
-            HorovodBallot,
+            over_rendezvous(f"{self._prefix}.{process_set.process_set_id}"),
             shutdowns,
             after_update=self._end_step,
             hosts=self._hosts(),
@@ -78,6 +80,7 @@ class Adapter:
             return
         self._home = HomeStreams(p.device for p in self._names)
         installed.callback(wrapper.take_over(self._on_gradient, self._finish, self._end_step))
+        installed.callback(wrapper.before_accumulating(self._before_accumulating))
         self._scale = LossScale(self.synchronizer.optimizers, self._settle)
         installed.callback(self._scale.remove)
         self.synchronizer.attach()
@@ -108,7 +111,7 @@ class Adapter:
         return nullcontext(BackgroundTransport(self._prefix, self._optimizer.process_set))
 
     def _rejoin(self) -> None:
-        self.synchronizer.resize(self._transport())
+        Saver(self.synchronizer).resize(self._transport())
 
     def _forget_step(self) -> None:
         self._unsent = self._latest = None
@@ -121,7 +124,7 @@ class Adapter:
     def _end_step(self) -> None:
         """The reduced gradients were used by the optimizer, or thrown away."""
         self._reduced = []
-        self._step.stepping.end()
+        self._step.end()
 
     def _survey(self) -> tuple[list[Parameter], list[str]]:
         for i, group in enumerate(self._optimizer.param_groups):
@@ -131,6 +134,11 @@ class Adapter:
                     self._trained[weights] = name
         parameters = [Parameter(name, p) for p, name in self._names.items()]
         return parameters, list(self._trained.values())
+
+    def _before_accumulating(self, _: object) -> None:
+        if self._latest is None:
+            with self._lock, self._home.entered():
+                self._step.before_accumulating()
 
     def _on_gradient(self, weights: torch.Tensor) -> None:
         # One gradient behind: while its own hook runs, autograd still holds a gradient's memory,

@@ -12,6 +12,7 @@ import horovod.torch as hvd
 
 from hvd_compress import seam
 from slimgrad.checkpoint.format import Checkpoint
+from slimgrad.checkpoint.saver import Saver
 from slimgrad.patching import intercept
 from slimgrad.synchronizer import Synchronizer
 
@@ -33,7 +34,8 @@ class Follower:
     def __init__(
         self, synchronizer: Synchronizer, abandon: Callable[[], None], rejoin: Callable[[], None]
     ) -> None:
-        self._synchronizer, self._abandon, self._rejoin = synchronizer, abandon, rejoin
+        self._saver, self._step = Saver(synchronizer), synchronizer.step
+        self._abandon, self._rejoin = abandon, rejoin
         self._committed: Checkpoint | None = None
         self._estranged = False  # The ranks have changed, and the state is not yet shared out.
 
@@ -50,13 +52,14 @@ class Follower:
 
     def _save(self, stock: Stock, state: Any) -> None:
         stock(state)
-        self._committed = self._synchronizer.snapshot()
+        self._committed = self._saver.snapshot()
 
     def _restore(self, stock: Stock, state: Any) -> None:
         self._abandon()
-        self._synchronizer.step.roll_back()
+        self._step.disconnect()
+        self._step.driver.forget()
         if self._committed:
-            self._synchronizer.restore(self._committed.copy())
+            self._saver.restore(self._committed.copy())
         stock(state)
 
     def _reset(self, stock: Stock, state: Any) -> None:
@@ -68,4 +71,4 @@ class Follower:
         stock(state)
         self._estranged = True
         self.catch_up()
-        self._committed = self._synchronizer.snapshot()
+        self._committed = self._saver.snapshot()

@@ -16,10 +16,8 @@ from slimgrad.runners.command import Flags, Runner, start
 
 
 def _switch_on(flags: Flags) -> None:
-    if flags.state:
-        if elastic.is_on():
-            raise ConfigError("--state needs a fixed set of ranks. Leave it out: commit() keeps it")
-        seam.name_every_collective()  # A thread votes between steps.
+    if flags.state and elastic.is_on():
+        raise ConfigError("--state needs a fixed set of ranks. Leave it out: commit() keeps it")
     flag.expect_an_optimizer()
     if flags.compression:
         Override.set(flags.compression)

@@ -25,6 +25,7 @@ _SUPPORTED = "0.28.1"
 _WRAPPER_NAMES = (
     "_allreduce_delay",
     "_allreduce_grad_async",
+    "_grad_accs",
     "_groups",
     "_handles",
     "_synchronized",
@@ -87,6 +88,10 @@ class Wrapper:
         }
         return together([replace(optimizer, name, value) for name, value in replaced.items()])
 
+    def before_accumulating(self, call: Callable[[Any], None]) -> Undo:
+        """Call it before autograd adds to a parameter's gradient."""
+        return together([node.register_prehook(call).remove for node in self.optimizer._grad_accs])
+
     def go_dense(self) -> None:
         """Have the stock wrapper do without the compression that it was given."""
         self.optimizer._compression = hvd.Compression.none
@@ -111,11 +116,11 @@ def watch(on_built: Callable[[Wrapper], None]) -> Undo:
     return together([intercept(getattr(stock, name), "__init__", init) for name in classes])
 
 
-def name_every_collective(see: Callable[[str, int], None] = lambda *_: None) -> Undo:
+def name_every_collective() -> Undo:
     """Let a thread run collectives beside a script that does not name its own.
 
     Horovod names those by a count of all collectives, which the thread would advance at
-    different moments on each rank. `see` is told each one's name and process set.
+    different moments on each rank.
     """
 
     def named(signature: inspect.Signature, start: Any, /, *args: Any, **kwargs: Any) -> int:
@@ -124,7 +129,6 @@ def name_every_collective(see: Callable[[str, int], None] = lambda *_: None) -> 
         if not given["name"]:
             _unnamed[ranks] += 1
             given["name"] = f"slimgrad_noname.{_unnamed[ranks]}"
-        see(given["name"], ranks)
         return start(**given)
 
     return together(

@@ -3,17 +3,15 @@
 import time
 import zlib
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import horovod.torch as hvd
 import torch
 
-from hvd_compress import seam
-from slimgrad.comm.ballot import Ballot, Ticket
 from slimgrad.comm.streams import from_default_stream
 from slimgrad.comm.transport import Pending, size_of
 from slimgrad.errors import ConfigError, MessageError
-from slimgrad.patching import Undo
 
 
 class HorovodTransport:
@@ -42,7 +40,9 @@ class HorovodTransport:
                 "Horovod gathers less than 2 GiB at a time. Lower bucket_size."
             )
         handle = hvd.allgather_async(message, **self._address(name))
-        return lambda: self._result(handle)
+        arrival = partial(self._result, handle)
+        vars(arrival)["is_ready"] = partial(hvd.poll, handle)
+        return arrival
 
     def all_gather_ragged(self, name: str, message: torch.Tensor) -> Pending[list[torch.Tensor]]:
         # Horovod gathers unequal messages, but does not say where each one ends.
@@ -76,29 +76,6 @@ class HorovodTransport:
             messages.append(joined[8 : 8 + size])
             joined = joined[8 + size :]
         return messages
-
-
-class HorovodBallot(Ballot):
-    """Horovod matches collectives by name, so they need no line of their own."""
-
-    apart = True
-    _transport: HorovodTransport
-    _seen = 0  # The script's collectives, under the shield.
-
-    def cast(self, vote: int) -> Ticket:
-        address = self._transport._address(f"{self._name}.{next(self._rounds) % 4}")
-        handle = hvd.allgather_async(torch.tensor([vote], device="cpu"), **address)
-        return Ticket(lambda: hvd.poll(handle), lambda: hvd.synchronize(handle).tolist())
-
-    def position(self) -> int:
-        return self._seen
-
-    def shield(self) -> Undo:
-        return seam.name_every_collective(self._see)
-
-    def _see(self, name: str, ranks: int) -> None:
-        if ranks == self._transport.process_set.process_set_id:
-            self._seen += not name.startswith("slimgrad.")
 
 
 class BackgroundTransport(HorovodTransport):

@@ -1,5 +1,6 @@
 """Changes to other people's objects that can be taken back, in any order."""
 
+import atexit
 import functools
 import inspect
 import weakref
@@ -122,3 +123,21 @@ class _Patch:
             return call(*args, **kwargs)
 
         self.undo = replace(owner, name, patched)
+
+
+def before_exit(method: Callable[[], None], shutdowns: Iterable[tuple[object, str]]) -> Undo:
+    """Call a method before any of these functions and at exit, while its object lives."""
+    assert inspect.ismethod(method)
+
+    def call() -> None:
+        if alive := reference():
+            alive()
+
+    def around(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        call()
+        return stock(*args, **kwargs)
+
+    undos = [intercept(owner, name, around) for owner, name in shutdowns]
+    undo = together([*undos, functools.partial(atexit.unregister, atexit.register(call))])
+    reference = _weakly(method, lambda _: undo())
+    return undo

@@ -20,6 +20,7 @@ from dataclasses import fields
 import torch
 
 from slimgrad import ConfigError, kernels, parse_spec
+from slimgrad.checkpoint.saver import Saver
 from slimgrad.codecs import message as framing
 from slimgrad.codecs.corrected import CorrectedCodec
 from slimgrad.codecs.sign import SignCodec
@@ -100,7 +101,7 @@ ODD = [
 def _trained(text):
     rank = Rank(text, Echo(2), [30, 10])
     rank.step(torch.randn(40, generator=seeded(0)))
-    return rank, rank.synchronizer.state_dict()
+    return rank, Saver(rank.synchronizer).state_dict()
 
 
 def state(data):
@@ -108,7 +109,7 @@ def state(data):
     choices = iter(data)
     specs = "topk:two_way=true", "threshold", "momentum_delta:predictor=estk", "liec", "auto"
     rank, before = _trained(specs[next(choices, 0) % 5])
-    rank.synchronizer.load_state_dict(before)
+    Saver(rank.synchronizer).load_state_dict(before)
     saved = place = copy.deepcopy(before)
     for key, action, odd in zip(choices, choices, choices, strict=False):
         place, odd = place or saved or {0: 0}, ODD[odd % len(ODD)]
@@ -123,12 +124,12 @@ def state(data):
             place[key] = copy.copy(odd) if isinstance(odd, dict) else odd
         place = saved
     try:
-        rank.synchronizer.load_state_dict(saved)
+        Saver(rank.synchronizer).load_state_dict(saved)
     except ConfigError:
-        assert_same(rank.synchronizer.state_dict(), before)
+        assert_same(Saver(rank.synchronizer).state_dict(), before)
     else:
         rank.step(torch.ones(40))
-        rank.synchronizer.load_state_dict(rank.synchronizer.state_dict())
+        Saver(rank.synchronizer).load_state_dict(Saver(rank.synchronizer).state_dict())
 
 
 TARGETS = {target.__name__: target for target in (spec, message, state)}

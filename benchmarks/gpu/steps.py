@@ -12,8 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 import slimgrad
 from benchmarks.gpu import gpt
 from benchmarks.gpu.ranks import Finding, Job, assert_identical
-from slimgrad.comm.ballot import StoreBallot
-from slimgrad.comm.transport import TorchTransport
+from slimgrad.comm.side_channel import StoreChannel
 from slimgrad.plan.timing import Echo, seconds
 
 STOCK, AUTO, DROPIT, CHECKPOINTING = "stock", "`auto`", "DropIT, `auto`", "checkpointing"
@@ -76,12 +75,8 @@ def alone(device: torch.device) -> Iterator[None]:
         dist.destroy_process_group()
 
 
-def _ballot(echo: Echo, device: torch.device, name: str) -> StoreBallot:
-    return StoreBallot(TorchTransport(), device, name)
-
-
 def with_echoes(spec: str, saving: str, job: Job) -> Finding:
-    others = {"TorchTransport": lambda _: Echo(4), "ballots_of": lambda _: _ballot}
+    others = {"TorchTransport": lambda _: Echo(4), "over_store": lambda *_: StoreChannel("echo")}
     with alone(job.device), mock.patch.multiple("slimgrad.integrations.ddp", **others):
         return measure(spec, saving, job)
 

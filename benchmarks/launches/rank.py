@@ -7,7 +7,6 @@ from itertools import accumulate, pairwise
 import torch
 
 from benchmarks.launches.device import Device
-from slimgrad.comm.ballot import Ballot, Ticket
 from slimgrad.comm.transport import Pending, Transport
 from slimgrad.drivers.driver import Engine
 from slimgrad.layout.buckets import Parameter
@@ -51,13 +50,6 @@ class Wire:
         return lambda: result
 
 
-class _Unanimous(Ballot):
-    """Votes go through torch's store, and never reach the device."""
-
-    def cast(self, vote: int) -> Ticket:
-        return Ticket(lambda: True, lambda: [vote] * self._transport.size)
-
-
 class Rank:
     """Adam trains under `auto`, `drift` and `local_steps`, and SGD otherwise. `stage` is ZeRO's."""
 
@@ -87,14 +79,14 @@ class Rank:
             for p in self.parameters
             if p.owned
         }
-        engine = Engine(ballots=_Unanimous, sharded=stage > 0)
+        engine = Engine(sharded=stage > 0)
         made = Synchronizer(
             parse_spec(spec), transport, self._optimizer, self.parameters, engine=engine
         )
         self._step, self.buckets, self._steps = made.step, len(made.context.buckets), 1
 
     def backward(self) -> None:
-        self._step.stepping.before_forward()
+        self._step.before_forward()
         for p in reversed(self.parameters):
             self._step.submit(p.name, p.weights.grad, self._outputs.get(p.name))
 
@@ -106,7 +98,7 @@ class Rank:
         self._step.before_update()
         on_optimizer()
         self._step.after_update()
-        self._step.stepping.before_zero_grad(self._optimizer)
+        self._step.before_zero_grad(self._optimizer)
         self._steps += 1  # Under a schedule, what depends on the rate differs in every step.
         self._optimizer.param_groups[0]["lr"] = 0.1 / math.sqrt(self._steps)
 

@@ -55,7 +55,6 @@ def stage3_fragments(size: int, ranks: int, master: int = 0, offset: int = 0) ->
 class Backend:
     partitioned = True  # Whether each rank updates only a slice of the weights.
     nodes: Nodes | None = None  # If it does so inside a node.
-    largest_gradient = math.inf  # See `Engine`.
     gather_module: Any = None  # Where the step looks up all_gather_dp_groups.
     engine_names: tuple[str, ...] = ()
     optimizer_names: tuple[str, ...] = ()

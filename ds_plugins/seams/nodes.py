@@ -5,7 +5,6 @@ copies, and ZeRO then gathers the result inside the node.
 """
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -22,6 +21,7 @@ from ds_plugins.seams.edits import Edits
 from slimgrad.comm.background import reaching
 from slimgrad.comm.nodes import Nodes, job_groups
 from slimgrad.diagnostics.meter import Meter
+from slimgrad.kernels.norms import joint_norm
 from slimgrad.layout.shards import Shard
 
 Pieces = Mapping[int, torch.Tensor]  # Of a master copy's gradient, by offset.
@@ -35,9 +35,6 @@ class InsideNode(Backend):
         self.groups, memory = job_groups(engine.seq_dp_world_size), self.masters()[0].device
         self.nodes = Nodes(*(reaching(group, engine.device, memory) for group in self.groups))
         self._fragments = self.fragments()
-        # One node alone must not find its gradient's norm infinite, and skip the step.
-        entries = sum(len(master) for master in self.masters()) * self.nodes.inside.size
-        self.largest_gradient = math.sqrt(torch.finfo(torch.float32).max / (2 * entries))
 
     def members(self) -> list[Member]:
         members, masters, groups = [], self.masters(), self.master_groups()
@@ -69,7 +66,7 @@ class InsideNode(Backend):
         step = self.reduction.synchronizers[""].step
         on_weights = not step.rewrites_gradients
         self.count_gather(self.gradient_passes * self.gradient_bytes)
-        self._reduce(on_weights)
+        self._reduce()
 
         def exchange() -> None:
             step.after_update()
@@ -118,7 +115,7 @@ class InsideNode(Backend):
         if self.is_offloaded:  # Then it clips by the norms that it took on the way to the CPU.
             o = self.optimizer
             for member, gradient in gradients.items():
-                o.norm_for_param_grads[o.get_param_id(member.model)] = gradient.double().norm()
+                o.norm_for_param_grads[o.get_param_id(member.model)] = joint_norm([gradient])
 
     def hand_back(self) -> None:
         """ZeRO's step is about to read the gradients."""
@@ -139,7 +136,7 @@ class InsideNode(Backend):
             group.shared[self.nodes.inside.rank].data.copy_(group.master.data)
 
     @torch.no_grad()
-    def _reduce(self, on_weights: bool) -> None:
+    def _reduce(self) -> None:
         masters, reduction = self.masters(), self.reduction
         if self.is_offloaded:
             deepspeed.get_accelerator().synchronize()  # Copies to the CPU may be under way.
@@ -156,8 +153,7 @@ class InsideNode(Backend):
         reduction.refresh()
         gradients = {m: gradient(self._fragments[m.model]) for m in reduction.trained}
         reduction.reduce(gradients, self.loss_scale)
-        if not on_weights:
-            self.heed(gradients)
+        self.heed(gradients)
         self.hand_back()
 
 

@@ -8,12 +8,13 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from slimgrad.checkpoint import files
-from slimgrad.checkpoint.format import Checkpoint, Place, Ranges
+from slimgrad.checkpoint.format import Checkpoint
 from slimgrad.checkpoint.resizing import hand_out
 from slimgrad.comm import objects
 from slimgrad.comm.agreement import gather_bytes, on_all_ranks
 from slimgrad.comm.transport import Transport
 from slimgrad.errors import ConfigError
+from slimgrad.layout.shards import Place, Ranges
 
 T = TypeVar("T")
 

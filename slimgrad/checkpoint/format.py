@@ -3,27 +3,17 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from slimgrad.codecs.message import all_finite
 from slimgrad.diagnostics.meter import COUNTERS
 from slimgrad.errors import ConfigError
+from slimgrad.layout.shards import Place, Ranges
 from slimgrad.layout.state import Role, Roles, Served, Whole
 
 FORMAT = 3
-
-Ranges = dict[str, list[int]]  # By parameter: where its shard starts and stops, in row-major order.
-
-
-class Place(NamedTuple):
-    """Whose state it is."""
-
-    rank: int
-    ranks: int
-    node_size: int
-    ranges: Ranges  # Empty if the rank has state for whole parameters.
 
 
 @dataclass

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from slimgrad.checkpoint.format import Checkpoint, Place, Ranges
+from slimgrad.checkpoint.format import Checkpoint
+from slimgrad.layout.shards import Place, Ranges
 from slimgrad.layout.state import Role, Roles, Served, Whole
 
 
@@ -42,6 +43,12 @@ def hand_out(pooled: Checkpoint, place: Place) -> Checkpoint:
     own = _recut(pooled, place.ranges)
     served = own.served_state if place.rank < place.node_size else {}
     return replace(own, **place._asdict(), served_state=served, summaries={})
+
+
+def common_part(other: Checkpoint, roles: Roles, place: Place) -> Checkpoint:
+    """Return another rank's state for the same shards, but for what only that rank had."""
+    state = {field: held for field, held in other.state.items() if roles[field] is Role.COMMON}
+    return replace(other, **place._asdict(), state=state, served_state={})
 
 
 def _recut(saved: Checkpoint, ranges: Ranges) -> Checkpoint:

@@ -8,6 +8,7 @@ import logging
 import math
 import os
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -30,6 +31,8 @@ Groups = tuple[dist.ProcessGroup, dist.ProcessGroup]  # Inside, and between.
 
 # By the job's own group, so that they end with it.
 _groups: "weakref.WeakKeyDictionary[object, dict[int, Groups]]" = weakref.WeakKeyDictionary()
+_copies: "weakref.WeakKeyDictionary[object, deque[dist.ProcessGroup]]" = weakref.WeakKeyDictionary()
+_MOST_COPIES = 4  # On NCCL each takes memory, and scripts may wrap models over and over.
 
 
 class Nodes(NamedTuple):
@@ -69,6 +72,21 @@ def job_groups(node_size: int) -> Groups:
         )
         made[node_size] = inside, between
     return made[node_size]
+
+
+def apart(group: dist.ProcessGroup) -> dist.ProcessGroup:
+    """Return a group of the same ranks, in which no collective of the script's can meet ours.
+
+    Only all ranks of a job together can safely form one. Others go on in the group that they have.
+    """
+    if group.size() < dist.get_world_size():
+        return group
+    made, backend = _copies.setdefault(dist.group.WORLD, deque()), dist.get_backend(group)
+    if len(made) < _MOST_COPIES or dist.get_backend(made[0]) != backend:
+        made.append(dist.new_group(timeout=timeout_of(group), backend=backend))
+    else:
+        made.rotate(-1)
+    return made[-1]
 
 
 def launched_host() -> int:

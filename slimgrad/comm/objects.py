@@ -15,7 +15,7 @@ _PIECE = 1 << 28  # Bytes in one message. Horovod counts them in an int32.
 def gather(transport: Transport, device: torch.device, item: Any) -> Iterator[Any]:
     """Give rank 0 each rank's item in turn. The others are given nothing."""
     for rank in range(transport.size):
-        received = _move(transport, device, item, rank, 0)
+        received = move(transport, device, item, rank, 0)
         if transport.rank == 0:
             yield received
 
@@ -23,11 +23,11 @@ def gather(transport: Transport, device: torch.device, item: Any) -> Iterator[An
 def scatter(transport: Transport, device: torch.device, items: list[Any]) -> Any:
     """Give each rank its own of rank 0's items."""
     ranks = range(transport.size)
-    moved = [_move(transport, device, items[rank] if items else None, 0, rank) for rank in ranks]
+    moved = [move(transport, device, items[rank] if items else None, 0, rank) for rank in ranks]
     return moved[transport.rank]
 
 
-def _move(transport: Transport, device: torch.device, item: Any, source: int, target: int) -> Any:
+def move(transport: Transport, device: torch.device, item: Any, source: int, target: int) -> Any:
     if source == target:
         return item
     buffer = io.BytesIO()

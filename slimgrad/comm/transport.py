@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_default_group
 
 T = TypeVar("T")
-Pending = Callable[[], T]  # Call it once, to wait for the result.
+Pending = Callable[[], T]  # Call it once, to wait for the result. An engine's also has `is_ready`.
 
 
 class Transport(Protocol):
@@ -59,7 +59,7 @@ class TorchTransport:
         return self._group or _get_default_group()
 
     def all_reduce(self, name: str, tensor: torch.Tensor) -> Pending[torch.Tensor]:
-        return _after(self.group.allreduce([tensor]), tensor)
+        return _Arrival(self.group.allreduce([tensor]), tensor)
 
     def all_gather(
         self, name: str, message: torch.Tensor, sizes: Sequence[int]
@@ -69,7 +69,7 @@ class TorchTransport:
             own = [len(message)] * self.size
             return self.all_to_all(name, message.repeat(self.size), own, sizes)
         result = message.new_empty(self.size * len(message))  # NCCL copies to each of a list.
-        return _after(self.group._allgather_base(result, message), result)
+        return _Arrival(self.group._allgather_base(result, message), result)
 
     def all_gather_ragged(self, name: str, message: torch.Tensor) -> Pending[list[torch.Tensor]]:
         return gather_ragged(self, name, message)
@@ -79,7 +79,7 @@ class TorchTransport:
     ) -> Pending[torch.Tensor]:
         result, splits = messages.new_empty(sum(received)), (list(received), list(sent))
         work = self.group.alltoall_base(result, messages, *splits, dist.AllToAllOptions())
-        return _after(work, result)
+        return _Arrival(work, result)
 
 
 def gather_ragged(
@@ -93,6 +93,14 @@ def gather_ragged(
         return list(transport.all_gather(name, message, sizes)().split(sizes))
 
     return wait
+
+
+def summed(transport: Transport, name: str, own: torch.Tensor) -> Pending[torch.Tensor]:
+    """Add up a few numbers in fp32. Two ranks need one hop for that, where a ring would take two."""
+    if transport.size != 2:
+        return transport.all_reduce(name, own)
+    both = transport.all_gather(name, own.view(torch.uint8), [own.nbytes] * 2)
+    return lambda: both().view(torch.float32).view(2, -1).sum(0)
 
 
 def timeout_of(group: Any) -> timedelta:
@@ -113,9 +121,10 @@ def _linger_at_exit() -> None:
     atexit.register(time.sleep, 0.05)
 
 
-def _after(work: dist.Work, result: T) -> Pending[T]:
-    def wait() -> T:
-        work.wait()
-        return result
+class _Arrival:
+    def __init__(self, work: dist.Work, result: torch.Tensor) -> None:
+        self._work, self._result, self.is_ready = work, result, work.is_completed
 
-    return wait
+    def __call__(self) -> torch.Tensor:
+        self._work.wait()
+        return self._result

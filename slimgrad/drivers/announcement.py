@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from slimgrad.drivers.driver import Context
-from slimgrad.methods.method import Local, Method, UpdateMethod
+from slimgrad.methods.method import Method, UpdateMethod
 
 log = logging.getLogger("slimgrad")
 
@@ -17,10 +17,10 @@ def announce(method: Method[Any, Any], context: Context, state_bytes: int) -> No
         f"{spec} on {context.everyone.size} ranks: {total:,} entries{whose} in {len(buckets)} "
         f"bucket(s), {dense:,} excluded"
     )
-    if context.orphans:
+    if context.unoptimized:
         log.warning(
-            f"warning: {sum(b.size for b in context.orphans):,} trained entries, such as "
-            f"'{context.orphans[0].pieces[0].parameter.name}', are not in the optimizer. Their "
+            f"warning: {sum(b.size for b in context.unoptimized):,} trained entries, such as "
+            f"'{context.unoptimized[0].pieces[0].parameter.name}', are not in the optimizer. Their "
             "gradients travel dense until another one steps them. If none does, freeze them."
         )
     if context.inside or context.engine.nodes:
@@ -35,13 +35,3 @@ def announce(method: Method[Any, Any], context: Context, state_bytes: int) -> No
 def announce_alone(context: Context) -> None:
     what = "node, so nothing is" if context.inside else "rank, so nothing is sent or"
     log.info(f"there is one {what} compressed")
-
-
-def announce_loss(method: Method[Any, Any], advice: str) -> None:
-    lost = ["what the ranks had not sent yet"] if method.roles else []
-    lost += ["each rank's own optimizer state"] if isinstance(method, Local) else []
-    if lost:
-        log.warning(
-            f"warning: this run resumes without {method.spec.method}'s state, so it has lost "
-            f"{' and '.join(lost)}. It trains on, but not bit for bit. {advice}"
-        )

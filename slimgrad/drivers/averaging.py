@@ -9,7 +9,7 @@ import torch
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.drivers.driver import Context
 from slimgrad.drivers.gradient import GradientDriver
-from slimgrad.drivers.listener import Listener, Mean, Progress, mean_weights
+from slimgrad.drivers.mean_service import Mean, MeanService, Progress, mean_weights
 from slimgrad.drivers.watcher import ScriptWatcher
 from slimgrad.layout.buckets import Bucket
 from slimgrad.methods.method import Averaging
@@ -22,7 +22,7 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
         super().__init__(method, context)
         self._watcher = ScriptWatcher(self, context, "costs dense traffic")
         self._background: Meter | None = None
-        self._listener: Listener | None = None
+        self._service: MeanService | None = None
         self._buckets: list[Bucket] = []  # Those of the last reduction, on which all ranks agree.
         self._differ = self._due = False
         self._reduced: int | None = None  # The step whose gradients the optimizer has yet to use.
@@ -36,7 +36,7 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
             self._watcher.install(self._installed)
 
     def detach(self) -> None:
-        self._stop_listening()
+        self._stop_service()
         self._background = None  # A process group keeps its threads and sockets while it is held.
         super().detach()
 
@@ -44,20 +44,20 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
         super().commit()
         replica = self._context.replica  # The mean is of whole weights, over all ranks.
         self._buckets = replica.buckets if replica else self._context.buckets
-        self._reduced = self._age + 1
+        self._reduced = self.age + 1
         self._due |= self.method.wants_average()
 
     def before_update(self, buckets: Collection[Bucket]) -> None:
         """Take up a mean that another rank asked for, now that backward has used the weights."""
-        if self._listener and self._listener.contributing:
+        if self._service and self._service.contributing:
             self._collect()
 
     def roll_back(self, flag: torch.Tensor) -> None:
         """A mean that another rank asked for is of the weights from before."""
         super().roll_back(flag)
-        if self._listener and self._listener.contributing and flag:
-            self._listener.collect()
-            self._listener = None
+        if self._service and self._service.contributing and flag:
+            self._service.collect()
+            self._service = None
 
     def after_update(self) -> None:
         if self._due:
@@ -90,16 +90,16 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
     def leave(self) -> None:
         """Leave the other ranks with the mean, and end the thread."""
         try:
-            if self.is_stale and self._listener:
+            if self.is_stale and self._service:
                 self.average()
         except RuntimeError as error:
             log.warning(f"warning: this rank keeps its own replica ({error})")
-        self._stop_listening()
+        self._stop_service()
 
     def forget(self) -> None:
         self._differ = self._due = False
         self._progress, self._reduced = Progress.now(0, []), None
-        self._stop_listening()
+        self._stop_service()
 
     def _move_on(self, differ: bool) -> None:
         self._differ = differ
@@ -108,19 +108,19 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
         if self._reduced is not None:
             self._reduced = None
             self._watcher.see_step()
-        if differ and self._background and not self._listener:
-            self._listener = Listener(self._background, lambda: self._progress)
+        if differ and self._background and not self._service:
+            self._service = MeanService(self._background, lambda: self._progress)
 
     def _collect(self) -> None:
-        listener, self._listener = self._listener, None
-        if listener is None:
+        service, self._service = self._service, None
+        if service is None:
             raise RuntimeError("the replicas could not be averaged: the ranks have parted")
-        self._adopt(listener.collect())
+        self._adopt(service.collect())
 
-    def _stop_listening(self) -> None:
-        if self._listener:
-            self._listener.stop()
-            self._listener = None
+    def _stop_service(self) -> None:
+        if self._service:
+            self._service.stop()
+            self._service = None
 
     def _adopt(self, means: list[Mean]) -> None:
         for mean in means:

@@ -1,71 +1,96 @@
 """Noticing that the ranks' weights have parted, as when a script steps them by hand."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable
 
 import torch
 
 from slimgrad.drivers.driver import Context
-from slimgrad.drivers.listener import mean_weights
-from slimgrad.kernels import readback
-from slimgrad.layout.buckets import Parameter
+from slimgrad.drivers.mean_service import mean_weights
+from slimgrad.drivers.step import Observer, Step
+from slimgrad.drivers.summary import Summary
+from slimgrad.errors import ConfigError
+from slimgrad.kernels.norms import norms
+from slimgrad.layout.checksums import checksums
 
-_EVERY, _SOON = 50, 2  # Reductions between two checks: usually, and while there is a doubt.
+log = logging.getLogger("slimgrad")
+
+_EVERY, _SOON = 50, 2  # Reductions between checks of all entries: usually, and while in doubt.
 _AT_REST = 4  # Reductions without a step, after which weights are not just perturbed for one.
-_BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_ROUNDING = 1e-4  # Of a tensor's norm. A script that perturbs and restores weights leaves less.
 
 
-class Divergence:
-    def __init__(self, context: Context) -> None:
-        self._context = context
+class Divergence(Observer):
+    """A checksum of a sample goes with each summary. Weights that differ are averaged.
+
+    The second time, `on_habit` is to give all ranks the same gradient. A third time is an error.
+    """
+
+    def __init__(self, context: Context, step: Step, on_habit: Callable[[str], None]) -> None:
+        self._context, self._step, self._on_habit = context, step, on_habit
         self._began_equal: bool | None = None  # If not, they would differ in stock too.
-        self.times = 0
+        self._times = 0
         self.reset()
 
     def reset(self) -> None:
         self._wait = self._unstepped = 0
-        self._doubt = True
-        self._comparison: readback.Readback | None = None
+        self._doubt, self._asked = True, False
+        self._summary: Summary | None = None
 
-    def check(self, stepped: bool) -> bool:
-        """Call it in each reduction. If the weights differed, average them and return True."""
-        self._unstepped = 0 if stepped else self._unstepped + 1
-        self._wait -= 1
-        if self._wait > 0 or 0 < self._unstepped < _AT_REST or self._began_equal is False:
-            return False
-        if not self._comparison:
-            self._comparison = self._compare()
-            if readback.runs_ahead(self._context.device):  # It has arrived by the next reduction.
-                return False
-        differ, self._comparison = self._comparison.get(), None
-        self._wait, self._doubt = _SOON if differ or self._doubt else _EVERY, False
-        if self._began_equal is None:
-            self._began_equal = not differ
-        elif differ:
-            self.times += 1
-            self.average()
-            return True
-        return False
+    def before_reduction(self) -> None:
+        context, step = self._context, self._step
+        self._unstepped = self._unstepped + 1 if step.is_unstepped else 0
+        self._wait, self._asked = self._wait - 1, False
+        # Other drivers expect the ranks' parameters to differ, or give all the same gradient.
+        exposed = step.current.shares_weights and not context.engine.steps_in_parts
+        if not exposed or step.driver.in_update or 0 < self._unstepped < _AT_REST:
+            return
+        summary, self._summary = self._summary, None
+        if summary and self._began_equal is None:
+            self._began_equal = not summary.weights_differ
+        elif summary and summary.weights_differ:
+            self._average()
+            return
+        if self._began_equal is False:
+            return
+        step.summarizer.checksum, self._asked = context.history.latest, True
+        if self._wait <= 0:
+            step.summarizer.checksum = checksums(context.trained).sum()
+            self._wait, self._doubt = _SOON if self._doubt else _EVERY, False
 
-    def average(self) -> None:
-        context = self._context
+    def after_summary(self, summary: Summary) -> None:
+        self._summary = summary if self._asked else self._summary
+
+    def before_update(self, last: bool) -> None:
+        if self._times < 2 or not last:
+            return
+        context, transport = self._context, self._context.meter.transport
+        own = norms([p.weights.data for p in context.trained], 2, context.device).float()
+        told = transport.all_gather("norms", own.view(torch.uint8), [own.nbytes] * transport.size)
+        low, high = told().view(own.dtype).view(transport.size, -1).aminmax(dim=0)
+        parted = (high - low > _ROUNDING * high).float()
+        if (context.inside.all_reduce("parted", parted)() if context.inside else parted).any():
+            raise ConfigError(
+                "the ranks' weights part even on common gradients, since the script has built "
+                "something of its own, such as masks, from each rank's earlier ones. Start again "
+                "with auto:common_gradients=true."
+            )
+
+    def _average(self) -> None:
+        context, self._times = self._context, self._times + 1
         if context.replica:
             means = mean_weights(context.replica.buckets, context.everyone, "parted")
         else:
-            means = mean_weights(context.buckets + context.orphans, context.meter, "parted")
+            means = mean_weights(context.buckets + context.unoptimized, context.meter, "parted")
         for mean in means:
             mean.adopt()
         context.after_writing()
-
-    def _compare(self) -> readback.Readback:
-        context, transport = self._context, self._context.everyone.transport
-        own = checksums(context.trained).sum().view(1).to(context.device)
-        told = transport.all_gather("weights", own.view(torch.uint8), [8] * transport.size)()
-        shards = context.engine.nodes.inside.size if context.engine.nodes else 1
-        sums = told.view(torch.int64).view(-1, shards)
-        return readback.Readback((sums != sums[0]).any())
-
-
-def checksums(parameters: Sequence[Parameter]) -> torch.Tensor:
-    weights = [parameter.weights.data for parameter in parameters]
-    sums = [w.view(_BITS[w.itemsize]).sum(dtype=_BITS[max(w.itemsize, 4)]) for w in weights]
-    return torch.stack([each.to(sums[0].device) for each in sums]).long()
+        self._wait = 0
+        if self._times > 1:
+            self._on_habit("the script changes the weights by its own gradients")
+        elif context.everyone.rank == 0:
+            log.warning(
+                "warning: the ranks' weights differed, and were averaged. Outside "
+                "optimizer.step(), change them alike on all ranks. To change them by their "
+                "gradients, use auto:common_gradients=true."
+            )

@@ -1,6 +1,5 @@
 """What the synchronizer asks of a driver, and what it gives it."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
@@ -9,9 +8,9 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from slimgrad.comm.ballot import Ballot, Ballots
 from slimgrad.comm.nodes import Hosts, Nodes
 from slimgrad.comm.owners import ToOwners
+from slimgrad.comm.side_channel import SideChannel
 from slimgrad.comm.transport import Transport
 from slimgrad.diagnostics.health import Health
 from slimgrad.diagnostics.meter import Meter
@@ -23,7 +22,7 @@ from slimgrad.layout.gradients import Gradients
 from slimgrad.layout.scaling import scale_if
 from slimgrad.layout.scratch import Scratch
 from slimgrad.layout.state import Store
-from slimgrad.methods.method import Method
+from slimgrad.methods.method import Local, Method
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.optimizer.stepper import Stepper
 from slimgrad.work.replica import Replica
@@ -39,7 +38,7 @@ class Engine:
     # Opens a second transport over the same ranks, for a thread. With none, one rank alone cannot
     # ask for the mean of the replicas.
     background: Callable[[], AbstractContextManager[Transport]] | None = None
-    ballots: Ballots = Ballot
+    side_channel: SideChannel | None = None  # With none, a deadlock goes unnoticed.
     shutdowns: Sequence[tuple[object, str]] = ()  # The functions that end its communication.
     before_update: Callable[[], None] = lambda: None  # Told first, so that it can still reduce.
     after_update: Callable[[], None] = lambda: None  # Told once the weights are exchanged.
@@ -54,28 +53,9 @@ class Engine:
     nodes: Nodes | None = None
     # If it steps the optimizer in parts, and the adapter calls `before_update` and `after_update`.
     steps_in_parts: bool = False
-    largest_gradient: float = math.inf  # Beyond which the engine might skip a step by itself.
+    skips_huge_gradients: bool = False  # Whether it skips a step whose squared norm overflows.
     # If it clips a copy of the gradients: the factor that it applied in the step just taken.
     clipping: Callable[[], float] | None = None
-
-
-class Observer:
-    """Is told when the method's state may change, and when it is at rest."""
-
-    def before_reduction(self) -> None:
-        pass
-
-    def after_reduction(self) -> None:
-        pass
-
-    def busy(self) -> None:
-        pass
-
-    def idle(self) -> None:
-        pass
-
-    def close(self) -> None:
-        """The synchronizer is being removed, on all ranks."""
 
 
 @dataclass
@@ -91,10 +71,10 @@ class Context:
     inside: Meter | None = None  # Over this rank's node, if there are nodes.
     replica: Replica | None = None  # If its ranks each hold the whole model.
     trained: list[Parameter] = field(default_factory=list)
-    buckets: list[Bucket] = field(default_factory=list)  # Of shards, if there are nodes.
+    shards: list[Parameter] = field(default_factory=list)  # This rank's, if there are nodes.
+    buckets: list[Bucket] = field(default_factory=list)  # Of those.
     # Of parameters in no optimizer, if the method needs one. Their gradients travel dense.
-    orphans: list[Bucket] = field(default_factory=list)
-    observers: list[Observer] = field(default_factory=list)
+    unoptimized: list[Bucket] = field(default_factory=list)
     scratch: Scratch = field(default_factory=Scratch)
     history: History = field(default_factory=History)
     frozen: Collection[str] = ()  # Parameters that the engine steps, though the script froze them.
@@ -111,10 +91,6 @@ class Context:
     def has_masters(self) -> bool:
         """Whether the optimizer holds the engine's own copies of the weights."""
         return self.engine.steps_in_parts or any(p.model is not None for p in self.trained)
-
-    def ballot(self, name: str) -> Ballot:
-        """Open one among all ranks. All call it. Votes are not counted as traffic."""
-        return self.engine.ballots(self.everyone.transport, self.device, name)
 
     def after_writing(self) -> None:
         """A driver has written the weights. If those are master copies, the model gets them."""
@@ -138,7 +114,8 @@ class Driver(Generic[M]):
     def __init__(self, method: M, context: Context) -> None:
         self.method, self._context = method, context
         self._installed = ExitStack()
-        self._age = 0
+        self.age = 0
+        self.is_local = isinstance(method, Local)  # Whether it leaves each rank its own gradient.
 
     def attach(self) -> None:
         """Install what the method needs beyond its steps. All ranks call it."""
@@ -148,7 +125,7 @@ class Driver(Generic[M]):
 
     def begin(self, age: int) -> None:
         """`age` counts the steps since the warm-up."""
-        self._age = age
+        self.age = age
         self.method.begin_step(age)
 
     def start(self, index: int, bucket: Bucket, gradients: Gradients) -> None:
@@ -158,6 +135,10 @@ class Driver(Generic[M]):
     def wait(self) -> torch.Tensor:
         """Return the `Verdict` on all that this rank has received."""
         raise NotImplementedError
+
+    def take_damage(self) -> torch.Tensor:
+        """Return 1 if this rank has met damage that it has not told yet, or else 0."""
+        return torch.zeros((), device=self._context.device)
 
     def check_messages(self) -> None:
         """Raise on all ranks if one has met damage that it has not told yet. All call it."""
@@ -174,6 +155,9 @@ class Driver(Generic[M]):
 
     def before_update(self, buckets: Collection[Bucket]) -> None:
         """These are about to change, beside any that were named before."""
+
+    def start_exchange(self) -> None:
+        """Under `shares_weights`, do the part of `after_update` that waits for no other rank."""
 
     def after_update(self) -> None:
         """All ranks call it."""
@@ -204,6 +188,9 @@ class Driver(Generic[M]):
     def average(self) -> None:
         """Give this rank the weights that all share, if need be with the others' help."""
         self.reveal()
+
+    def leave(self) -> None:
+        """The script is ending, and may yet look at its weights."""
 
     def on_load(self) -> None:
         """The state has been replaced."""

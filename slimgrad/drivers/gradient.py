@@ -35,7 +35,7 @@ class GradientDriver(Driver[M]):
         work = GradientWork(str(index), bucket, gradients, scale, self._resources)
         self._works.append(work)
         if method.roles:
-            self._context.health.see_gradient(self._age, work.gradient.parts)
+            self._context.health.see_gradient(self.age, work.gradient.parts)
         self._pipeline.start(method.reduce(work, work.state(method.state_type)))
 
     def wait(self) -> torch.Tensor:
@@ -57,10 +57,10 @@ class GradientDriver(Driver[M]):
         with health.timing("decode"):
             for work, commit in zip(self._works, self._commits, strict=True):
                 work.commit(commit)
-        if self._age >= 0:
+        if self.age >= 0:
             works = [work for work in self._works if not work.bucket.dense]
             sent, offered = sum(w.sent for w in works), sum(w.bucket.size for w in works)
-            health.see_step(self._age, sent, offered, self._context.store.residuals())
+            health.see_step(self.age, sent, offered, self._context.store.residuals())
         self.method.after_commit()
 
     def abandon(self) -> None:

@@ -40,6 +40,11 @@ class History:
         self._began: torch.Tensor | None = None  # As the last reduction found them.
         self._left: torch.Tensor | None = None  # As the last step or driver left them.
 
+    @property
+    def latest(self) -> torch.Tensor | None:
+        """The fingerprint that this reduction has found."""
+        return self._began
+
     def note(self) -> None:
         if self._began is not None:
             self._keep(left := self._fingerprint())

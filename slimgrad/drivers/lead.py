@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from slimgrad.drivers.divergence import checksums
 from slimgrad.drivers.driver import Context
 from slimgrad.drivers.update import UpdateDriver
 from slimgrad.drivers.watcher import ScriptWatcher
 from slimgrad.layout.buckets import Bucket, Parameter, parameters_in
+from slimgrad.layout.checksums import checksums
 from slimgrad.methods.leading import Leading, Position
 from slimgrad.work.pipeline import Pipeline
 from slimgrad.work.update import UpdateWork

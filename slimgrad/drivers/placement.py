@@ -3,13 +3,13 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from slimgrad.checkpoint.format import Place
 from slimgrad.comm.nodes import check_node_size, split
 from slimgrad.config.settings import Spec
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.drivers.driver import Engine
 from slimgrad.layout.buckets import Bucket, Parameter, plan
-from slimgrad.layout.shards import Shard, by_rows
+from slimgrad.layout.shards import Place, Shard, by_rows
+from slimgrad.layout.state import Served, Store, Whole
 from slimgrad.methods.method import Method
 from slimgrad.methods.registry import check_over_nodes, method_type
 from slimgrad.work.replica import Replica
@@ -47,7 +47,7 @@ class Placement:
         return everyone.over(nodes.between, 1.0), everyone.over(nodes.inside, 0.0)
 
     def place(self, parameters: Iterable[Parameter], node_size: int) -> Place:
-        shards = self._shards(parameters, node_size)
+        shards = self.shards(parameters, node_size)
         ranges = {shard.name: shard.range for shard in shards if isinstance(shard, Shard)}
         return Place(self._everyone.rank, self._everyone.size, node_size, ranges)
 
@@ -63,13 +63,20 @@ class Placement:
         Buckets with fewer entries than `few` travel dense.
         """
         spec = method.spec
-        orphans = {p.name: p for p in trained if p.group is None and method.follows_optimizer}
-        own = method.bucketed([p for p in trained if p.name not in orphans])
-        shards, rest = (self._shards(each, spec.node_size) for each in (own, orphans.values()))
+        unoptimized = {p.name: p for p in trained if p.group is None and method.follows_optimizer}
+        own = method.bucketed([p for p in trained if p.name not in unoptimized])
+        shards, rest = (self.shards(each, spec.node_size) for each in (own, unoptimized.values()))
         return (
             plan(shards, spec.bucket_size, dense, method.sections, few),
-            plan(rest, spec.bucket_size, orphans),
+            plan(rest, spec.bucket_size, unoptimized),
         )
+
+    def store(
+        self, method: Method[Any, Any], whole: Whole | None = None, served: Served | None = None
+    ) -> Store:
+        narrow, everyone = ("residual",) if self._engine.narrow_residual else (), self._everyone
+        node, nodes = (n // method.spec.node_size for n in (everyone.rank, everyone.size))
+        return Store(node, nodes, method.roles, whole or {}, served or {}, narrow)
 
     def replica(
         self, spec: Spec, trained: Sequence[Parameter], inside: Meter | None
@@ -78,7 +85,7 @@ class Placement:
             return None
         return Replica(inside, trained, spec.bucket_size)
 
-    def _shards(self, parameters: Iterable[Parameter], node_size: int) -> list[Parameter]:
+    def shards(self, parameters: Iterable[Parameter], node_size: int) -> list[Parameter]:
         if self._engine.nodes or node_size == 1:
             return list(parameters)
         return [by_rows(p, self._everyone.rank % node_size, node_size) for p in parameters]

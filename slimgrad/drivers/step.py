@@ -1,23 +1,40 @@
-"""One step after another, under any method: what adapters hand their gradients to."""
+"""One training step, under any method, from the first gradient to the next forward pass.
 
-from collections.abc import Collection
-from typing import Any, Protocol
+    submit, for each gradient   full buckets leave, if the method sends gradients
+    finish                      ranks agree on a verdict. Local gradients get the mean's norm
+    (the script clips, logs or skips)
+    before_update               the optimizer gets the rank's own gradient, and the method's rates
+    after_update                updates are exchanged, if the method sends those
+    before_zero_grad, or        a rank that has skipped the step alone joins that exchange
+    before_forward
+
+Several reductions before one update count as one step. A driver does what is particular to a kind
+of method, and observers guard against what scripts do.
+"""
+
+import sys
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from enum import Enum
+from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from slimgrad.comm.agreement import agree
 from slimgrad.diagnostics.meter import ring_bytes
 from slimgrad.drivers.averaging import AveragingDriver
-from slimgrad.drivers.divergence import Divergence
+from slimgrad.drivers.common_norm import CommonNorm
 from slimgrad.drivers.driver import Context, Driver
 from slimgrad.drivers.gradient import GradientDriver
 from slimgrad.drivers.lead import LeadDriver
-from slimgrad.drivers.stepping import Stepping
+from slimgrad.drivers.participation import SKIP_ALL, UNKNOWN, Participation, skip
 from slimgrad.drivers.streaming import StreamingDriver
+from slimgrad.drivers.summary import Summarizer, Summary
 from slimgrad.drivers.update import UpdateDriver
 from slimgrad.drivers.verdict import Outstanding, Verdict, worst
 from slimgrad.kernels import readback
-from slimgrad.layout.buckets import parameters_in
+from slimgrad.layout.buckets import Bucket, parameters_in
 from slimgrad.layout.gradients import Gradients
 from slimgrad.methods.dense import Dense
 from slimgrad.methods.leading import Leading
@@ -30,6 +47,9 @@ from slimgrad.methods.method import (
     Method,
     UpdateMethod,
 )
+from slimgrad.optimizer.ensemble import held_by
+from slimgrad.optimizer.overrides import Overrides
+from slimgrad.optimizer.stepper import Stepper
 
 # The first that fits a method drives it.
 _DRIVERS: list[tuple[type, type[Driver[Any]]]] = [
@@ -39,75 +59,70 @@ _DRIVERS: list[tuple[type, type[Driver[Any]]]] = [
     (Averaging, AveragingDriver),
     (GradientMethod, GradientDriver),
 ]
+_OWN_NORM = "own_norm"  # Among the method's scalars: the script adds to its gradients.
 
 
-class Owner(Protocol):
-    """What a step tells of the script. All ranks make the same calls."""
+class Phase(Enum):
+    """A closure runs through all three while its optimizer is stepping."""
+
+    IDLE = "there are no gradients, or none that can be used"
+    BACKWARD = "gradients are being handed over"
+    REDUCED = "finite gradients are waiting for an optimizer"
+
+
+class Observer:
+    """Is told how each step goes. All ranks reach the calls of a reduction together."""
 
     def before_reduction(self) -> None: ...
-    def replan(self) -> None: ...
-    def adopt(self, optimizer: torch.optim.Optimizer, now: bool) -> None: ...
-    def on_divergence(self, times: int) -> None: ...
+    def after_summary(self, summary: Summary) -> None: ...
 
+    def after_reduction(self, gradients: Gradients | None) -> None:
+        """They are None if they were not finite."""
 
-class Step:
-    """In each step an adapter calls `submit` for every parameter, in any order, then `finish`.
+    def before_update(self, last: bool) -> None:
+        """The weights are about to change. After the `last` call, no gradient does."""
 
-    The policy that all methods share is here: the warm-up, agreement between the ranks, and what
-    follows an inf or NaN. Several reductions before one update count as one step.
-    """
+    def after_update(self) -> None: ...
 
-    def __init__(self, method: Method[Any, Any], context: Context, owner: Owner) -> None:
-        self._context, self._counts, self._owner = context, context.meter.counts, owner
-        self._gradients, self._begun = Gradients(), False
-        self._dense = GradientDriver(Dense(method.spec, context.optimizers), context)
-        self.driver = _driver_for(method, context)
-        self.stepping = Stepping(context, self.driver, owner.adopt)
-        self.divergence = Divergence(context)
-        self.reset()
-
-    def use(self, method: Method[Any, Any], attach: bool) -> None:
-        self.driver.detach()
-        self.driver = _driver_for(method, self._context)
-        self.stepping.drive(self.driver)
-        if attach:
-            self.driver.attach()
+    def end_step(self, dropped: bool) -> None:
+        """The gradients are gone. `dropped` says that they were never used."""
 
     def reset(self) -> None:
         """The buckets, the state or the ranks have changed."""
-        self._context.store.forget_buckets()
-        compressed = (bucket for bucket in self._context.buckets if not bucket.dense)
-        self._compressed = {p.name: p for p in parameters_in(compressed)}
-        self._buckets = self._context.buckets + self._context.orphans
-        self._agreed = False
-        if not self._context.engine.sharded:  # Or it has no weights, and rolls back by checkpoint.
-            self._context.history.follow(self._context.trained)
-        self.stepping.reset()
-        self.divergence.reset()
 
-    def close(self) -> None:
-        self.stepping.abort_update()
-        self.stepping.part()
-        self.driver.detach()
+    def on_load(self) -> None: ...
 
-    @property
-    def reduced(self) -> bool:
-        """Whether finite gradients are waiting for an optimizer."""
-        return self.stepping.reduced
+    def before_switch(self) -> None:
+        """All ranks are about to drop the method's state."""
 
-    @property
-    def in_flight(self) -> bool:
-        return bool(self._gradients.tensors)
+    def close(self) -> None: ...
 
-    @property
-    def rewrites_gradients(self) -> bool:
-        """Whether the coming reduction does, as all do in the warm-up. Otherwise weights travel."""
-        return isinstance(self._current, GradientDriver)
 
-    @property
-    def verdict_is_common(self) -> bool:
-        """Whether `wait` gives all ranks the same one, even if they do not `tell`."""
-        return isinstance(self._current, UpdateDriver)
+class Step:
+    """`adopt` is told of an optimizer that is not followed yet, and whether all ranks are here."""
+
+    def __init__(
+        self, method: Method[Any, Any], context: Context, adopt: Callable[[Optimizer, bool], None]
+    ) -> None:
+        self._context, self._counts, self._adopt = context, context.meter.counts, adopt
+        self._optimizers = context.optimizers
+        self._dense = GradientDriver(Dense(method.spec, context.optimizers), context)
+        self.driver = _driver_for(method, context)
+        self.observers: list[Observer] = []
+        self.summarizer, self._norm = Summarizer(context), CommonNorm(context)
+        self.overrides = Overrides(context.optimizers, warns=context.everyone.rank == 0)
+        self._participation = Participation(context)
+        self.phase, self._gradients = Phase.IDLE, Gradients()
+        self.updating: Optimizer | None = None
+        self.reducer: Driver[Any] = self._dense  # The driver of the last reduction.
+        self._is_counted = False  # The step is in the count, and no optimizer has ended it.
+        self._is_local = False  # The gradients differ by rank, so an update must be exchanged.
+        self._is_prepared = False  # For that exchange.
+        self._is_late = False  # The optimizer began its step before it had our hooks.
+        self._summary: Summary | None = None
+        self._agreed = False  # On the last change.
+
+    # The backward pass.
 
     def scale_by(self, loss_scale: float) -> None:
         """Say that this step's gradients carry a loss scale, before the first is handed over."""
@@ -115,13 +130,17 @@ class Step:
 
     def begin(self) -> None:
         """Settle the last step, and what the script has changed since. `submit` calls it."""
-        if not self._begun:
-            self.stepping.before_reduction()
-            self._owner.before_reduction()
-            self._heed_rollback()
-            for observer in self._context.observers:
-                observer.before_reduction()
-            self._begun = True
+        if self.phase is Phase.BACKWARD:
+            return
+        if not self._is_prepared:
+            self.catch_up(closing=True)
+        self._meet_if_ranks_have_disagreed()
+        self._leave_step()
+        for observer in list(self.observers):
+            observer.before_reduction()
+        if self.reduced:
+            self.driver.method.check_second_reduction()
+        self.phase = Phase.BACKWARD
 
     def absorb(self, name: str, gradient: torch.Tensor) -> bool:
         """Add a finite gradient to the residual for good, so that the caller can free it.
@@ -129,28 +148,24 @@ class Step:
         Return False, having done nothing, if the gradient will not meet a residual in this step.
         """
         self.begin()
-        if not (isinstance(self._current.method, ErrorFeedback) and name in self._compressed):
+        if not (isinstance(self.current.method, ErrorFeedback) and name in self._compressed):
             return False
         scale = self._gradients.scale
-        self._context.health.see_gradient(self._age, [gradient], scale)
+        self._context.health.see_gradient(self.age, [gradient], scale)
         residual = self._context.store.tensor("residual", self._compressed[name])
         residual.add_(gradient, alpha=1 / scale)
         return True
 
     def submit(self, name: str, gradient: torch.Tensor, out: torch.Tensor | None = None) -> None:
-        """Hand over a dense gradient. Its values are undefined until the step is finished.
+        """Hand over a dense gradient, in any order. Its values are undefined until `finish`.
 
         For a parameter with owners, this rank's range of the result goes to the flat `out`. Only
         the first of a step may wait for another rank.
         """
         if not self.in_flight:
             self.begin()
-            if self.reduced:
-                self.driver.method.check_second_reduction()
-            if not self.driver.in_update and self.driver.method.update_sections():
-                self._owner.replan()
             self._dense.begin(-1)
-            self._current.begin(self._age)
+            self.current.begin(self.age)
         self._gradients.tensors[name] = gradient.detach() if gradient.requires_grad else gradient
         if out is not None:
             self._gradients.outputs[name] = out
@@ -168,15 +183,15 @@ class Step:
         If any rank had inf or NaN, all gradients become NaN on every rank, the state and the
         step count stay as they were. If any has received a damaged message, all raise.
         """
-        alone = self._current.shares_weights and not self._context.orphans
+        context = self._context
+        ahead = self.current.shares_weights and readback.runs_ahead(context.device)
         # An update that a closure has opened must be closed, whatever this verdict says.
-        if self.driver.in_update or not (alone and readback.runs_ahead(self._context.device)):
+        if not ahead or context.unoptimized or self.driver.in_update:
             return self.conclude(self.wait())
         # The optimizer and the exchange can then be queued while backward is still running.
-        outstanding = Outstanding(self._receive(tell=True).to(self._context.device))
-        self._gradients.fill_with_nan_if(outstanding.halt)
-        self.conclude(Verdict.FINE)
-        return self.stepping.await_verdict(outstanding)
+        outstanding, gradients = Outstanding(self._receive(tell=True)), self._gradients
+        self.conclude(Verdict.FINE, outstanding)
+        return gradients.fill_with_nan_if(outstanding.halt)
 
     def wait(self, tell: bool = True) -> Verdict:
         """The first half of `finish`. With owners, or with several synchronizers, the ranks must
@@ -184,48 +199,32 @@ class Step:
         """
         return Verdict(*self._receive(tell).tolist())
 
-    def _receive(self, tell: bool) -> torch.Tensor:
-        context, gradients, tensors = self._context, self._gradients, self._gradients.tensors
-        try:
-            self.agree()
-            self._compare_weights()
-            if missing := [p.name for p in context.trained if p.name not in tensors]:
-                raise RuntimeError(f"no gradient was submitted for {', '.join(missing)}")
-            if context.replica:
-                with context.health.timing("wait"):
-                    gradients = Gradients(context.replica.mean(tensors), gradients.scale)
-            self._start_full_buckets(gradients)
-            first, *others = (driver.wait() for driver in self._drivers)
-            verdict = self._spread(
-                first.maximum(others[0].to(first.device)) if others else first, tell
-            )
-        except BaseException:
-            self.abandon()
-            raise
-        if not context.engine.nodes:
-            size = sum(gradient.nbytes for gradient in tensors.values())
-            context.everyone.count_stock(ring_bytes(size, context.everyone.size))
-        return verdict
-
-    def conclude(self, verdict: Verdict) -> None:
-        """The second half of `finish`: commit the step, or undo it."""
-        gradients, driver, age = self._gradients, self._current, self._age
+    def conclude(self, verdict: Verdict, outstanding: Outstanding | None = None) -> None:
+        """The second half of `finish`: commit the reduction, or undo it."""
+        context, gradients, driver, age = self._context, self._gradients, self.current, self.age
         finite = verdict is Verdict.FINE
         if finite and self.in_flight:
-            for each in self._drivers:
-                each.commit()
-            if self._context.replica and (self.rewrites_gradients or self._context.orphans):
-                with self._context.health.timing("wait"):
-                    self._context.replica.join(gradients.tensors)
-            if isinstance(driver, GradientDriver) and driver.method.roles:
-                self.stepping.outliers.see(driver.method, driver.peak, age, gradients)
+            self._commit()
+        summary = self._summary
         self.abandon()
         verdict.raise_if_damaged()
-        self._counts["steps"] += finite - self.stepping.is_unstepped
+        self._counts["steps"] += finite - self._is_counted
+        self.phase, self.reducer = Phase.REDUCED if finite else Phase.IDLE, driver
+        self._is_local = finite and driver.is_local
+        self._is_counted = finite and not driver.keeps_own_time
+        context.outstanding = outstanding
+        if self._is_local and not (driver.keeps_own_time or context.engine.steps_in_parts):
+            self._participation.open(self._indices(self._optimizers.members))
         if not finite:
-            self._context.health.skipped += 1
+            context.health.skipped += 1
             gradients.fill_with_nan()
-        self.stepping.after_reduction(finite, compressed=age >= 0)
+        for observer in self.observers:
+            observer.after_reduction(gradients if finite else None)
+        if self._is_late and self.updating:
+            self.before_update(self.updating)
+        elif finite and summary and _OWN_NORM not in driver.method.scalars:
+            local = {p: gradients.tensors[p.name] for p in self._local_parameters}
+            self._norm.scale(local, summary.factor, probe=context.health.is_due(age))
 
     def abandon(self) -> None:
         """Forget the gradients under way, and restore the state that they found."""
@@ -234,72 +233,265 @@ class Step:
         self._context.health.forget_gradient()
         if self._context.replica:
             self._context.replica.abandon()
-        self._gradients, self._begun = Gradients(), False
+        self._gradients, self._summary = Gradients(), None
+        if self.phase is Phase.BACKWARD:
+            self.phase = Phase.IDLE
 
-    def check_messages(self) -> None:
-        """Between steps, raise on all ranks if any has received a damaged message. All call it."""
-        self.stepping.raise_if_damaged()
-        self.driver.check_messages()
-
-    def before_update(self) -> None:
-        """For an engine that steps its one optimizer in parts, where hooks would not do."""
-        self.stepping.before_update(self._context.optimizers.members[0])
-
-    def after_update(self) -> None:
-        self.stepping.after_update(self._context.optimizers.members[0])
-
-    def abort_update(self) -> None:
-        self.stepping.abort_update()
-
-    def roll_back(self) -> None:
-        """The step has failed, and the weights and the state are about to be replaced."""
-        self.abandon()
-        self.stepping.part()
-        self.driver.forget()
-
-    @property
-    def _age(self) -> int:
-        """Steps taken since the warm-up."""
-        taken = self._counts["steps"] - self.stepping.is_unstepped
-        return taken - self.driver.method.spec.warmup_steps
-
-    @property
-    def _current(self) -> Driver[Any]:
-        return self._dense if self._age < 0 else self.driver
-
-    @property
-    def _drivers(self) -> list[Driver[Any]]:
-        both = self._context.orphans and self._age >= 0
-        return [self.driver, self._dense] if both else [self._current]
-
-    def _heed_rollback(self) -> None:
-        if self.driver.in_update or not self.driver.method.roles:
-            return
-        if (flag := self._context.history.begin_step()) is not None and readback.may_be_set(flag):
-            self.driver.roll_back(flag)
+    def _receive(self, tell: bool) -> torch.Tensor:
+        context, gradients, tensors = self._context, self._gradients, self._gradients.tensors
+        try:
+            self.agree()
+            if missing := [p.name for p in context.trained if p.name not in tensors]:
+                raise RuntimeError(f"no gradient was submitted for {', '.join(missing)}")
+            if context.replica:
+                with context.health.timing("wait"):
+                    gradients = Gradients(context.replica.mean(tensors), gradients.scale)
+            self._start_full_buckets(gradients)
+            self._own_part = gradients.tensors
+            verdict = self._verdict(tell)
+        except BaseException:
+            self.abandon()
+            raise
+        if not context.engine.nodes:
+            size = sum(gradient.nbytes for gradient in tensors.values())
+            context.everyone.count_stock(ring_bytes(size, context.everyone.size))
+        return verdict
 
     def _start_full_buckets(self, gradients: Gradients) -> None:
         for index, bucket in gradients.full(self._buckets):
-            driver = self._current if index < len(self._context.buckets) else self._dense
+            driver = self.current if index < len(self._context.buckets) else self._dense
             driver.start(index, bucket, gradients)
 
-    def _compare_weights(self) -> None:
-        # Other drivers expect the ranks' parameters to differ, or give all the same gradient.
-        shared = self._current.shares_weights and not self.driver.in_update
-        exposed = shared and not self._context.engine.steps_in_parts
-        if exposed and self.divergence.check(stepped=not self.stepping.is_unstepped):
-            self._owner.on_divergence(self.divergence.times)
-
-    def _spread(self, verdict: torch.Tensor, tell: bool) -> torch.Tensor:
+    def _verdict(self, tell: bool) -> torch.Tensor:
         """A NaN reaches all who share a bucket. But only a message's receiver sees damage."""
-        context = self._context
-        checked = self.rewrites_gradients and not isinstance(self._current.method, Linear)
-        # Like any vote, this one is not counted as traffic.
+        context, (driver, *others) = self._context, self._drivers
+        verdict = self._summarize().verdict if self.verdict_is_common else driver.wait()
+        for other in others:
+            verdict = verdict.maximum(other.wait().to(verdict.device))
+        checked = self.rewrites_gradients and not isinstance(driver.method, Linear)
+        # It is not counted as traffic.
         transport = context.everyone.transport if checked and tell else context.inside
-        if not transport:
+        if not transport or (self.verdict_is_common and not others):
             return verdict
         with context.health.timing("wait"):
             return worst(transport, "verdict", verdict, context.device)
+
+    def _summarize(self) -> Summary:
+        summary = self.summarizer.exchange(self._own_part, self.age, self.driver.take_damage())
+        for observer in self.observers:
+            observer.after_summary(summary)
+        self._summary = summary
+        return summary
+
+    def _commit(self) -> None:
+        context, driver = self._context, self.current
+        for each in self._drivers:
+            each.commit()
+        if driver.is_local and self.rewrites_gradients:  # Only now are they the script's.
+            self._summarize()
+        self._own_part = {}
+        if context.replica and (self.rewrites_gradients or context.unoptimized):
+            with context.health.timing("wait"):
+                context.replica.join(self._gradients.tensors)
+
+    # The optimizer's step.
+
+    def before_update(self, optimizer: Optimizer | None = None, last: bool = True) -> None:
+        """It is about to change the weights. Before the `last` call, the script's hooks may run."""
+        optimizer, context = optimizer or self._optimizers.members[0], self._context
+        if self.updating not in (None, optimizer):  # One optimizer steps another.
+            return
+        if self.updating is None:
+            context.engine.before_update()
+            if optimizer not in self._optimizers.members:
+                self._take_in(optimizer)
+            self.updating = optimizer
+        if last:
+            self._restore_gradients(optimizer)
+        for observer in self.observers:
+            observer.before_update(last)
+        self.overrides.put_back()
+        is_member, participation = optimizer in self._optimizers.members, self._participation
+        stepper, unsettled = self._stepper(optimizer), bool(participation.unstepped)
+        if self._is_prepared or (
+            self._is_local and (is_member or unsettled or not participation.is_needed)
+        ):
+            self.driver.see_optimizer(stepper)
+            if not self._is_prepared:
+                self._is_prepared = True
+                self.driver.before_update(self._buckets_of(optimizer))
+        if self.reducer is not self._dense and is_member:
+            method = self.driver.method
+            changes = method.overrides if self._is_prepared else method.unexchanged_overrides
+            self.overrides.apply(stepper, method.spec, method.amplification, changes)
+
+    def joined_late(self, optimizer: Optimizer) -> None:
+        """It is in its closure already, so no call will come between backward and its update."""
+        self.updating, self._is_late = optimizer, True
+
+    def before_part(self, optimizer: Optimizer, *_: object) -> None:
+        """An engine that steps in parts has handed the optimizer one."""
+        self._norm.restore_copies(optimizer)
+
+    def after_update(self, optimizer: Optimizer | None = None) -> None:
+        optimizer, participation = optimizer or self._optimizers.members[0], self._participation
+        if self.updating not in (None, optimizer):
+            return
+        self.overrides.put_back()
+        if self._is_prepared and self._index(optimizer) in participation.pending - {UNKNOWN}:
+            self._exchange(self._index(optimizer))
+        elif self._is_prepared and participation.is_unanimous:
+            self.driver.after_update()
+        elif self._is_prepared:  # The others have gone on. It stays unsent until the next step.
+            self.driver.defer_update()
+        if self._context.engine.steps_in_parts:
+            self._norm.forget()
+        self.settle()
+        self._is_counted &= participation.is_needed and not participation.anyone
+        self.updating, self._is_prepared, self._is_late = None, False, False
+        self._updated()
+        self._context.engine.after_update()
+        self._raise_if_damaged()
+
+    def abort_update(self, optimizer: Optimizer | None = None) -> None:
+        """Its step has raised."""
+        if optimizer is None or self.updating in (None, optimizer):
+            self.overrides.put_back()
+            self.driver.abort_update()
+            self.updating, self._is_prepared, self._is_late = None, False, False
+
+    def _exchange(self, word: int) -> set[int]:
+        """Say what this rank has done, and exchange the updates of whichever ranks have stepped."""
+        participation, members = self._participation, self._optimizers.members
+        early = word >= 0 and participation.is_certain and self.driver.shares_weights
+        words = participation.send(word)
+        if early:
+            self.driver.start_exchange()
+        told = words()
+        stepped = sorted(index for index in told if index >= 0)
+        self._is_counted &= not stepped
+        for observer in self.observers if stepped and word < 0 else ():
+            observer.before_update(last=False)
+        for index in () if early else stepped:
+            self.driver.before_update(self._buckets_of(members[index]))
+        if stepped:
+            self.driver.after_update()
+        if stepped and word < 0:
+            self.settle()
+            self._updated()
+        return told
+
+    def _updated(self) -> None:
+        if self.reduced:
+            self.phase = Phase.IDLE
+        for observer in self.observers:
+            observer.after_update()
+
+    def _take_in(self, unknown: Optimizer) -> None:
+        """It is followed from now on, if all ranks are about to step it on these gradients."""
+        participation, members = self._participation, list(self._optimizers.members)
+        done = [member for i, member in enumerate(members) if i not in participation.unstepped]
+        if not participation.unstepped:
+            self._adopt(unknown, False)
+        elif participation.is_unanimous and self._exchange(UNKNOWN) == {UNKNOWN}:
+            self._adopt(unknown, True)
+            if self._is_local:  # The method may have changed.
+                anyone = participation.anyone
+                participation.open(self._indices(set(self._optimizers.members) - set(done)))
+                participation.anyone = anyone
+
+    def _restore_gradients(self, optimizer: Optimizer | None = None) -> None:
+        if not self._norm.is_applied:
+            return
+        if optimizer is self._optimizers.members[0] and self._context.has_masters:
+            if not self._context.engine.steps_in_parts:
+                self._norm.restore_copies(optimizer)
+        elif not self._norm.restore(set(held_by(optimizer)) if optimizer else None):
+            self.driver.method.scalars[_OWN_NORM] = 1.0
+
+    # Going on, with or without an update.
+
+    def before_zero_grad(self, optimizer: Optimizer) -> None:
+        if self._norm.is_applied:
+            self._norm.forget(set(held_by(optimizer)))
+        if self.updating is None:
+            while (index := self._index(optimizer)) in self._participation.pending - {UNKNOWN}:
+                self._exchange(skip(index))
+            self.end()
+
+    def before_forward(self, communicates: bool = False) -> None:
+        """`communicates` says that the engine may start a collective in this pass."""
+        if torch.is_grad_enabled():
+            self.before_accumulating()
+        # One rank may evaluate alone, and must not wait for the others unless the engine does.
+        if self.updating is None and (communicates or torch.is_grad_enabled()):
+            self.catch_up()
+            if communicates:
+                self._meet_if_ranks_have_disagreed()
+            gradients = (parameter.gradient for parameter in self._context.trained)
+            if self.reduced and not any(g is not None and g.any() for g in gradients):
+                self.end()
+
+    def before_accumulating(self) -> None:
+        """More may be added to the gradients, so they are the rank's own again."""
+        self._restore_gradients()
+
+    def catch_up(self, closing: bool = False) -> None:
+        """If other ranks have stepped and this one has not, join them.
+
+        `closing` says that no rank will bring an unknown optimizer for these gradients any more.
+        """
+        while self._participation.pending - (set() if closing else {UNKNOWN}):
+            self._exchange(SKIP_ALL)
+
+    def end(self) -> None:
+        """The reduced gradients are used up, or were dropped without an update."""
+        self.settle()
+        dropped, self.phase = self.reduced, Phase.IDLE if self.reduced else self.phase
+        self._is_counted &= self._participation.is_needed
+        # Those that were dropped stay local, since the script may have kept them.
+        self._is_local &= bool(self._participation.unstepped) or self.driver.keeps_own_time
+        self.driver.end_step()
+        for observer in self.observers:
+            observer.end_step(dropped)
+
+    def count_every_reduction(self) -> None:
+        """For ranks that go on reducing without an optimizer's step."""
+        self.settle()
+        self._is_counted = False
+
+    def settle(self) -> None:
+        """Read an outstanding verdict, and correct the counts. The kernels have heeded it."""
+        if (outstanding := self._context.outstanding) and outstanding.take() is Verdict.NOT_FINITE:
+            self._counts["steps"] -= 1
+            self._context.health.skipped += 1
+            self.phase, self._is_counted = Phase.IDLE, False
+
+    def _leave_step(self) -> None:
+        self.settle()
+        outstanding = self._context.outstanding
+        if outstanding and outstanding.verdict is Verdict.NOT_FINITE:
+            self.driver.abort_update()  # Before a closure. The device has not opened it.
+            self._is_prepared = False
+        self._is_local = False
+        self._participation.open(())
+        self._norm.forget()
+        try:
+            self._raise_if_damaged()
+        finally:
+            self._context.outstanding = None
+
+    def _raise_if_damaged(self) -> None:
+        if (outstanding := self._context.outstanding) and outstanding.verdict is Verdict.DAMAGED:
+            self._context.outstanding = None
+            outstanding.verdict.raise_if_damaged()
+
+    def _meet_if_ranks_have_disagreed(self) -> None:
+        """One may have left out a collective with its step. Here the watchdog would notice."""
+        if self._participation.have_disagreed and not self._participation.pending - {UNKNOWN}:
+            self._participation.send(SKIP_ALL)()
+
+    # Between steps.
 
     def agree(self) -> None:
         """After a change, make sure that all ranks have made it."""
@@ -313,6 +505,129 @@ class Step:
         if agree(context.everyone, facts, context.store.is_misplaced(compressed), context.device):
             context.store.reshard(compressed, lambda x: context.meter.all_reduce("reshard", x)())
         self._agreed = True
+
+    def check_messages(self) -> None:
+        """Raise on all ranks if any has received a damaged message. All call it."""
+        self.catch_up(closing=True)
+        self.settle()
+        self._raise_if_damaged()
+        self.driver.check_messages()
+
+    def use(self, method: Method[Any, Any], attach: bool) -> None:
+        self.driver.detach()
+        self.driver, self._is_local = _driver_for(method, self._context), False
+        self._participation.open(())
+        if attach:
+            self.driver.attach()
+
+    def reset(self) -> None:
+        """The buckets, the state or the ranks have changed."""
+        context, self._agreed = self._context, False
+        context.store.forget_buckets()
+        compressed = (bucket for bucket in context.buckets if not bucket.dense)
+        self._compressed = {p.name: p for p in parameters_in(compressed)}
+        self._buckets = context.buckets + context.unoptimized
+        self._by_optimizer: dict[Optimizer, set[Bucket]] = {}
+        averaged = {p.name for p in parameters_in(context.unoptimized)}
+        self._local_parameters = [p for p in context.trained if p.name not in averaged]
+        if self.driver.is_local:
+            self.summarizer.follow([p for p in context.shards if p.name not in averaged])
+        for observer in self.observers:
+            observer.reset()
+
+    def on_load(self) -> None:
+        """The state has been replaced."""
+        self._is_counted = False
+        self.driver.on_load()
+        for observer in self.observers:
+            observer.on_load()
+
+    def disconnect(self) -> None:
+        """Forget the step and the other ranks, with no word to them."""
+        self.settle()
+        self.abandon()
+        self._participation.close()
+        self._norm.forget()
+        self.phase, self.updating, self._context.outstanding = Phase.IDLE, None, None
+        self._is_counted = self._is_local = self._is_prepared = False
+
+    def leave(self) -> None:
+        """The script is ending. If it has skipped the last step alone, the others wait for it."""
+        if self.updating is None and not hasattr(sys, "last_value"):
+            with suppress(RuntimeError):  # They may have gone.
+                self.catch_up()
+        self.driver.leave()
+
+    def close(self) -> None:
+        while self.observers:
+            self.observers.pop().close()
+        self.abort_update()
+        self.disconnect()
+        self.driver.detach()
+
+    @property
+    def reduced(self) -> bool:
+        return self.phase is Phase.REDUCED
+
+    @property
+    def in_flight(self) -> bool:
+        return bool(self._gradients.tensors)
+
+    @property
+    def is_unstepped(self) -> bool:
+        """Whether the last step that was counted is still going on. Ranks agree on it."""
+        self.settle()
+        return self._is_counted
+
+    @property
+    def age(self) -> int:
+        """Steps taken since the warm-up."""
+        unstepped = self.is_unstepped
+        return self._counts["steps"] - unstepped - self.driver.method.spec.warmup_steps
+
+    @property
+    def current(self) -> Driver[Any]:
+        """The driver of the coming reduction."""
+        return self._dense if self.age < 0 else self.driver
+
+    @property
+    def rewrites_gradients(self) -> bool:
+        """Whether the coming reduction does, as all do in the warm-up. Otherwise weights travel."""
+        return isinstance(self.current, GradientDriver)
+
+    @property
+    def verdict_is_common(self) -> bool:
+        """Whether the summary decides it, so that ranks need not `tell`."""
+        return not (self.rewrites_gradients or self.current.keeps_own_time)
+
+    @property
+    def _drivers(self) -> list[Driver[Any]]:
+        both = self._context.unoptimized and self.age >= 0
+        return [self.driver, self._dense] if both else [self.current]
+
+    def _stepper(self, optimizer: Optimizer) -> Stepper:
+        context = self._context
+        masters = context.has_masters and optimizer is self._optimizers.members[0]
+        return Stepper(optimizer, context.trained, masters, context.frozen)
+
+    def _index(self, optimizer: Optimizer) -> int:
+        members = self._optimizers.members
+        return members.index(optimizer) if optimizer in members else UNKNOWN
+
+    def _indices(self, members: Collection[Optimizer]) -> list[int]:
+        """Parameters in no optimizer may have one that is not known yet."""
+        return [*map(self._index, members), *[UNKNOWN] * bool(self._context.unoptimized)]
+
+    def _buckets_of(self, optimizer: Optimizer) -> Collection[Bucket]:
+        buckets = self._context.buckets
+        if self._optimizers.members == [optimizer]:
+            return buckets
+        if optimizer not in self._by_optimizer:
+            own = self._stepper(optimizer).groups
+            self._by_optimizer[optimizer] = {
+                bucket for bucket in buckets if any(p.parameter.name in own for p in bucket.pieces)
+            }
+        return self._by_optimizer[optimizer]
 
 
 def _driver_for(method: Method[Any, Any], context: Context) -> Driver[Method[Any, Any]]:

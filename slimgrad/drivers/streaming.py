@@ -12,7 +12,7 @@ import torch
 from slimgrad.comm.transport import Pending
 from slimgrad.drivers.driver import Context
 from slimgrad.drivers.lead import LeadDriver
-from slimgrad.drivers.listener import mean_weights
+from slimgrad.drivers.mean_service import mean_weights
 from slimgrad.drivers.verdict import Verdict
 from slimgrad.layout.buckets import Bucket
 from slimgrad.layout.state import TwoWay
@@ -50,7 +50,7 @@ class StreamingDriver(LeadDriver[LocalSteps]):
 
     def wait(self) -> torch.Tensor:
         """A gradient that is not finite stays this rank's own affair."""
-        self._read_checks(self._age)
+        self._read_checks(self.age)
         damaged = any(flag for told in self._told for flag in told[1::2])
         if damaged:
             self._told = []
@@ -71,9 +71,9 @@ class StreamingDriver(LeadDriver[LocalSteps]):
         spec, buckets = self.method.spec, self._context.buckets
         for index, bucket in enumerate(buckets):
             turn = spec.period - 1 - index * spec.period // len(buckets)
-            if (self._age - turn) % spec.period == 0:
+            if (self.age - turn) % spec.period == 0:
                 self._send(bucket)
-            since = self._age - spec.delay - turn
+            since = self.age - spec.delay - turn
             if since >= 0 and since % spec.period == 0 and not bucket.dense:
                 self._reply(bucket)
 
@@ -113,15 +113,14 @@ class StreamingDriver(LeadDriver[LocalSteps]):
         context, (work, state), delay = self._context, self._of(bucket), self.method.spec.delay
         with context.health.timing("encode"):
             shared = checksum(self.method.shared(work, state)).to(context.device, torch.int32)
-            own = torch.stack([shared, self._reports.damaged(context.device)])
-            self._reports.clear()
+            own = torch.stack([shared, self.take_damage()])
             sizes = [own.nbytes] * context.meter.size
-            name = f"{work.name}.check.{self._age % (delay + 1)}"
+            name = f"{work.name}.check.{self.age % (delay + 1)}"
             told = context.meter.all_gather(name, own.view(torch.uint8), sizes)
-            self._checks[name] = self._age + delay, told
+            self._checks[name] = self.age + delay, told
             with self._pinning(moves=False):
                 message, arrival = self.method.upload(work, state)
-        flight = self._flights[bucket] = _Flight(self._age + 2 * delay, message)
+        flight = self._flights[bucket] = _Flight(self.age + 2 * delay, message)
         if bucket.dense:
             flight.downward = arrival
         else:
@@ -129,7 +128,7 @@ class StreamingDriver(LeadDriver[LocalSteps]):
             self._see_sent(work)
 
     def _reply(self, bucket: Bucket) -> None:
-        flight = self._flights.setdefault(bucket, _Flight(self._age + self.method.spec.delay))
+        flight = self._flights.setdefault(bucket, _Flight(self.age + self.method.spec.delay))
         self._collect(bucket, flight)
         with self._context.health.timing("encode"), self._holding(served=True):
             flight.downward = self.method.reply(*self._of(bucket))
@@ -163,7 +162,7 @@ class StreamingDriver(LeadDriver[LocalSteps]):
     def _exchange(self) -> None:
         self._prepared, self._own, self.method.position = set(), {}, Position.AHEAD
         self._was_edited |= bool(self.method.scalars.pop("edited", None))
-        for bucket in [b for b, flight in self._flights.items() if flight.due <= self._age]:
+        for bucket in [b for b, flight in self._flights.items() if flight.due <= self.age]:
             self._land(bucket)
         self._leave_to_script()
 
@@ -202,7 +201,7 @@ class StreamingDriver(LeadDriver[LocalSteps]):
         first = work.bucket is next(b for b in self._context.buckets if not b.dense)
         if not first or self.method.position is Position.SHARED:
             return health.see_entries(work.sent, size)
-        period = self._age // self.method.spec.period
+        period = self.age // self.method.spec.period
         health.see_gradient(period, (each.norm_sent() for each in [work]))
         unsent = (self.method.unsent(*self._work(each)) for each in [work.bucket])
         health.see_step(period, work.sent, size, unsent)

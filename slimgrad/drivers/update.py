@@ -5,10 +5,11 @@ import logging
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from slimgrad.comm.transport import Pending
 from slimgrad.drivers.driver import Context, Driver
 from slimgrad.drivers.verdict import Verdict, raise_if_any_damaged
 from slimgrad.kernels import halting
@@ -26,14 +27,22 @@ log = logging.getLogger("slimgrad")
 M = TypeVar("M", bound=UpdateMethod[Any, Any])
 
 
+class _Sent(NamedTuple):
+    """An exchange whose first messages are under way."""
+
+    pipeline: Pipeline[None]
+    works: list[UpdateWork]
+    calibrating: Pending[Pending[None]]
+
+
 class UpdateDriver(Driver[M]):
-    """Gradients stay where they are. Ranks only tell each other whether theirs are finite."""
+    """Gradients stay where they are, and the verdict is that of their summary."""
 
     shares_weights = True
 
     def __init__(self, method: M, context: Context) -> None:
         super().__init__(method, context)
-        self._gradients = Gradients()
+        self._sent: _Sent | None = None
         self._reports = Reports()  # Of the exchanges. Others hear of damage in the next reduction.
         self._updating = False
         self._prepared: set[Bucket] = set()  # Those whose exchange has yet to start.
@@ -48,33 +57,21 @@ class UpdateDriver(Driver[M]):
         self._installed.callback(atexit.unregister, tell)
 
     def start(self, index: int, bucket: Bucket, gradients: Gradients) -> None:
-        self._gradients = gradients
+        pass
 
-    def wait(self) -> torch.Tensor:
-        """The sign of a rank's peak tells of a damaged message. The host waits for nothing."""
-        if not self._gradients.tensors:
-            return Verdict.FINE.as_tensor()
-        context, meter, device = self._context, self._context.meter, self._context.device
-        with context.health.timing("encode"):
-            own = self._gradients.peak(device).view(torch.int32) & 0x7FFFFFFF
-            own = (own | self._reports.damaged(device) << 31).view(1).view(torch.uint8)
-            self._reports.clear()
-        with context.health.timing("wait"):
-            told = meter.all_gather("finite", own, [4] * meter.size)().view(torch.float32)
-        unusable = ~(told < context.engine.largest_gradient)
-        verdicts = unusable.byte().masked_fill_(told.signbit(), Verdict.DAMAGED)
-        return verdicts.amax(0, keepdim=True)
-
-    def check_messages(self) -> None:
+    def take_damage(self) -> torch.Tensor:
         damaged = self._reports.damaged(self._context.device)
         self._reports.clear()
-        raise_if_any_damaged(self._context.everyone.transport, "damage", damaged)
+        return damaged
+
+    def check_messages(self) -> None:
+        raise_if_any_damaged(self._context.everyone.transport, "damage", self.take_damage())
 
     def commit(self) -> None:
         pass
 
     def abandon(self) -> None:
-        self._gradients = Gradients()
+        pass
 
     def see_optimizer(self, stepper: Stepper) -> None:
         self._frozen = self._frozen - stepper.groups.keys() | self.method.frozen(stepper)
@@ -107,6 +104,7 @@ class UpdateDriver(Driver[M]):
     @torch.no_grad()
     def abort_update(self) -> None:
         if self._updating:
+            self._sent = None
             self._revert()
             self._held.close()
             self.method.end_update(kept=False)
@@ -146,19 +144,28 @@ class UpdateDriver(Driver[M]):
     def _prepare(self, bucket: Bucket) -> None:
         self.method.prepare(*self._work(bucket))
 
-    def _exchange(self) -> None:
+    @torch.no_grad()
+    def start_exchange(self) -> None:
         context, works = self._context, []
         pipeline: Pipeline[None] = Pipeline(context.health)
         context.store.serve_only(roles_of(self.method.state_for(context.meter.size)))
         with context.health.timing("encode"):
             calibrating = self.method.calibrate(context.meter, context.trained)
-        with self._halting(), self._holding(served=True):
+        with self._halting():
             for index, bucket in enumerate([b for b in context.buckets if b in self._prepared]):
                 self._prepared.remove(bucket)
                 work, state = self._work(bucket, f"update.{index}")
                 work.is_watched = context.health.is_due(self._updates)
                 pipeline.start(self.method.exchange(work, state))
                 works += [] if work.bucket.dense else [work]
+        self._sent = _Sent(pipeline, works, calibrating)
+
+    def _exchange(self) -> None:
+        if not self._sent:
+            self.start_exchange()
+        assert self._sent
+        context, (pipeline, works, calibrating), self._sent = self._context, self._sent, None
+        with self._halting(), self._holding(served=True):
             pipeline.finish()
         with context.health.timing("wait"):
             calibrate = calibrating()

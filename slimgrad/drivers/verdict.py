@@ -47,9 +47,12 @@ class Outstanding:
     def __init__(self, verdict: torch.Tensor) -> None:
         self.halt = (verdict == Verdict.NOT_FINITE).int()  # For `kernels.halting`.
         self._readback = Readback(verdict)
+        self._taken = False
 
-    def is_ready(self) -> bool:
-        return self._readback.is_ready()
+    def take(self) -> Verdict | None:
+        """Return it, the first time."""
+        taken, self._taken = self._taken, True
+        return None if taken else self.verdict
 
     @cached_property
     def verdict(self) -> Verdict:

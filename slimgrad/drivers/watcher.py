@@ -1,8 +1,6 @@
-"""Noticing that a script evaluates, saves or exits, while its ranks hold weights of their own."""
+"""Noticing that a script evaluates or saves, while its ranks hold weights of their own."""
 
-import atexit
 import logging
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Protocol
@@ -17,20 +15,19 @@ log = logging.getLogger("slimgrad")
 _OFTEN = 10  # Averagings in a row, each after a single step, that earn a warning.
 
 
-class Replica(Protocol):
+class OwnWeights(Protocol):
     @property
     def is_stale(self) -> bool:
         """Whether the parameters are not those that all ranks share, and could be made so now."""
 
     def average(self, keep_edits: bool = False) -> None: ...
-    def leave(self) -> None: ...
 
 
 class ScriptWatcher:
     """`harm` says what it costs to average after every step."""
 
-    def __init__(self, replica: Replica, context: Context, harm: str) -> None:
-        self._replica, self._context, self._harm = replica, context, harm
+    def __init__(self, own: OwnWeights, context: Context, harm: str) -> None:
+        self._own, self._context, self._harm = own, context, harm
         self._evaluating: set[int] = set()  # Parameters put in eval mode since the last step.
         self._averaged, self._streak = False, 0
 
@@ -45,15 +42,6 @@ class ScriptWatcher:
         }
         for name, around in on_modules.items():
             stack.callback(intercept(torch.nn.Module, name, around))
-        for owner, name in self._context.engine.shutdowns:
-            stack.callback(intercept(owner, name, self._on_shutdown))
-        leave = weakref.WeakMethod(self._replica.leave)
-
-        def on_exit() -> None:
-            if alive := leave():
-                alive()
-
-        stack.callback(atexit.unregister, atexit.register(on_exit))
 
     def see_step(self) -> None:
         self._evaluating.clear()
@@ -71,11 +59,11 @@ class ScriptWatcher:
         self, stock: Callable[..., Any], module: torch.nn.Module, mode: bool = True
     ) -> Any:
         # Not for a small part of the model: freezing BatchNorm with eval() is no evaluation.
-        if not mode and self._replica.is_stale:
+        if not mode and self._own.is_stale:
             sizes = self._sizes()
             self._evaluating.update(ours := sizes.keys() & map(id, module.parameters()))
             if ours and 2 * sum(sizes.get(k, 0) for k in self._evaluating) > sum(sizes.values()):
-                self._replica.average(keep_edits=True)
+                self._own.average(keep_edits=True)
         return stock(module, mode)
 
     def _on_read(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -87,13 +75,9 @@ class ScriptWatcher:
         self._average_if_ours(args[0], keep_edits=False)
         return stock(*args, **kwargs)
 
-    def _on_shutdown(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._replica.leave()
-        return stock(*args, **kwargs)
-
     def _average_if_ours(self, module: torch.nn.Module, keep_edits: bool) -> None:
-        if self._replica.is_stale and self._sizes().keys() & map(id, module.parameters()):
-            self._replica.average(keep_edits)
+        if self._own.is_stale and self._sizes().keys() & map(id, module.parameters()):
+            self._own.average(keep_edits)
 
     def _sizes(self) -> dict[int, int]:
         tensors = (p.weights if p.model is None else p.model for p in self._context.trained)

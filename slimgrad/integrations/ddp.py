@@ -12,14 +12,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from slimgrad.comm.agreement import agree
 from slimgrad.comm.background import beside
-from slimgrad.comm.ballot import ballots_of
-from slimgrad.comm.nodes import Hosts, launched_host, split_job
+from slimgrad.comm.nodes import Hosts, apart, launched_host, split_job
+from slimgrad.comm.side_channel import over_store
 from slimgrad.comm.streams import HomeStreams
 from slimgrad.comm.transport import TorchTransport
 from slimgrad.config.parsing import SpecLike
 from slimgrad.config.settings import Spec
 from slimgrad.drivers.driver import Engine
-from slimgrad.drivers.stepping import Stepping
+from slimgrad.drivers.step import Step
 from slimgrad.errors import ConfigError
 from slimgrad.integrations.ddp_options import Registration, check_options, reduced_parameters
 from slimgrad.integrations.fsdp_seam import is_sharded
@@ -71,12 +71,12 @@ class Hook(Handle):
         # As in DDP itself, parameters that are unfrozen later are not reduced.
         reduced = reduced_parameters(ddp)
         trained = {p: name for p, name in self._names.items() if p in reduced}
-        transport, device = TorchTransport(ddp.process_group), next(iter(trained)).device
+        transport, device = TorchTransport(apart(ddp.process_group)), next(iter(trained)).device
         agree(transport, [f"spec {spec}"], False, device)
         background = partial(beside, ddp.process_group, device)
         engine = Engine(
             background,
-            ballots_of(dist.get_backend()),
+            over_store(transport, device),
             [(dist, "destroy_process_group")],
             hosts=Hosts.gather(transport, launched_host(), device),
             # Only all ranks of a job together can safely form new groups.
@@ -96,8 +96,8 @@ class Hook(Handle):
         self._installed.callback(Registration(ddp, self._on_bucket).remove)
         self._scale = LossScale(self._synchronizer.optimizers)
         self._installed.callback(self._scale.remove)
-        stepping = self._synchronizer.step.stepping
-        self._installed.callback(before_forward(ddp, partial(_on_forward, self._ddp, stepping)))
+        step = self._synchronizer.step
+        self._installed.callback(before_forward(ddp, partial(_on_forward, self._ddp, step)))
         self._synchronizer.attach()
 
     def _on_bucket(self, _: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -130,8 +130,8 @@ class Hook(Handle):
         step = self._attached().step
         step.abandon()
         if self._ddp()._join_config.enable:
-            step.stepping.count_every_reduction()
-            self._attached().adaptation.require_common_gradients(
+            step.count_every_reduction()
+            self._attached().require_common_gradients(
                 "with join(), ranks need not have equal numbers of batches"
             )
         self._deliveries = []
@@ -151,11 +151,11 @@ class Hook(Handle):
             future.set_result(buffer)
 
 
-def _on_forward(wrapper: Callable[[], Any], stepping: Stepping) -> None:
+def _on_forward(wrapper: Callable[[], Any], step: Step) -> None:
     ddp = wrapper()
     settled = ddp._has_rebuilt_buckets or ddp.find_unused_parameters
     rebuilds = torch.is_grad_enabled() and not settled
-    stepping.before_forward(communicates=rebuilds or ddp.will_sync_module_buffers())
+    step.before_forward(communicates=rebuilds or ddp.will_sync_module_buffers())
 
 
 def _laid_out_like(weights: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:

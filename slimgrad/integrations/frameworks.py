@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from slimgrad.checkpoint.saver import Saver
 from slimgrad.config.parsing import SpecLike
 from slimgrad.dropit.options import parse_options
 from slimgrad.errors import ConfigError
@@ -79,9 +80,9 @@ class Compressing:
         if not (synchronizer := self._synchronizer):
             return
         if source is not None:
-            synchronizer.load(source, settings=False)
+            Saver(synchronizer).load(source, settings=False)
         elif has_history(synchronizer.optimizers):
-            synchronizer.tell_loss("Its checkpoint was saved without this callback.")
+            Saver(synchronizer).tell_loss("Its checkpoint was saved without this callback.")
 
     def _figures(self) -> dict[str, float]:
         figures = self._hook.stats() if self._hook else {}

@@ -7,8 +7,8 @@ import torch.distributed as dist
 
 from slimgrad.comm.agreement import agree
 from slimgrad.comm.background import reaching
-from slimgrad.comm.ballot import ballots_of
-from slimgrad.comm.nodes import Nodes
+from slimgrad.comm.nodes import Nodes, apart
+from slimgrad.comm.side_channel import over_store
 from slimgrad.config.parsing import SpecLike
 from slimgrad.config.settings import Spec
 from slimgrad.diagnostics.meter import ring_bytes
@@ -43,8 +43,9 @@ class Hook(Handle):
         self._shards = sharded.shards(optimizers.groups())
         self._trained = [shard for shard in self._shards if shard.held.requires_grad]
         device = self._shards[0].weights.device
+        whole, *others = sharded.process_groups()
         everyone, inside, between = (
-            reaching(group, sharded.device, device) for group in sharded.process_groups()
+            reaching(group, sharded.device, device) for group in (apart(whole), *others)
         )
         agree(everyone, [f"spec {spec}"], False, device)
         if spec.node_size == 1 and not isinstance(spec, AutoSpec):  # The default.
@@ -57,7 +58,10 @@ class Hook(Handle):
         self._nodes = Nodes(inside, between)
         names = [shard.name for shard in self._trained]
         engine = Engine(
-            ballots=ballots_of(dist.get_backend()), before_update=self._reduce, nodes=self._nodes
+            side_channel=over_store(everyone, device),
+            shutdowns=[(dist, "destroy_process_group")],
+            before_update=self._reduce,
+            nodes=self._nodes,
         )
         self._synchronizer = Synchronizer(spec, everyone, optimizers, self._shards, names, engine)
         if self._synchronizer.is_alone():
@@ -66,8 +70,7 @@ class Hook(Handle):
         self._scale = LossScale(self._synchronizer.optimizers, self._reduce)
         self._installed.callback(self._scale.remove)
         self._installed.callback(sharded.take_over(self._on_gather, self._on_scatter, self._on_end))
-        stepping = self._synchronizer.step.stepping
-        self._installed.callback(before_forward(sharded.model, stepping.before_forward))
+        self._installed.callback(before_forward(sharded.model, self._on_forward))
         self._synchronizer.attach()
 
     def _refreshed(self) -> Synchronizer:
@@ -78,6 +81,9 @@ class Hook(Handle):
             self._trained = trained
             self._attached().regroup(self._shards, [shard.name for shard in trained])
         return self._attached()
+
+    def _on_forward(self) -> None:
+        self._attached().step.before_forward(communicates=torch.is_grad_enabled())
 
     def _on_gather(self, size: int) -> None:
         self._attached().meter.count_inside(size - size // self._nodes.inside.size)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from slimgrad.checkpoint.saver import Saver
 from slimgrad.diagnostics.health import idle_stats
 from slimgrad.synchronizer import Synchronizer
 
@@ -25,20 +26,20 @@ class Handle:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the state of all ranks to one file, on rank 0. Call it on every rank."""
         self._check_between_steps()
-        self._refreshed().save(Path(path))
+        Saver(self._refreshed()).save(Path(path))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Restore what `save` wrote, with any number of ranks. Call it on every rank."""
-        self._refreshed().load(Path(path))
+        Saver(self._refreshed()).load(Path(path))
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy of this rank's state. Every rank has its own."""
         self.average_parameters()
-        return self._attached().state_dict()
+        return Saver(self._attached()).state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore what this rank saved. Call it on every rank, between steps."""
-        self._refreshed().load_state_dict(state)
+        Saver(self._refreshed()).load_state_dict(state)
 
     def average_parameters(self) -> None:
         """Set the weights to their mean over the ranks, if the method lets replicas differ."""

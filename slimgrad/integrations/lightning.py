@@ -5,6 +5,7 @@ import importlib.util
 import sys
 from typing import Any
 
+from slimgrad.checkpoint.saver import Saver
 from slimgrad.integrations.frameworks import Compressing
 
 _KEY = "slimgrad"
@@ -43,4 +44,4 @@ class LightningCallback(Compressing, *_callback_classes()):  # type: ignore[misc
 
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if "optimizer_states" in checkpoint and (synchronizer := self._synchronizer):
-            checkpoint[_KEY] = synchronizer.gather()
+            checkpoint[_KEY] = Saver(synchronizer).gather()

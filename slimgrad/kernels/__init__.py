@@ -122,8 +122,8 @@ def gather(vector: Vector, indices: torch.Tensor) -> torch.Tensor:
     return _backend(vector.device).gather(vector, indices)
 
 
-def peak(vector: Vector) -> torch.Tensor:
-    return _backend(shape_of(vector).device).peak(vector)
+def sketch(vector: Vector, seed: int) -> torch.Tensor:
+    return _backend(shape_of(vector).device).sketch(vector, seed)
 
 
 def encode_shards(source: Operand, shards: Shards) -> tuple[torch.Tensor, Sparse]:

@@ -22,7 +22,6 @@ from slimgrad.kernels.operands import (
     ceil_div,
     check_halves,
     check_terms,
-    check_vector,
     shape_of,
 )
 from slimgrad.kernels.reference_picks import add_picks as add_picks
@@ -45,6 +44,7 @@ from slimgrad.kernels.shards import (
     SignShards,
     check_messages,
 )
+from slimgrad.kernels.sketches import sketch as sketch
 from slimgrad.kernels.tiles import LEAST_SPAN, SPAN_SHIFT, Quantized
 from slimgrad.kernels.windows import Windows
 
@@ -130,13 +130,6 @@ def gather(vector: Vector, indices: torch.Tensor) -> torch.Tensor:
     return vector.joined()[indices]
 
 
-def peak(vector: Vector) -> torch.Tensor:
-    """Return the largest magnitude, or 0, with no dimensions. It is finite if all entries are."""
-    check_vector(vector)
-    keys = [_magnitude_bits(part).amax() for part in vector.parts if len(part)]
-    return torch.stack(keys).amax().view(torch.float32) if keys else vector.parts[0].new_zeros(())
-
-
 def encode_shards(source: Operand, shards: Shards) -> tuple[torch.Tensor, Sparse]:
     """Return the top k of each shard, as joined messages and as those will be decoded."""
     dense = _evaluate(source, shards.check_source(source))
@@ -179,7 +172,8 @@ def receive(message: torch.Tensor, layout: Layout, report: torch.Tensor) -> Mess
         else:
             numbers = (values for _, values in _unframe(message, layout))
         for values in numbers:
-            report[PEAK].clamp_(min=peak(Vector([values])).view(torch.int32))
+            if len(values):
+                report[PEAK].clamp_(min=_magnitude_bits(values).amax())
     except MessageError:
         report[DAMAGED] = 1
     return Messages(message, layout, report)

@@ -76,7 +76,7 @@ def exercise(
     for out, total in (e, e - picks[1]), (r, mean(picks)), (g, g + e + r * 0.3 - signs):
         backend.assign(out, total)
         yield "assign", data
-    yield "peak", backend.peak(g)
+    yield "sketch", backend.sketch(g, 12345)
     # An index code, an empty shard, a shard that is sent whole, and a bitmap.
     first, last = g.size * 2 // 3, g.size - g.size * 2 // 3 - 1
     cut = [

@@ -5,10 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from slimgrad import kernels
-from slimgrad.kernels.norms import norms
 from slimgrad.layout.buckets import Bucket
-from slimgrad.layout.scaling import plain_and_others, scale_if
+from slimgrad.layout.scaling import scale_if
 
 
 class Gradients:
@@ -42,10 +40,3 @@ class Gradients:
     def fill_with_nan_if(self, flag: torch.Tensor) -> None:
         """The device decides, so the host does not wait."""
         scale_if(flag, self.tensors.values, math.nan)
-
-    def peak(self, device: torch.device) -> torch.Tensor:
-        """Return the largest magnitude in fp32. It is finite if all entries are."""
-        vector, others = plain_and_others(self.tensors.values(), device)
-        peaks = [kernels.peak(vector)] if vector else []
-        peaks += [norms(others, math.inf, device).max().float()] if others else []
-        return torch.maximum(*peaks) if peaks[1:] else peaks[0]

@@ -1,6 +1,7 @@
 """The part of a parameter that one rank of a node works on."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -8,6 +9,18 @@ from slimgrad.kernels.operands import ceil_div
 from slimgrad.layout.buckets import Parameter
 
 Cut = Callable[[torch.Tensor], torch.Tensor]
+
+
+Ranges = dict[str, list[int]]  # By parameter: where its shard starts and stops, in row-major order.
+
+
+class Place(NamedTuple):
+    """Whose state it is."""
+
+    rank: int
+    ranks: int
+    node_size: int
+    ranges: Ranges  # Empty if the rank has state for whole parameters.
 
 
 class Shard(Parameter):

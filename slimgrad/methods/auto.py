@@ -3,7 +3,16 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from slimgrad.config.settings import NODE_SIZE, OUTER_RATE, VALUES, Share, Spec, Whole, setting
+from slimgrad.config.settings import (
+    NODE_SIZE,
+    OUTER_RATE,
+    VALUES,
+    Flag,
+    Share,
+    Spec,
+    Whole,
+    setting,
+)
 from slimgrad.layout.state import NoState
 from slimgrad.methods.adam_residual import AdamResidualSpec
 from slimgrad.methods.blockwise import DENSITY, LEAST_DENSITY
@@ -40,6 +49,7 @@ class AutoSpec(Spec):
     outer_rate: float | str | None = setting(None, OUTER_RATE)
     ramp: int | None = setting(None, Whole(0))
     node_size: int = setting(None, NODE_SIZE)
+    common_gradients: bool | None = setting(None, Flag())
 
     def given(self) -> dict[str, Any]:
         """Return the keys that differ from their defaults."""
@@ -82,7 +92,9 @@ def choose(spec: Spec, optimizers: Optimizers, sharded: bool, safe: bool = False
     ways: dict[str, Any] = {"two_way": not sharded}  # A sharded mean does not travel back.
     if families == {Family.SGD}:
         return TopKSpec(**_FOR_SGD | ways | given)
-    if families - {Family.SGD, Family.ADAPTIVE, Family.SCALING} or (safe and not sharded):
+    if families - {Family.SGD, Family.ADAPTIVE, Family.SCALING} or (
+        (safe or spec.common_gradients) and not sharded
+    ):
         return TopKSpec(**_FOR_ANY | ways | given)
     if sharded:
         return TopKSpec(**_SHARDED | given)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from slimgrad.comm.transport import Transport
+from slimgrad.comm.transport import Transport, summed
 from slimgrad.diagnostics.gauge import Gauge, Reading
 from slimgrad.kernels.readback import Readback
 from slimgrad.layout.buckets import Bucket, parameters_in
@@ -36,12 +36,7 @@ class Sums:
     """The all-reduce of one step. `scale` is the factor from a rate to that of the messages."""
 
     def __init__(self, transport: Transport, parts: Sequence[torch.Tensor], scale: float) -> None:
-        own = torch.cat(list(parts))
-        if transport.size == 2:  # The same bytes in one hop, where a ring would take two.
-            both = transport.all_gather("rates", own.view(torch.uint8), [own.nbytes] * 2)
-            self._wait = cache(lambda: both().view(torch.float32).view(2, -1).sum(0))
-        else:
-            self._wait = cache(transport.all_reduce("rates", own))
+        self._wait = cache(summed(transport, "rates", torch.cat(list(parts))))
         self._sizes, self._ranks, self.scale = [*map(len, parts)], transport.size, scale
         self._factors: torch.Tensor | None = None
 

@@ -98,6 +98,14 @@ class Method(Generic[S, State]):
     def begin_step(self, step: int) -> None:
         """Prepare for a step, counted from 0 after the warm-up. It may never be committed."""
 
+    def overrides(self, optimizer: Optimizer, group: Group) -> dict[str, Any]:
+        """Return the settings with which the optimizer is to step in place of the script's."""
+        return {}
+
+    def unexchanged_overrides(self, optimizer: Optimizer, group: Group) -> dict[str, Any]:
+        """The same for a step with no reduction behind it, as after inf or NaN."""
+        return {}
+
     def pool_scalars(self, first: dict[str, float]) -> dict[str, float]:
         """Return those of rank 0's scalars with which a new set of ranks starts."""
         return first
@@ -154,14 +162,6 @@ class UpdateMethod(Local[S, State]):
 
     def see_optimizer(self, stepper: Stepper) -> None:
         """This rank's optimizer is about to step. A rank that skips is not told."""
-
-    def overrides(self, optimizer: Optimizer, group: Group) -> dict[str, Any]:
-        """Return the settings with which the optimizer is to step in place of the script's."""
-        return {}
-
-    def unexchanged_overrides(self, optimizer: Optimizer, group: Group) -> dict[str, Any]:
-        """The same for a step with no reduction behind it, as after inf or NaN."""
-        return {}
 
     def before_prepare(self, buckets: Sequence[Bucket], nodes: int) -> None:
         """Some of these, which are all the buckets, are about to be made ready."""

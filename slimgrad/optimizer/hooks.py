@@ -1,56 +1,85 @@
 """Calling back around the update of any optimizer that holds certain tensors."""
 
 import functools
+import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
-from itertools import count
 from types import MethodType
 from typing import Any, ClassVar, Protocol
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from slimgrad.optimizer.ensemble import holds_any
-from slimgrad.patching import replace
+from slimgrad.patching import Undo, replace
 
 
 class Follower(Protocol):
-    reduced: bool  # Whether gradients are waiting for an optimizer.
+    @property
+    def reduced(self) -> bool:
+        """Whether gradients are waiting for an optimizer."""
 
-    def before_update(self, optimizer: Optimizer) -> None:
-        """The step has its gradients. It may be told more than once."""
+    def before_update(self, optimizer: Optimizer, last: bool) -> None:
+        """The step has its gradients. Until the `last` call, the script may yet change them."""
 
+    def joined_late(self, optimizer: Optimizer) -> None: ...
     def after_update(self, optimizer: Optimizer) -> None: ...
     def abort_update(self, optimizer: Optimizer) -> None: ...
     def before_zero_grad(self, optimizer: Optimizer) -> None: ...
-    def see_load(self) -> None: ...
+
+
+# In the order of their making, which is the same on every rank.
+_watchers: dict[object, Callable[[], Callable[[Optimizer, bool], None] | None]] = {}
+_global_hook: list[RemovableHandle] = []
+
+
+def before_any_step(method: Callable[[Optimizer, bool], None]) -> Undo:
+    """The method is told whether there is a closure.
+
+    All share one hook, since torch's list of them cannot change while it is being called.
+    """
+
+    def undo() -> None:
+        _watchers.pop(undo, None)
+        while _global_hook and not _watchers:
+            _global_hook.pop().remove()
+
+    _watchers[undo] = weakref.WeakMethod(method)
+    if not _global_hook:
+        _global_hook.append(register_optimizer_step_pre_hook(torch.compiler.disable(_on_any_step)))
+    return undo
+
+
+def _on_any_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    for key, reference in list(_watchers.items()):
+        if method := reference():
+            method(optimizer, any(map(callable, (*args[1:2], kwargs.get("closure")))))
+        else:
+            del _watchers[key]
 
 
 class Following:
     """Scripts make optimizers without telling anyone. torch's hook for all of them finds those."""
-
-    _numbers = count()
-    # In the order of their making, which is the same on every rank.
-    _all: ClassVar["weakref.WeakValueDictionary[int, Following]"] = weakref.WeakValueDictionary()
-    _handle: Any = None
 
     def __init__(
         self,
         follower: Follower,
         members: Iterable[Optimizer],
         tensors: Callable[[], Collection[torch.Tensor]],
+        on_load: Callable[[Optimizer], None],
     ) -> None:
-        self._follower, self._tensors, self._number = follower, tensors, next(self._numbers)
-        self.loaded = True  # Whether an optimizer's state may have come from a checkpoint.
+        self._follower, self._tensors, self._on_load = follower, tensors, on_load
         self._hooks: dict[Optimizer, _StepHooks] = {}
         self._foreign: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self.follow(members)
-        self._all[self._number] = self
-        if Following._handle is None:
-            on_step = torch.compiler.disable(Following._on_any_step)
-            Following._handle = register_optimizer_step_pre_hook(on_step)
+        self._unwatch = before_any_step(self._on_any_step)
+        for frame, _ in traceback.walk_stack(None):
+            caller = frame.f_locals.get("self") if frame.f_code.co_name == "step" else None
+            if isinstance(caller, Optimizer) and caller in self._hooks:
+                follower.joined_late(caller)
 
     def follow(self, members: Iterable[Optimizer]) -> None:
         """Let go of all others, but for one that is in its step."""
@@ -64,29 +93,20 @@ class Following:
     def remove(self) -> None:
         while self._hooks:
             self._hooks.popitem()[1].remove()
-        del self._all[self._number]
-        if not self._all:
-            Following._handle.remove()
-            Following._handle = None
+        self._unwatch()
 
     def _hook(self, optimizer: Optimizer) -> None:
         if optimizer not in self._hooks:
             self._hooks[optimizer] = _StepHooks(optimizer, self._follower, self._on_load)
 
-    def _on_load(self, _: Optimizer) -> None:
-        self.loaded = True
-        self._follower.see_load()
-
-    @staticmethod
-    def _on_any_step(optimizer: Optimizer, *_: object) -> None:
-        for each in list(Following._all.values()):
-            groups = len(optimizer.param_groups)
-            if optimizer in each._hooks or each._foreign.get(optimizer) == groups:
-                continue
-            if not holds_any(optimizer, each._tensors()):
-                each._foreign[optimizer] = groups
-            elif not any(hooks.in_step for hooks in each._hooks.values()):
-                each._hook(optimizer)  # torch calls these hooks next, for this same step.
+    def _on_any_step(self, optimizer: Optimizer, _: bool) -> None:
+        groups = len(optimizer.param_groups)
+        if optimizer in self._hooks or self._foreign.get(optimizer) == groups:
+            return
+        if not holds_any(optimizer, self._tensors()):
+            self._foreign[optimizer] = groups
+        elif not any(hooks.in_step for hooks in self._hooks.values()):
+            self._hook(optimizer)  # torch calls these hooks next, for this same step.
 
 
 class _StepHooks:
@@ -104,7 +124,7 @@ class _StepHooks:
         self._before_update = torch.compiler.disable(follower.before_update)
         before_zero_grad = torch.compiler.disable(follower.before_zero_grad)
         self._installed, self.in_step = ExitStack(), False
-        self._has_closure = False
+        self._has_closure = self._has_last = False
         self._depth: int | None = None  # Of steps within steps, while the wrapper runs.
         handles = [
             optimizer.register_step_pre_hook(torch.compiler.disable(self._on_entry)),
@@ -148,6 +168,7 @@ class _StepHooks:
         last = None
         if not self._removed and self._is_followed():
             last = self._optimizer.register_step_pre_hook(torch.compiler.disable(self._on_last))
+            self._has_last = True
         try:
             return stock(*args, **kwargs)
         except BaseException:
@@ -158,6 +179,7 @@ class _StepHooks:
         finally:
             self._depth = outer
             if last:
+                self._has_last = False
                 last.remove()
 
     def _is_followed(self) -> bool:
@@ -173,13 +195,13 @@ class _StepHooks:
         closure = args[1] if by_position else kwargs.get("closure")
         self._has_closure = closure is not None
         if closure is None or self._follower.reduced:
-            self._before_update(self._optimizer)
+            self._before_update(self._optimizer, closure is None and not self._has_last)
         if closure is None:
             return None
 
         def then_before(*given: Any, **named: Any) -> Any:
             loss = closure(*given, **named)
-            self._before_update(self._optimizer)
+            self._before_update(self._optimizer, True)
             return loss
 
         if by_position:
@@ -189,7 +211,7 @@ class _StepHooks:
     def _on_last(self, *_: object) -> None:
         """Hooks that follow ours may have changed the settings or the gradients."""
         if not self._has_closure:
-            self._before_update(self._optimizer)
+            self._before_update(self._optimizer, True)
 
     def _on_exit(self, *_: object) -> None:
         if self._depth:

@@ -19,7 +19,11 @@ class Stepper:
     """
 
     def __init__(
-        self, optimizer: Optimizer, parameters: Sequence[Parameter], masters: bool
+        self,
+        optimizer: Optimizer,
+        parameters: Sequence[Parameter],
+        masters: bool,
+        frozen: Collection[str] = (),
     ) -> None:
         self.optimizer, groups = optimizer, optimizer.param_groups
         holding = {} if masters else {p: group for group in groups for p in group["params"]}
@@ -27,7 +31,7 @@ class Stepper:
         found = ((p, groups[p.group or 0] if masters else holding.get(p.held)) for p in parameters)
         self.groups = {p.name: group for p, group in found if group is not None}  # By name.
         own = (p for p in parameters if p.name in self.groups and not masters)
-        self.idle = {p.name for p in own if p.held.grad is None}
+        self.idle = {p.name for p in own if p.held.grad is None}.union(frozen)
         self.at_rate_zero = {name for name, g in self.groups.items() if _is_zero(g.get("lr"))}
 
     @property

@@ -22,6 +22,7 @@ from slimgrad.errors import ConfigError
 from slimgrad.integrations import ddp, fsdp
 from slimgrad.integrations.handle import Handle
 from slimgrad.optimizer.ensemble import holds_any, inside
+from slimgrad.optimizer.hooks import before_any_step
 from slimgrad.patching import Undo, before_forward, intercept
 from slimgrad.runners.activations import drop_in_models_of
 from slimgrad.runners.command import Flags
@@ -58,6 +59,7 @@ class Discovery:
         if not self._spec:
             return
         self._meshes = Meshes(self._spec)
+        before_any_step(self._on_step)
         intercept(DistributedDataParallel, "__init__", self._on_ddp)
         intercept(DistributedDataParallel, "_pre_forward", self._on_ddp_forward)
         for name in "register_comm_hook", "_register_builtin_comm_hook":
@@ -97,6 +99,14 @@ class Discovery:
         with self._own_hooks():  # Options that bring one are refused later, by name.
             stock(*args, **kwargs)
         self._seen["model"] = True
+        self._waiting[args[0]] = lambda: None
+
+    def _on_step(self, optimizer: Optimizer, has_closure: bool) -> None:
+        """Lightning's first forward pass runs inside this step, whose hooks it would miss."""
+        for model in list(self._waiting) if has_closure else ():
+            if holds_any(optimizer, set(model.parameters())):
+                is_ddp = isinstance(model, DistributedDataParallel)
+                self._attach(model, ddp.register_ddp_hook if is_ddp else fsdp.register_fsdp_hook)
 
     @contextmanager
     def _own_hooks(self) -> Iterator[None]:

@@ -8,20 +8,21 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from slimgrad.checkpoint.shelf import Shelf
+from slimgrad.checkpoint import saves
+from slimgrad.checkpoint.saver import Saver
+from slimgrad.checkpoint.state_folder import StateFolder
 from slimgrad.comm.agreement import agree, gather_bytes
-from slimgrad.drivers.driver import Observer
+from slimgrad.drivers.step import Observer
 from slimgrad.errors import ConfigError
 from slimgrad.methods.method import Local
 from slimgrad.optimizer.state import has_history
-from slimgrad.runners import saves
-from slimgrad.runners.keeper import Keeper
+from slimgrad.runners.state_writer import StateWriter
 from slimgrad.synchronizer import Synchronizer
 
 log = logging.getLogger("slimgrad")
 
 _numbers = count()
-_keepers: "weakref.WeakValueDictionary[int, Keeper]" = weakref.WeakValueDictionary()
+_writers: "weakref.WeakValueDictionary[int, StateWriter]" = weakref.WeakValueDictionary()
 
 
 def check_folder(folder: Path) -> None:
@@ -34,7 +35,7 @@ def check_folder(folder: Path) -> None:
 
 def switch_on(folder: Path | None, keep: int) -> None:
     if folder:
-        saves.watch(lambda: list(_keepers.values()))
+        saves.watch(lambda: list(_writers.values()))
     Synchronizer.on_attach.append(partial(_follow, folder, keep))
 
 
@@ -42,7 +43,7 @@ def _follow(folder: Path | None, keep: int, synchronizer: Synchronizer) -> None:
     context, transport = synchronizer.context, synchronizer.meter.transport
     agree(transport, ["--state" if folder else "no --state"], False, context.device)
     if not folder:
-        context.observers.append(_Notice(synchronizer))
+        synchronizer.step.observers.append(_Notice(synchronizer))
         return
     stand_ins = any(0 in p.weights.stride() and p.weights.numel() > 1 for p in context.trained)
     if stand_ins or (context.engine.steps_in_parts and isinstance(synchronizer.method, Local)):
@@ -57,10 +58,10 @@ def _follow(folder: Path | None, keep: int, synchronizer: Synchronizer) -> None:
     first = int(gather_bytes(transport, "first", own, context.device)[0])
     number = next(_numbers)
     root = folder / (f"model-{number}" + (f"-from-rank-{first}" if first else ""))
-    _keepers[number] = keeper = Keeper(
-        synchronizer, Shelf(root, transport.rank, transport.size, keep)
+    _writers[number] = writer = StateWriter(
+        synchronizer, StateFolder(root, transport.rank, transport.size, keep)
     )
-    context.observers.append(keeper)
+    synchronizer.step.observers.append(writer)
 
 
 class _Notice(Observer):
@@ -70,4 +71,4 @@ class _Notice(Observer):
     def before_reduction(self) -> None:
         synchronizer, self._synchronizer = self._synchronizer, None
         if synchronizer and not synchronizer.restored and has_history(synchronizer.optimizers):
-            synchronizer.tell_loss("Run with --state DIR to keep it.")
+            Saver(synchronizer).tell_loss("Run with --state DIR to keep it.")

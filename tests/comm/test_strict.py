@@ -8,12 +8,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from slimgrad.comm.ballot import StoreBallot
+from slimgrad.comm.rounds import wait_until
 
 from slimgrad import parse_spec
 from slimgrad.comm import owners
 from slimgrad.comm.background import reaching
-from slimgrad.comm.ballot import StoreBallot
-from slimgrad.comm.rounds import wait_until
 from slimgrad.comm.transport import TorchTransport
 from slimgrad.drivers import listener
 from slimgrad.kernels import readback

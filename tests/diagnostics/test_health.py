@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from slimgrad import ConfigError, parse_spec
+from slimgrad.checkpoint.saver import Saver
 from slimgrad.layout.buckets import Parameter
 from slimgrad.plan.timing import Echo, Rank
 from slimgrad.synchronizer import Synchronizer
@@ -30,7 +31,7 @@ def test_the_figures_are_the_true_ones():
             rank.step(noise(0, 2100) / 0)
     stats, residual = (
         rank.synchronizer.stats(),
-        rank.synchronizer.state_dict()["state"]["residual"]["0"],
+        Saver(rank.synchronizer).state_dict()["state"]["residual"]["0"],
     )
     assert (stats["steps"], stats["skipped_steps"], stats["density"]) == (23, 1, 0.05)
     assert stats["residual_ratio"] == pytest.approx(residual.norm() / noise(22, 2100)[:2000].norm())

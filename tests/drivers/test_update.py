@@ -83,7 +83,7 @@ def test_gradients_stay_local_until_they_are_used(between):
         if between == "load":
             wrapped.load_state_dict(wrapped.state_dict())
         else:
-            wrapped.synchronizer.step.stepping.end()
+            wrapped.synchronizer.step.end()
         wrapped.optimizer.step()
         return flat(model.parameters())
 

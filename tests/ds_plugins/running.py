@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import ds_plugins
+from benchmarks.in_process import WithSaver
 from tests.models import Network, Stream, flat, sgd
 
 SHAPES = [(19, 23), (1,), (131,), (7, 5, 3, 3)]
@@ -79,7 +80,8 @@ def masters(engine):
 
 
 def synchronizer(engine):
-    return engine.slimgrad_plugin._reduction.synchronizers[""]
+    """It has the calls of a `Saver` too."""
+    return WithSaver(engine.slimgrad_plugin._reduction.synchronizers[""])
 
 
 def state(engine):

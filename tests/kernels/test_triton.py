@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from slimgrad import kernels
+from slimgrad.checkpoint.saver import Saver
 from slimgrad.kernels import cpu, halting, readback, reference, selfcheck
 from slimgrad.kernels.operands import Exchange, IndexCode, Vector
 from slimgrad.kernels.shards import VALUES, Shard, Shards
@@ -160,7 +161,7 @@ def interpret_training():
             gradient = torch.randn(1000, generator=seeded(step))
             gradient[7] = torch.inf if step == 2 else 0
             rank.step(gradient)
-        state = rank.synchronizer.state_dict()
+        state = Saver(rank.synchronizer).state_dict()
         assert state.pop("stats")["steps"] == 2
         return state | {"gradient": rank.gradient}
 

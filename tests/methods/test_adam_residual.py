@@ -10,6 +10,7 @@ from torch import optim
 
 from benchmarks.in_process import run_ranks
 from slimgrad import ConfigError, parse_spec
+from slimgrad.checkpoint.saver import Saver
 from slimgrad.plan.timing import Echo, Rank
 from tests.comm.strict import run_strictly
 from tests.contract import blockwise
@@ -68,7 +69,7 @@ def test_it_sends_a_hundredth_of_the_bytes_and_keeps_only_the_servers_share(rank
     for _ in range(10):
         rank.step(gradient)
     assert counts["dense_bytes"] > 100 * counts["bytes_sent"]
-    state, share = rank.synchronizer.state_dict(), 2**22 // ranks * (ranks > 2)
+    state, share = Saver(rank.synchronizer).state_dict(), 2**22 // ranks * (ranks > 2)
     served = state["served_state"].get("server_residual", {}).get("0", {})
     assert (state["state"], sum(map(len, served.values()))) == ({}, share)
     assert rank.synchronizer.state_bytes() == 4 * share

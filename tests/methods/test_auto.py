@@ -48,7 +48,7 @@ def test_auto_resumes_with_the_spec_that_it_saved(monkeypatch):
         assert_same(flat(model.parameters()), weights)
 
     results = run_ranks(2, first)
-    monkeypatch.setattr("slimgrad.drivers.choice.choose", lambda *_: parse_spec("topk"))
+    monkeypatch.setattr("slimgrad.drivers.selection.choose", lambda *_: parse_spec("topk"))
     run_ranks(2, second)
 
 

@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.in_process import run_ranks
 from slimgrad import ConfigError
-from slimgrad.checkpoint import shelf
-from slimgrad.runners.resuming import resume
+from slimgrad.checkpoint import state_folder
+from slimgrad.checkpoint.resuming import resume
 from tests.engines import start
 from tests.models import Stream, adam, assert_same, train
 
@@ -33,7 +33,9 @@ def restart(folder, ranks=2, spec="auto", loads=("model", "optimizer"), model_nu
         for name in loads:
             {"model": model, "optimizer": wrapped.optimizer}[name].load_state_dict(saved[name])
         wrapped.optimizer.param_groups[0]["lr"] = 0.5
-        own = shelf.Shelf(folder / f"model-{model_number}", transport.rank, ranks, keep=2)
+        own = state_folder.StateFolder(
+            folder / f"model-{model_number}", transport.rank, ranks, keep=2
+        )
         resume(wrapped.synchronizer, own)
         assert wrapped.optimizer.param_groups[0]["lr"] == 0.5
         entry = copy.deepcopy(wrapped.entry()) if wrapped.restored else None
@@ -46,13 +48,15 @@ def restart(folder, ranks=2, spec="auto", loads=("model", "optimizer"), model_nu
 @pytest.mark.parametrize("model_number", [0, 1])
 def test_the_fixture_opens_whole(model_number, folder):
     for rank, entry in enumerate(restart(folder, model_number=model_number)):
-        saved = shelf.read(folder / ENTRY / f"rank-{rank}-of-2.pt")
+        saved = state_folder.read(folder / ENTRY / f"rank-{rank}-of-2.pt")
         assert_same(entry["state"], saved["state"] | {"format": 3, "summaries": {}})
         assert_same(entry["optimizer"]["state"], saved["optimizer"]["state"])
 
 
 def test_other_ranks_share_the_state_out(folder):
-    old = [shelf.read(path)["state"]["state"]["residual"] for path in folder.glob("*/*/rank-*")]
+    old = [
+        state_folder.read(path)["state"]["state"]["residual"] for path in folder.glob("*/*/rank-*")
+    ]
     for entry in restart(folder, ranks=3):
         mean = (old[0]["p0"] + old[1]["p0"]) / 2
         torch.testing.assert_close(entry["state"]["state"]["residual"]["p0"], mean)

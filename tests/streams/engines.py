@@ -83,10 +83,8 @@ def horovod_on(device):
     """
     from horovod.torch import mpi_ops
 
-    from hvd_compress.transport import HorovodBallot
-
     own, flying = device.new_stream("Horovod's stream"), {}
-    stock_wait, stock_cast = mpi_ops.mpi_lib.horovod_torch_wait_and_clear, HorovodBallot.cast
+    stock_wait = mpi_ops.mpi_lib.horovod_torch_wait_and_clear
 
     def watched(stock):
         @functools.wraps(stock)
@@ -111,16 +109,9 @@ def horovod_on(device):
             if gathered is not None:
                 device.allocate(gathered, device.default)
 
-    def cast(ballot, vote):
-        """Votes are in the host's memory, and reading them waits for no stream."""
-        with device.blind():
-            ticket = stock_cast(ballot, vote)
-        return type(ticket)(*map(device.blind(), ticket))
-
     names = [f"_{kind}_async" for kind in ("allreduce", "allgather", "alltoall", "broadcast")]
     with (
         mock.patch.multiple(mpi_ops, **{name: watched(getattr(mpi_ops, name)) for name in names}),
         mock.patch.object(mpi_ops.mpi_lib, "horovod_torch_wait_and_clear", wait),
-        mock.patch.object(HorovodBallot, "cast", cast),
     ):
         yield

@@ -8,7 +8,7 @@ from slimgrad.kernels.cpu.receiving import assign, assign_in_turn, receive
 from slimgrad.kernels.cpu.selection import at_least, top_k
 from slimgrad.kernels.cpu.sharded import encode_shards, extract_shards
 from slimgrad.kernels.cpu.sign_messages import encode_signs
-from slimgrad.kernels.cpu.sweeps import peak
+from slimgrad.kernels.cpu.sketching import sketch
 from slimgrad.kernels.cpu.thinning import thin, unthin
 from slimgrad.kernels.reference import displace, pack_places, round_into, take_back, unpack_places
 
@@ -28,11 +28,11 @@ __all__ = [
     "pack_indices",
     "pack_mask",
     "pack_places",
-    "peak",
     "quantize",
     "receive",
     "round_into",
     "signs",
+    "sketch",
     "take_back",
     "thin",
     "top_k",

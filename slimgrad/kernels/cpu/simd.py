@@ -119,6 +119,17 @@ def times(builder: Builder, lanes: Value, factor: Value) -> Value:
 
 
 @operation(Lanes, Lanes)
+def squared(builder: Builder, lanes: Value) -> Value:
+    return builder.fmul(lanes, lanes)
+
+
+@operation(Lanes, types.uint64, Lanes)
+def flipped(builder: Builder, word: Value, lanes: Value) -> Value:
+    """Negate the lanes for which the word has a bit."""
+    return builder.select(builder.bitcast(word, FLAGS), builder.fneg(lanes), lanes)
+
+
+@operation(Lanes, Lanes)
 def magnitude(builder: Builder, lanes: Value) -> Value:
     return builder.bitcast(magnitude_bits(builder, lanes), FLOATS)
 

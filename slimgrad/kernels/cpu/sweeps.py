@@ -1,28 +1,17 @@
-"""Passes that only wait for memory.
+"""A pass that only waits for memory.
 
 One core gets more from memory when it follows four streams, and the hardware's prefetching serves
-such plain loops better than ours. So each walks over several stretches of a part side by side.
+such plain loops better than ours. So it walks over several stretches of a part side by side.
 """
 
 from typing import Any
 
-import numpy as np
-import torch
-
 from slimgrad.kernels.cpu import simd
 from slimgrad.kernels.cpu.compiling import inline, kernel
-from slimgrad.kernels.cpu.launch import Table, row, spread, stream, to_line
-from slimgrad.kernels.operands import Vector, check_vector
+from slimgrad.kernels.cpu.launch import Table, row, stream, to_line
 
 LANES = simd.LANES
 _PAGE = 1024  # Entries.
-
-
-def peak(vector: Vector) -> torch.Tensor:
-    check_vector(vector)
-    offsets, addresses = np.array(vector.offsets), np.array(vector.addresses)
-    key = max(spread(lambda start, stop: _peak(offsets, addresses, start, stop), vector))
-    return torch.from_numpy(np.array(key, np.int32).view(np.float32))
 
 
 @inline
@@ -30,20 +19,6 @@ def _stretch(length: int, count: int) -> int:
     """Return a length for `count` stretches, at which they do not compete for a cache's sets."""
     pages = length // (count * _PAGE)
     return max(pages * _PAGE - 3 * LANES, 0)
-
-
-@kernel
-def _peak(offsets: np.ndarray, addresses: np.ndarray, start: int, stop: int) -> int:
-    most = simd.splat(np.float32(0))
-    for part in range(len(addresses)):
-        begin, end = max(start, offsets[part]), min(stop, offsets[part + 1])
-        at, stretch = addresses[part] - 4 * offsets[part], _stretch(end - begin, 4)
-        for position in range(begin, begin + stretch, LANES):
-            for i in range(4):
-                most = simd.larger(most, simd.load(at + 4 * (position + i * stretch), LANES))
-        for position in range(begin + 4 * stretch, end, LANES):
-            most = simd.larger(most, simd.load(at + 4 * position, end - position))
-    return simd.largest_key(most)
 
 
 @inline

@@ -4,7 +4,7 @@ They are queued on the current stream of their operands' device. Only `at_least`
 no size known in advance, waits for the device.
 """
 
-from slimgrad.kernels.cuda.arithmetic import assign, gather, peak
+from slimgrad.kernels.cuda.arithmetic import assign, gather
 from slimgrad.kernels.cuda.blocks import encode_signs, signs
 from slimgrad.kernels.cuda.halves import displace, round_into, take_back
 from slimgrad.kernels.cuda.indices import pack_indices
@@ -19,6 +19,7 @@ from slimgrad.kernels.cuda.packing import (
 from slimgrad.kernels.cuda.picking import add_picks, check_picks, extract_picks
 from slimgrad.kernels.cuda.receiving import receive
 from slimgrad.kernels.cuda.sharded import at_least, encode_shards, extract_shards, top_k
+from slimgrad.kernels.cuda.sketching import sketch
 from slimgrad.kernels.cuda.thinning import thin, unthin
 
 HALTS = True  # They look at the flag of `halting` themselves.
@@ -38,11 +39,11 @@ __all__ = [
     "pack_indices",
     "pack_mask",
     "pack_places",
-    "peak",
     "quantize",
     "receive",
     "round_into",
     "signs",
+    "sketch",
     "take_back",
     "thin",
     "top_k",

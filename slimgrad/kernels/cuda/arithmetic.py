@@ -1,4 +1,4 @@
-"""Storing a Sum, and reading a Vector's peak or single entries."""
+"""Storing a Sum, and reading a Vector's single entries."""
 
 import numpy as np
 import torch
@@ -20,7 +20,6 @@ from slimgrad.kernels.cuda.segments import (
     evaluate,
     floats,
     is_wide,
-    key_of,
     locate,
     within,
 )
@@ -32,13 +31,12 @@ from slimgrad.kernels.operands import (
     Vector,
     ceil_div,
     check_terms,
-    check_vector,
 )
 from slimgrad.kernels.reports import DAMAGED
 from slimgrad.kernels.shards import Messages, SignShards, check_messages
 
 _LINES, _DAMAGED = tl.constexpr(32), tl.constexpr(DAMAGED)  # A line is 64 entries.
-_TILE, _SCATTERED, _PEAK_SPAN = _LINES.value * WORD, 256, 32768  # Entries for one program.
+_TILE, _SCATTERED = _LINES.value * WORD, 256  # Entries for one program.
 
 
 def assign(out: Vector, source: Operand) -> None:
@@ -71,19 +69,12 @@ def gather(vector: Vector, indices: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def peak(vector: Vector) -> torch.Tensor:
-    check_vector(vector)
-    table, key = _places(vector), vector.parts[0].new_zeros((), dtype=torch.int32)
-    launch.run(_peak, table.programs, *table.search, key, _PEAK_SPAN, _TILE)
-    return key.view(torch.float32)
-
-
 def _are_signs(term: Operand) -> bool:
     return isinstance(term, Messages) and isinstance(term.layout, SignShards)
 
 
 def _places(vector: Vector) -> Table:
-    return segments.tabulate(vector, None, _PEAK_SPAN)
+    return segments.tabulate(vector, None, _TILE)
 
 
 def _combine_into(out: Vector, source: Operand, weight: float, signs: Operand | None) -> None:
@@ -200,31 +191,3 @@ def _scatter(
         tl.store(entry, tl.load(entry, inside) + tl.load(values + at, inside) * weight, inside)
     else:
         tl.store(values + at, tl.load(entry, inside), inside)
-
-
-@kernel
-def _peak(
-    table: tl.tensor,
-    rows: tl.int32,
-    depth: tl.int32,
-    key: tl.tensor,
-    SPAN: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    row, skipped, length = locate(table, rows, depth, tl.program_id(0), SPAN)
-    if is_wide(row, length):
-        most = _largest(row, skipped, length, TILE, True)
-    else:
-        most = _largest(row, skipped, length, TILE, False)
-    tl.atomic_max(key, most, sem="relaxed")
-
-
-@triton.jit
-def _largest(
-    row: tl.tensor, skipped: tl.tensor, length: tl.tensor, TILE: tl.constexpr, WIDE: tl.constexpr
-) -> tl.tensor:
-    keys, start = tl.zeros([TILE], tl.int32), floats(row + OUT, skipped, WIDE)
-    for first in range(0, length, TILE):
-        at = first + tl.arange(0, TILE)
-        keys = tl.maximum(keys, key_of(tl.load(start + at, within(at, length, WIDE), other=0.0)))
-    return tl.max(keys)

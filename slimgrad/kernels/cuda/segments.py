@@ -61,6 +61,12 @@ def describe(
     return tables(launch.queue_of(out.device), shape, addresses)(weights)
 
 
+def by_part(out: Vector, unit: int) -> Table:
+    """Give each part one segment, wherever it lies in memory."""
+    shape = tuple(out.offsets), (0, out.size), unit, WORD
+    return tables(launch.queue_of(out.device), shape, (out.addresses,))(())
+
+
 def kinds(source: Operand) -> tuple[int, bool]:
     """Return the constants for `evaluate`."""
     return sum(isinstance(term, Vector) for _, term in source.terms), isinstance(source, Exchange)

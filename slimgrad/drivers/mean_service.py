@@ -68,7 +68,7 @@ def mean_weights(
     return means
 
 
-class Listener:
+class MeanService:
     """The thread. It ends after one mean."""
 
     def __init__(self, meter: Meter, progress: Callable[[], Progress]) -> None:

@@ -22,26 +22,26 @@ _WRITERS = {
 _thread = threading.local()
 
 
-class Listener(Protocol):
+class SaveObserver(Protocol):
     def see_read(self, tensors: Iterable[torch.Tensor]) -> None: ...
     def see_write(self) -> None: ...
 
 
-def watch(listeners: Callable[[], Iterable[Listener]]) -> None:
+def watch(observers: Callable[[], Iterable[SaveObserver]]) -> None:
     """Call it before the script imports any of these names."""
 
     def on_read(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         owner = args[0]
-        for listener in () if _is_unnoticed() else listeners():
+        for observer in () if _is_unnoticed() else observers():
             is_model = isinstance(owner, torch.nn.Module)
-            listener.see_read(owner.parameters() if is_model else held_by(owner))
+            observer.see_read(owner.parameters() if is_model else held_by(owner))
         with unnoticed():  # Its parts need no look of their own.
             return stock(*args, **kwargs)
 
     def on_write(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         def tell() -> None:
-            for listener in () if _is_unnoticed() else listeners():
-                listener.see_write()
+            for observer in () if _is_unnoticed() else observers():
+                observer.see_write()
 
         try:
             tell()  # First, so that no checkpoint is ever without its state.

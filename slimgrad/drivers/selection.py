@@ -1,11 +1,14 @@
 """Which method runs. Under `auto` that follows the optimizers, the script and the saved state."""
 
+import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from slimgrad.checkpoint.format import Checkpoint, Place
 from slimgrad.config.settings import Spec
 from slimgrad.drivers.placement import Placement
+from slimgrad.errors import ConfigError
+from slimgrad.layout.shards import Place
 from slimgrad.methods.auto import CHOICES, AutoSpec, choose
 from slimgrad.methods.method import Local, Method
 from slimgrad.methods.registry import method_type, parse_spec
@@ -14,17 +17,21 @@ from slimgrad.optimizer.families import Family, families_of
 
 AnyMethod = Method[Any, Any]
 
-_HANDFUL = 64
+log = logging.getLogger("slimgrad")
+
+_FEW = 64
+_ADALORA = "lora_E"  # In the names of its parameters. It prunes them by their gradients.
 
 
-class Choice:
+class Selection:
     def __init__(
         self, given: Spec, optimizers: Optimizers, placement: Placement, sharded: bool
     ) -> None:
         self.given, self._optimizers = given, optimizers
         self._placement, self._sharded = placement, sharded
-        self.safe = False  # The script needs the same gradient on every rank, from now on.
-        self.dense = False  # It needs one that leaves nothing behind.
+        # The script needs the same gradient on every rank.
+        self._common = isinstance(given, AutoSpec) and bool(given.common_gradients)
+        self._dense = False  # It needs one that leaves nothing behind.
         self._resumed: AnyMethod | None = None
 
     @property
@@ -32,10 +39,38 @@ class Choice:
         return isinstance(self.given, AutoSpec)
 
     @property
-    def handful(self) -> int:
+    def dense_below(self) -> int:
         """Of fewer entries, `auto` would send one, and save next to nothing by it."""
         unasked = isinstance(self.given, AutoSpec) and not self.given.density
-        return min(_HANDFUL, self.given.bucket_size // _HANDFUL) if unasked else 0
+        return min(_FEW, self.given.bucket_size // _FEW) if unasked else 0
+
+    def see_names(self, names: Iterable[str]) -> None:
+        if isinstance(self.given, AutoSpec) and self.given.common_gradients is None:
+            self._common = any(_ADALORA in name.split(".") for name in names)
+
+    def require_common_gradients(self, reason: str, running: AnyMethod, tell: bool) -> None:
+        if not self.is_auto:
+            raise ConfigError(
+                f"{reason}, but under {running.spec.method} each rank has its own gradient and "
+                "must step. Use auto or topk."
+            )
+        if tell:
+            log.warning(f"warning: {reason}, so auto needs a method that saves fewer bytes")
+        self._common = True
+
+    def require_dense(self, tell: bool) -> bool:
+        """Say whether that changes the choice."""
+        if (changes := self.is_auto and not self._dense) and tell:
+            log.warning(
+                "warning: the script often drops this model's gradients, which a residual "
+                "would keep, so auto sends them dense"
+            )
+        self._dense = True
+        return changes
+
+    def rules_out(self, running: AnyMethod) -> bool:
+        """A run that resumes may have saved a method that the script cannot use."""
+        return self.is_auto and self._common and isinstance(running, Local)
 
     def first(self) -> AnyMethod:
         return self._build(self._settled(self._choose()))
@@ -51,9 +86,9 @@ class Choice:
         )
         return running if alike or fresh.spec == running.spec else fresh
 
-    def resuming(self, saved: Checkpoint, running: AnyMethod) -> AnyMethod:
-        if isinstance(self.given, AutoSpec) and saved.method in CHOICES:
-            spec = self._settled(self.given.applied_to(parse_spec(saved.spec)), saved.place)
+    def resuming(self, method: str, saved: str, place: Place, running: AnyMethod) -> AnyMethod:
+        if isinstance(self.given, AutoSpec) and method in CHOICES:
+            spec = self._settled(self.given.applied_to(parse_spec(saved)), place)
             impossible = self._sharded and method_type(spec).why_not_sharded(spec)
             if spec != running.spec and not impossible:
                 self._resumed = self._build(spec)
@@ -61,11 +96,11 @@ class Choice:
         return running
 
     def _choose(self) -> Spec:
-        if self.dense and isinstance(self.given, AutoSpec):
+        if self._dense and isinstance(self.given, AutoSpec):
             return self.given.as_dense()
         # Such an optimizer may step through another, which would then pass for the only one.
-        self.safe |= Family.UNKNOWN in families_of(self._optimizers)
-        return choose(self.given, self._optimizers, self._sharded, self.safe)
+        self._common |= Family.UNKNOWN in families_of(self._optimizers)
+        return choose(self.given, self._optimizers, self._sharded, self._common)
 
     def _build(self, spec: Spec) -> AnyMethod:
         self._placement.check(spec)

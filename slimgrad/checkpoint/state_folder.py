@@ -15,7 +15,7 @@ _ENTRY = re.compile(r"run-(\d+)-step-(\d+)")
 _FILE = re.compile(r"rank-(\d+)-of-(\d+)\.pt")
 
 
-class Shelf:
+class StateFolder:
     """An entry is a folder, for one step of one run. Ranks may share it, or each have their own.
 
     Those that saw the script save add a mark, whose name is the fingerprint of the weights.

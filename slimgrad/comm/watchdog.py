@@ -1,0 +1,67 @@
+"""Telling a deadlock from a rank that is only late. It never changes a result.
+
+A rank that has been out of touch for long posts how many collectives it has started. If that is
+more than a waiting rank has started, in two posts running, each is waiting for the other.
+"""
+
+import json
+import time
+from collections.abc import Callable
+
+from slimgrad.comm.side_channel import SideChannel, repeat
+from slimgrad.comm.transport import Transport
+
+_PERIOD = 5.0  # Seconds between posts, and between looks at them.
+_PATIENCE = 4  # Periods before the first.
+
+_DEADLOCK = (
+    "rank {} is in a collective of the script's, and this rank waits for it to step or to skip, "
+    "so the job would hang. The ranks have disagreed on skipping a step. Decide by the gradient's "
+    "norm, which all ranks share, or by an all-reduced number. A rank that does skip alone must "
+    "call optimizer.zero_grad() at once, and then leave out no collective."
+)
+
+
+class Watchdog:
+    def __init__(self, channel: SideChannel, transport: Transport) -> None:
+        self._channel, self._rank, self._ranks = channel, transport.rank, transport.size
+        self._origin: dict[str, int] = {}
+        self._expected_since: float | None = None
+        self.stop = repeat(self._post, _PERIOD)
+
+    def start_counting(self) -> None:
+        """Call it where all ranks have started the same collectives."""
+        self._origin = self._channel.collectives()
+
+    def expect(self, expected: bool) -> None:
+        """Say whether other ranks may be waiting for this one from now on."""
+        self._expected_since = time.monotonic() if expected else None
+
+    def wait(self, is_ready: Callable[[], bool]) -> None:
+        """Wait for as long as it takes, or raise."""
+        began = time.monotonic()
+        look, ahead = began + _PATIENCE * _PERIOD, dict[int, float]()
+        while not is_ready():
+            time.sleep(min(((now := time.monotonic()) - began) / 32, 0.01))
+            if now > look:
+                look, before, ahead = now + _PERIOD, ahead, self._ranks_ahead()
+                for rank in ahead.keys() & before.keys():
+                    if ahead[rank] != before[rank]:
+                        raise RuntimeError(_DEADLOCK.format(rank))
+
+    def _started(self) -> dict[str, int]:
+        return {k: n - self._origin.get(k, 0) for k, n in self._channel.collectives().items()}
+
+    def _post(self) -> None:
+        since, now = self._expected_since, time.monotonic()
+        if since is not None and now - since > _PATIENCE * _PERIOD:
+            self._channel.post(f"started.{self._rank}", json.dumps([now, self._started()]))
+
+    def _ranks_ahead(self) -> dict[int, float]:
+        """Give each with the time of its post."""
+        own, found = self._started(), {}
+        for rank in set(range(self._ranks)) - {self._rank}:
+            when, started = json.loads(self._channel.read(f"started.{rank}") or "[0, {}]")
+            if any(count > own.get(group, count) for group, count in started.items()):
+                found[rank] = when
+        return found

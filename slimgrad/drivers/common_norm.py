@@ -1,0 +1,114 @@
+"""Giving each rank's local gradient the norm of the mean, for as long as the script looks at it.
+
+The script then clips, logs and skips as in dense training. The optimizer gets the rank's own
+gradient back, times whatever the script has scaled it by.
+"""
+
+import logging
+from collections.abc import Callable, Collection, Mapping
+
+import torch
+from torch.optim import Optimizer
+
+from slimgrad.drivers.driver import Context
+from slimgrad.layout.buckets import Parameter
+from slimgrad.layout.shards import Shard
+
+log = logging.getLogger("slimgrad")
+
+_HALF_RANGE = 2.0**10  # Of the factor, beyond which fp16 would lose the gradient.
+
+
+class CommonNorm:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._scaled: list[Parameter] = []
+        self._probes: dict[Parameter, torch.Tensor] = {}
+
+    @torch.no_grad()
+    def scale(
+        self, gradients: Mapping[Parameter, torch.Tensor], factor: torch.Tensor, probe: bool
+    ) -> None:
+        """With `probe`, `restore` will look at what the script has done to them."""
+        tensors = list(gradients.values())
+        types = {tensor.dtype for tensor in tensors}
+        factor = factor.where((factor > 1e-30) & (factor < 1e30), 1)
+        if torch.half in types:
+            factor = factor.clamp(1 / _HALF_RANGE, _HALF_RANGE)
+        for dtype in sorted(types | {torch.float32}, key=lambda t: torch.finfo(t).eps):
+            factor = factor.to(dtype)  # So that it is the same number in all of them.
+        self._factor, self._scaled = factor, list(gradients)
+        self._apply(torch._foreach_mul_, tensors)
+        if halves := [tensor for tensor in tensors if tensor.dtype is torch.half]:
+            torch._foreach_clamp_max_(halves, most := torch.finfo(torch.half).max)
+            torch._foreach_clamp_min_(halves, -most)
+        probed = gradients.items() if probe and not self._context.has_masters else ()
+        self._probes = {p: _probe(tensor).clone() for p, tensor in probed if tensor.numel() > 2}
+
+    @property
+    def is_applied(self) -> bool:
+        return bool(self._scaled)
+
+    def forget(self, held: Collection[torch.Tensor] | None = None) -> list[Parameter]:
+        """The gradients of these tensors, or of all, are gone. Return those that were scaled."""
+        gone = [p for p in self._scaled if held is None or p.held in held]
+        self._scaled = [p for p in self._scaled if held is not None and p.held not in held]
+        return gone
+
+    @torch.no_grad()
+    def restore(self, held: Collection[torch.Tensor] | None = None) -> bool:
+        """Undo the scaling. Return False if the script has added to what was scaled."""
+        found = {p: g for p in self.forget(held) if (g := _gradient_of(p)) is not None}
+        probed = [p for p in found if p in self._probes and not found[p].is_sparse]
+        added = probed and _was_added_to([(self._probes[p], _probe(found[p])) for p in probed])
+        self._apply(
+            torch._foreach_div_, [g._values() if g.is_sparse else g for g in found.values()]
+        )
+        if added and self._context.everyone.rank == 0:
+            log.warning(
+                "warning: the script adds to its gradients before the step, so from now on each "
+                "rank's keeps its own norm. If the script also clips or skips by the norm, use "
+                "auto:common_gradients=true, or move the added term into the loss."
+            )
+        return not added
+
+    @torch.no_grad()
+    def restore_copies(self, optimizer: Optimizer) -> None:
+        """The engine has copied the gradients to the master weights that are about to step."""
+        groups = optimizer.param_groups
+        if not self._context.engine.steps_in_parts:
+            groups = [groups[index or 0] for index in {p.group for p in self.forget()}]
+        elif not self._scaled:
+            return
+        masters = (master for group in groups for master in group["params"])
+        self._apply(torch._foreach_div_, [m.grad for m in masters if m.grad is not None])
+
+    def _apply(self, operation: Callable[..., object], tensors: list[torch.Tensor]) -> None:
+        """A factor of another type would cost a launch for each tensor."""
+        for kind in {(tensor.device, tensor.dtype) for tensor in tensors}:
+            operation([t for t in tensors if (t.device, t.dtype) == kind], self._factor.to(*kind))
+
+
+def _gradient_of(p: Parameter) -> torch.Tensor | None:
+    gradient = p.gradient if isinstance(p, Shard) else (p.held if p.model is None else p.model).grad
+    return gradient.data if gradient is not None and gradient.requires_grad else gradient
+
+
+def _probe(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.reshape(-1)[:: (tensor.numel() - 1) // 2][:3]
+
+
+def _was_added_to(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+    """Scaling, masking and clamping all leave two of any three entries alike in ratio or size."""
+    device = pairs[0][0].device
+    given, now = (
+        torch.stack([t.to(device) for t in ts]).double() for ts in zip(*pairs, strict=True)
+    )
+    kind = max((torch.finfo(tensor.dtype) for tensor, _ in pairs), key=lambda kind: kind.eps)
+
+    def differ(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+        return (a - b).abs() > 4 * kind.eps * (a.abs() + b.abs())
+
+    ratios = differ(now * given.roll(1, 1), given * now.roll(1, 1))
+    sizes = differ(now.abs(), now.abs().roll(1, 1)) & (now.abs() > kind.tiny)
+    return bool((ratios & sizes).all(1).any())
