@@ -20,6 +20,7 @@ from ds_plugins.seams.backend import (
     require,
     stage3_fragments,
 )
+from slimgrad.checkpoint import files
 from slimgrad.errors import ConfigError
 
 _PARTITION = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_(optim|model)_states\.pt")
@@ -47,7 +48,7 @@ def writing(backend: Backend, folder: Path, writes: bool, node_size: int) -> Ite
 class Repartition:
     """This rank's part of a ZeRO checkpoint, cut anew if it has another number of partitions.
 
-    Making it changes nothing. It reads only the ranges that this rank needs.
+    Making it changes nothing. It keeps only the ranges that this rank needs.
     """
 
     def __init__(self, backend: Backend, folder: Path | None) -> None:
@@ -67,6 +68,7 @@ class Repartition:
         count = self._read("optim", 0)["optimizer_state_dict"]["partition_count"]
         self._count = max(count) if isinstance(count, list) else count
         if self._count != self._size:
+            self._verify()
             self._convert()
 
     @contextmanager
@@ -154,8 +156,15 @@ class Repartition:
                 f"{self._folder} has {self._count} partitions and this run has {self._size}, so "
                 f"all are needed, but the {kind}_states file of rank {rank} is missing. Copy it in."
             )
-        # As DeepSpeed itself reads them: they hold its loss scaler.
-        return torch.load(path, "cpu", weights_only=False, mmap=zipfile.is_zipfile(path))
+        with files.naming(path):
+            # As DeepSpeed itself reads them: they hold its loss scaler.
+            return torch.load(path, "cpu", weights_only=False, mmap=zipfile.is_zipfile(path))
+
+    def _verify(self) -> None:
+        """Each rank takes a share of the files. Only zips have checksums."""
+        for path in filter(zipfile.is_zipfile, [*self._paths.values()][self._rank :: self._size]):
+            with files.naming(path):
+                files.verify(path)
 
     def _as_state_dict(self, base: Any, saved: dict[str, Any]) -> dict[str, Any]:
         if isinstance(base, dict):

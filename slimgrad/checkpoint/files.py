@@ -1,6 +1,7 @@
 """Writing and reading files of state."""
 
 import os
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,8 +9,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.serialization import config as serialization
 
+from slimgrad.config.nesting import check_nesting
 from slimgrad.errors import ConfigError
+
+_PIECE = 1 << 20  # Bytes.
+_FOLDER = 0x10  # A bit of a zip record's attributes.
 
 
 def write(path: Path, content: dict[str, Any]) -> None:
@@ -17,7 +23,8 @@ def write(path: Path, content: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("wb") as file:
+        # A script may have turned the checksums off for its own files.
+        with partial.open("wb") as file, serialization.patch({"save.compute_crc32": True}):
             torch.save(content, file)
             file.flush()
             os.fsync(file.fileno())
@@ -52,17 +59,53 @@ def reading(
     path: Path, key: str, newest: int, advice: str = "", mmap: bool = False
 ) -> Iterator[dict[str, Any]]:
     """Give a file's content, which has `key`. Whatever fails inside is told with its name."""
-    try:
+    with naming(path, advice):
         try:
+            verify(path)
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+        except ConfigError:
+            raise
         except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
             raise ConfigError(f"{error.strerror}.") from error
         except Exception as error:  # A damaged file fails in many ways.
             raise ConfigError("it is cut short, or is not a file that slimgrad saved.") from error
         yield checked(content, key, newest)
+
+
+@contextmanager
+def naming(path: Path, advice: str = "") -> Iterator[None]:
+    """Turn whatever fails inside into a ConfigError with the file's name."""
+    try:
+        yield
     except Exception as error:
         cause = error if isinstance(error, ConfigError) else f"it is damaged ({error!r})."
         raise ConfigError(f"cannot load {path}: {cause}{advice}") from error
+
+
+def verify(path: Path) -> None:
+    """Hold a file of `torch.save` to its checksums, which `torch.load` does not look at."""
+    with zipfile.ZipFile(path) as archive:
+        records = archive.infolist()
+        if not any(record.CRC for record in records):  # Saved under set_crc32_options(False).
+            return
+        for record in records:
+            if not _is_intact(archive, record):
+                raise ConfigError(
+                    f"it is damaged: {record.filename!r} fails its checksum. Load another copy."
+                )
+
+
+def _is_intact(archive: zipfile.ZipFile, record: zipfile.ZipInfo) -> bool:
+    # torch would give unset memory for a folder, and map a packed record as it lies.
+    if record.external_attr & _FOLDER or record.compress_type != zipfile.ZIP_STORED:
+        return False
+    try:
+        with archive.open(record) as data:
+            while data.read(_PIECE):
+                pass
+    except zipfile.BadZipFile:
+        return False
+    return True
 
 
 def checked(content: Any, key: str, newest: int) -> dict[str, Any]:
@@ -71,4 +114,5 @@ def checked(content: Any, key: str, newest: int) -> dict[str, Any]:
         raise ConfigError(f"it has format {version}, which is newer. Upgrade slimgrad.")
     if not isinstance(version, int) or key not in content:
         raise ConfigError("it is not a file that slimgrad saved for this call.")
+    check_nesting(content, "it is damaged: it", " Load another copy.")
     return content

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from slimgrad.codecs.message import all_finite
+from slimgrad.config.nesting import check_nesting
 from slimgrad.diagnostics.meter import COUNTERS
 from slimgrad.errors import ConfigError
 from slimgrad.layout.state import Role, Roles, Served, Whole
@@ -69,6 +70,7 @@ class Checkpoint:
                 f"the state has format {saved['format']}, and this slimgrad reads formats 1 to "
                 f"{FORMAT}. Upgrade slimgrad."
             )
+        check_nesting(saved, "the state is damaged: it", " Load another copy.")
         try:
             if saved["format"] == 1:  # It had no nodes.
                 stats = {**saved["stats"], "bytes_inside_node": 0}

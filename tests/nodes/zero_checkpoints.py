@@ -6,6 +6,7 @@
 import os
 import shutil
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -239,6 +240,28 @@ def a_missing_partition_is_named_and_nothing_changes(ranks):
     with pytest.raises(ConfigError, match="optim_states file of rank 3 is missing"):
         job.load(folder)
     assert_same(job.weights(), before)
+
+
+@register(CASES)
+def a_flipped_bit_is_named_and_nothing_changes(ranks):
+    for spec, name in (("topk", "slimgrad_rank_3.pt"), (None, "zero_pp_rank_3_")):
+        saved = start("zero2", ranks, spec)
+        saved.train([0])
+        saved.save(folder := ranks.folder / f"flipped_{spec}")
+        if ranks.rank == 0:
+            path = next(folder.glob(f"*/{name}*"))
+            with zipfile.ZipFile(path) as archive:
+                record = next(r for r in archive.infolist() if r.filename.endswith("data/0"))
+                values = archive.read(record)
+            data = bytearray(path.read_bytes())
+            data[data.index(values, record.header_offset)] ^= 1
+            path.write_bytes(data)
+        dist.barrier()
+        job = start("zero2", ranks, "topk")
+        before = job.weights()
+        with pytest.raises(ConfigError, match=f"{name}.*fails its checksum"):
+            job.load(folder)
+        assert_same(job.weights(), before)
 
 
 @register(CASES)
