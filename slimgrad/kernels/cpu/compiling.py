@@ -1,6 +1,7 @@
 """Compiling kernels on first use, and keeping them on disk."""
 
 import functools
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -8,7 +9,10 @@ from typing import Any
 
 import numba
 from filelock import FileLock
+from numba.core.caching import FunctionCache
 from numba.extending import register_jitable
+
+log = logging.getLogger("slimgrad")
 
 _PATIENCE = 120  # Seconds.
 
@@ -18,13 +22,36 @@ anywhere: Any = register_jitable  # Plain Python, which kernels can call too.
 inner: Any = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
+class _OptionalCache(FunctionCache):
+    """A full disk or a damaged file costs a compilation, and never the run."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except Exception:  # A damaged pickle fails in many ways.
+            self._forget()
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        try:
+            super().save_overload(sig, data)
+        except Exception as error:
+            # The index is written first, and may now name the code of an earlier source.
+            self._forget()
+            _warn(self.cache_path, getattr(error, "strerror", None) or type(error).__name__)
+
+    def _forget(self) -> None:
+        with suppress(OSError):
+            Path(self._cache_file._index_path).unlink()
+
+
 def kernel(function: Callable[..., Any]) -> Any:
     """The code runs without the GIL. It is cached beside the source, or in the user's folder."""
-    options = {"nogil": True, "error_model": "numpy"}
+    compiled: Any = numba.njit(nogil=True, error_model="numpy")(function)
     try:
-        compiled = numba.njit(cache=True, **options)(function)
+        compiled._cache = _OptionalCache(function)  # As cache=True sets numba's own.
     except RuntimeError:  # No folder can be written to.
-        return numba.njit(**options)(function)
+        return compiled
     stock = compiled.compile
 
     def compile_in_turn(signature: Any) -> Any:
@@ -37,6 +64,14 @@ def kernel(function: Callable[..., Any]) -> Any:
 
     compiled.compile = compile_in_turn
     return compiled
+
+
+@functools.cache
+def _warn(folder: str, cause: str) -> None:
+    log.warning(
+        f"warning: cannot cache the kernels in {folder} ({cause}), so each start compiles them. "
+        "Free some space, or set NUMBA_CACHE_DIR."
+    )
 
 
 @functools.cache
