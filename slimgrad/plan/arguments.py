@@ -13,10 +13,7 @@ from slimgrad.plan.prediction import Setting
 from slimgrad.synchronizer import MOST_RANKS
 
 _PREFIXES = {"k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
-# Release 0.1 took these abbreviations, which now begin two flags each.
-_SHORT = {"--p": "--parameters", "--st": "--step-time"} | dict.fromkeys(
-    ["--n", "--no"], "--no-overlap"
-)
+_MOST_THREADS = 1024
 
 
 class Request(NamedTuple):
@@ -28,11 +25,13 @@ class Request(NamedTuple):
 
 def parse(words: Sequence[str]) -> Request:
     """Return what is asked for, or exit with a message that names the fix."""
-    parser, parts = _parser(), (word.partition("=") for word in words)
-    args = parser.parse_args([_SHORT.get(flag, flag) + sign + rest for flag, sign, rest in parts])
+    parser = _parser()
+    args = parser.parse_args(words)
     try:
-        if args.threads is not None and args.threads < 1:
-            raise ConfigError("--threads must be at least 1")
+        if args.threads is not None and not 1 <= args.threads <= _MOST_THREADS:
+            raise ConfigError(
+                f"--threads must be at least 1 and at most {_MOST_THREADS}: the cores of one rank"
+            )
         counts, node_size = _nodes(args.ranks, args.nodes, args.node_size)
         specs = {text: _spec(text, node_size) for text in args.spec or ()}
     except ConfigError as error:

@@ -93,9 +93,9 @@ def test_a_fast_link_stays_with_stock(plan):
     assert recommended(log).startswith("stay with stock,")
 
 
-def test_abbreviations_keep_their_meaning():
-    words = ["--p=1M", "--st", "2s", "--b", "100 Mbit/s", "--r", "2", "4", "--no"]
-    jobs, setting, _, _ = arguments.parse(words)
+def test_quantities_are_read_with_their_units():
+    words = ["--parameters=1M", "--step-time", "2s", "--bandwidth", "100 Mbit/s"]
+    jobs, setting, _, _ = arguments.parse([*words, "--ranks", "2", "4", "--no-overlap"])
     assert [(job.parameters, job.ranks) for job in jobs] == [(1e6, 2), (1e6, 4)]
     assert (setting.compute, setting.bandwidth, setting.overlap) == (2, 1e8, False)
 
@@ -108,6 +108,10 @@ def test_abbreviations_keep_their_meaning():
         ("--ranks 4 --parameters 0", "like 25M"),
         ("--ranks 1", "from 2 to"),
         ("--ranks 4 --threads 0", "at least 1"),
+        ("--ranks 4 --threads 100000", "at most 1024"),
+        ("--ranks 4 --parameters 1e999", "like 25M"),
+        ("--ranks 4 --latency 1e999s", "like 50us"),
+        ("--ranks 4 --spec topk:density=1e999", "at most 1"),
         ("--ranks 4 --spec tpok", "did you mean 'topk'"),
         ("--ranks 4 --stage 4", "choose from"),
         ("--ranks 4 --optimizer lion", "adamw"),
