@@ -3,7 +3,7 @@
 import base64
 import difflib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -11,12 +11,14 @@ from typing import Any
 import hjson
 from deepspeed.runtime.config_utils import dict_raise_error_on_duplicate_keys
 
+from slimgrad.config.nesting import DEEPEST, check_nesting
 from slimgrad.config.settings import Choice, Flag, Share, Spec, fold, setting
 from slimgrad.dropit import options as dropit
 from slimgrad.errors import ConfigError
 from slimgrad.methods.registry import parse_with
 
 ENTRY, DROPIT = "compressed_communication", "dropit"
+_FLATTEN = " Keep such data out of it."
 
 
 @dataclass(frozen=True)
@@ -32,20 +34,43 @@ class Options:
 def load(config: object) -> Mapping[str, Any]:
     """Read a dict, a path or base64 text as DeepSpeed does. The rest is for DeepSpeed to refuse."""
     if isinstance(config, Mapping):
+        check_nesting(config, "DeepSpeed's configuration", _FLATTEN)
         return config
     if isinstance(config, str | os.PathLike) and os.path.isfile(config):
         try:
-            text = Path(config).read_text("utf-8-sig")
-            loaded = hjson.loads(text, object_pairs_hook=dict_raise_error_on_duplicate_keys)
+            loaded = _decode(Path(config).read_text("utf-8-sig"), str(config))
+        except ConfigError:
+            raise
         except ValueError as error:
             raise ConfigError(f"{config} is not valid JSON in UTF-8: {error}") from None
+        except OSError as error:
+            raise ConfigError(f"cannot read {config}: {error.strerror}") from None
         if not isinstance(loaded, Mapping):
             raise ConfigError(f'{config} must hold one JSON object, such as {{"{ENTRY}": "topk"}}')
         return loaded
     try:
-        return dict(hjson.loads(base64.urlsafe_b64decode(str(config)).decode()))
+        text = base64.urlsafe_b64decode(str(config)).decode()
+        return dict(_decode(text, "the configuration in base64", dict))
+    except ConfigError:
+        raise
     except (TypeError, ValueError):
         return {}
+
+
+def _decode(
+    text: str, name: str, to_dict: Callable[..., Any] = dict_raise_error_on_duplicate_keys
+) -> Any:
+    """hjson has no error of its own for these three faults."""
+    try:
+        loaded = hjson.loads(text, object_pairs_hook=to_dict)
+    except RecursionError:
+        raise ConfigError(f"{name} is nested more than {DEEPEST} levels deep.{_FLATTEN}") from None
+    except OverflowError:
+        raise ConfigError(f"{name} has a number beyond 1e308. Write a smaller one.") from None
+    except IndexError:
+        raise ConfigError(f"{name} ends inside a comment or a string. Close it.") from None
+    check_nesting(loaded, name, _FLATTEN)
+    return loaded
 
 
 def read_entry(config: Mapping[str, Any]) -> tuple[Spec, Options] | None:

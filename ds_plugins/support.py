@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ds_plugins.config import ENTRY, Options
-from slimgrad.config.settings import Spec
+from slimgrad.config.settings import Spec, Whole
 from slimgrad.errors import ConfigError
 from slimgrad.methods.auto import SHARDED
 from slimgrad.methods.method import ErrorFeedback
@@ -49,9 +49,7 @@ def check_config(config: Mapping[str, Any], spec: Spec, options: Options) -> Non
         value = _look_up(config, path)
         if value not in (None, {"enabled": False}, *off):
             raise refuse(f"{path}={value} cannot be used with it: {why}. Remove one of the two.")
-    is_short = config.get("zero_optimization") is True  # An old spelling of stage 1.
-    stage = int(is_short or _look_up(config, "zero_optimization.stage") or 0)
-    method = method_type(spec)
+    stage, method = _stage(config), method_type(spec)
     if (spec.node_size or 1) > 1:
         try:
             check_over_nodes(spec, whole_model=stage == 0)
@@ -82,6 +80,16 @@ def check_config(config: Mapping[str, Any], spec: Spec, options: Options) -> Non
 def check_tensor_parallelism(ranks: int) -> None:
     if ranks > 1:
         raise refuse(f"tensor parallelism cannot be used with it: {_SPLIT}. Remove one of the two.")
+
+
+def _stage(config: Mapping[str, Any]) -> int:
+    if config.get("zero_optimization") is True:  # DeepSpeed's short spelling of stage 1.
+        return 1
+    given = _look_up(config, "zero_optimization.stage") or 0
+    try:
+        return Whole(0, 3).parse(1 if given is True else given)
+    except ValueError as error:
+        raise ConfigError(f"zero_optimization.stage={given!r} is not allowed: {error}") from None
 
 
 def _look_up(config: Any, path: str) -> Any:

@@ -4,11 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import Field, fields
 from typing import Any
 
+from slimgrad.config.nesting import check_nesting
 from slimgrad.config.settings import Spec, fold
 from slimgrad.errors import ConfigError, suggest
 
 SpecLike = str | Mapping[str, Any] | Spec
 
+FLAT = " Give each key a number, a word or a list of patterns."
 _LONGEST = 10_000  # Characters.
 _EXAMPLE = "such as 'topk:density=0.01'"
 
@@ -65,9 +67,10 @@ def split_keys(text: str, example: str) -> list[tuple[str, Any]]:
 
 
 def _check_length(given: object) -> None:
+    check_nesting(given, "the spec", FLAT)
     try:
         fits = len(given if isinstance(given, str) else repr(given)) <= _LONGEST
-    except (RecursionError, ValueError):  # Nested too deeply, or a number too long to print.
+    except ValueError:  # A number too long to print.
         fits = False
     if not fits:
         raise ConfigError(

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from slimgrad.config.parsing import parse_keys, split_keys
+from slimgrad.config.nesting import check_nesting
+from slimgrad.config.parsing import FLAT, parse_keys, split_keys
 from slimgrad.config.settings import Choice, Fraction, Patterns, Whole, fold, setting, spell
 from slimgrad.errors import ConfigError
 
@@ -38,6 +39,7 @@ class Options:
 
 def parse_options(given: object, **more: object) -> Options:
     """Read a dict, auto, a share such as 0.9, or text such as ``0.9,other_layers=quantize``."""
+    check_nesting((given, more), "dropit: a setting", FLAT)
     if isinstance(given, Mapping):
         items = [(str(key), raw) for key, raw in given.items()]
     elif isinstance(given, str) and given.strip():

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from slimgrad import ConfigError, parse_spec
+from slimgrad.dropit.options import parse_options
 from slimgrad.methods.registry import METHODS
 
 
@@ -72,6 +73,9 @@ def test_exclude_takes_a_list_and_keeps_its_case(spec):
         ({"density": 0.1}, "needs one 'method' key"),
         ({"method": "topk", "density": True}, "density=True is not allowed"),
         ({"method": "topk", "density": 10**400}, "at most 1"),
+        ("topk:warmup_steps=1e999", "a whole number from 0"),
+        ("topk:density=1e999%", "at most 1"),
+        ("topk:density=0.1 /* sparse", "density='0.1 /* sparse' is not allowed"),
         (None, "a spec is a string"),
     ],
 )
@@ -80,6 +84,22 @@ def test_a_bad_spec_names_the_cause_and_the_fix(spec, message):
         parse_spec(spec)
     assert message in str(error.value)
     assert isinstance(error.value, ValueError)
+
+
+@pytest.mark.parametrize(
+    ("levels", "width", "message"), [(5000, 1, "more than 50 levels"), (12, 10, "repeats its own")]
+)
+def test_a_value_that_cannot_be_printed_is_refused(levels, width, message):
+    value = ["bias"]
+    for _ in range(levels):
+        value = [value] * width
+    for parse in (
+        lambda: parse_spec({"method": "topk", "exclude": value}),
+        lambda: parse_options({"exclude": value}),
+        lambda: parse_options(0.5, exclude=value),
+    ):
+        with pytest.raises(ConfigError, match=f"{message}.*Give each key"):
+            parse()
 
 
 def test_a_key_implies_its_codec():

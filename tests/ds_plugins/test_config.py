@@ -1,3 +1,5 @@
+import base64
+import functools
 import json
 
 import jsonschema
@@ -10,6 +12,19 @@ from slimgrad import ConfigError, parse_spec
 from tests.launch import ROOT
 
 EXAMPLES = sorted((ROOT / "examples/deepspeed").glob("*.json"))
+
+
+UNSOUND = [
+    (b'{"a": ' * 5000 + b"1" + b"}" * 5000, "nested more than 50 levels"),
+    (b'{"dropit": ' + b"[" * 60 + b"]" * 60 + b"}", "nested more than 50 levels"),
+    (b'{"a": -1e999}', "beyond 1e308. Write a smaller one"),
+    (b'{"a": 1 /* so far', "ends inside a comment.*Close it"),
+    (b'{"a": 1} /* so far *', "ends inside a comment.*Close it"),
+]
+
+
+def nested(levels, width):
+    return functools.reduce(lambda inner, _: dict.fromkeys(range(width), inner), range(levels), 0)
 
 
 def zero(stage, **more):
@@ -51,6 +66,11 @@ def test_deepspeeds_own_keys_are_not_taken_for_misspellings():
         (zero(2, dropit=0.9), "Move it to the top level"),
         ({"dropit": {"dorp": 0.9}}, "did you mean 'drop'?"),
         ({"dropit": [0.9]}, "give a share such as 0.9"),
+        ({"mine": nested(5000, 1)}, "nested more than 50 levels"),
+        ({"mine": nested(12, 10)}, "repeats its own parts"),
+        ({ENTRY: "topk", **zero(float("inf"))}, "stage=inf is not allowed: it must be a whole"),
+        ({ENTRY: "topk", **zero("two")}, "from 0 to 3"),
+        ({ENTRY: "topk", **zero([2])}, "from 0 to 3"),
         ({ENTRY: True}, "a spec is a string"),
         ({ENTRY: {"method": "topk", "density": "high"}}, "density='high' is not allowed"),
         ({ENTRY: "topk:wieghts=sign"}, "did you mean 'weights'?"),
@@ -85,12 +105,28 @@ def test_a_bad_configuration_is_refused_before_an_engine_is_built(config, messag
         (b'{"a": 1, "a": 2}', "Duplicate keys"),
         (b'{"a": {"b": 1}', "not valid JSON"),
         (b"[1]", "one JSON object"),
+        *UNSOUND,
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_an_unreadable_file_is_named_with_the_cause(data, message, tmp_path):
     (path := tmp_path / "ds.json").write_bytes(data)
     with pytest.raises(ConfigError, match=f"ds.json.*{message}"):
         load(str(path))
+
+
+@pytest.mark.parametrize(("data", "message"), UNSOUND, ids=lambda value: str(value)[:20])
+def test_base64_text_is_refused_as_a_file_is(data, message):
+    with pytest.raises(ConfigError, match=f"in base64.*{message}"):
+        load(base64.urlsafe_b64encode(data).decode())
+
+
+def test_a_file_that_is_cut_anywhere_is_refused_by_name(tmp_path):
+    text = """{"a": [1e3, "b"], /* c */ "d": '''e''', // f\n"g": {"h": true}}"""
+    for end in range(1, len(text)):
+        (path := tmp_path / "ds.json").write_text(text[:end])
+        with pytest.raises(ConfigError, match=r"ds\.json"):
+            load(path)
 
 
 def test_the_shipped_schema_is_the_generated_one():
