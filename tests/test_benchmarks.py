@@ -132,21 +132,18 @@ def test_a_case_that_fails_on_the_gpu_stops_no_other():
     assert re.search("FAILED kernels: absent.*KeyError: 'absent'", text, re.DOTALL)
 
 
-def test_the_gpu_benchmark_reports_what_is_absent_broken_or_out_of_time(monkeypatch):
+def test_the_gpu_benchmark_reports_what_is_absent_or_out_of_time(monkeypatch):
     monkeypatch.setattr(gpu, "find_spec", lambda name: name != "horovod")
-    monkeypatch.setitem(sys.modules, "benchmarks.gpu.fsdp", None)
     monkeypatch.setattr(launching, "_STALL", 0)
     results = Results()
     launches = gpu.plan(Namespace(only=None, cases="", ranks=2), 1, results)
     gpu.run(launches, Settings("gloo", small=True), time.monotonic() + 0.2, results)
     text = report.write({}, results, True, 1)
-    assert "0 passed, 1 failed" in text
-    assert "### FAILED fsdp: importing" in text
+    assert "0 passed, 0 failed" in text
     assert "### STOPPED kernels: `e += g`" in text
     assert "### horovod: not installed" in text
     assert "### scaling: needs several GPUs" in text
     assert text.count("not measured") == 4
-    results.failures.clear()
     results.findings[Case("steps", steps.STOCK)] = Finding("", 1)
     assert not results.is_success
     results.stalls.clear()

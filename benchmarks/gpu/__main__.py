@@ -5,7 +5,6 @@ import contextlib
 import re
 import sys
 import time
-import traceback
 from importlib.util import find_spec
 from itertools import chain, zip_longest
 
@@ -49,12 +48,7 @@ def plan(args: argparse.Namespace, gpus: int, results: Results) -> dict[Launch, 
     launches: dict[Launch, list[list[Case]]] = {}
     for part in (part for part in SHARES if part in (args.only or SHARES)):
         ranks = {"kernels": 1, "steps": 1, "scaling": gpus or args.ranks}.get(part, args.ranks)
-        try:
-            cases = [Case(part, name) for name in cases_of(part)]
-        except ImportError:  # As of FSDP2, from an old torch.
-            results.planned[part] = ranks, [case := Case(part, "importing")]
-            results.failures[case] = traceback.format_exc()
-            continue
+        cases = [Case(part, name) for name in cases_of(part)]
         if not (cases := [case for case in cases if re.search(args.cases, str(case))]):
             continue
         if part in OPTIONAL and not find_spec(part):

@@ -9,7 +9,6 @@ from slimgrad.config.names import matching
 from slimgrad.dropit import graphs, watch
 from slimgrad.dropit.options import DROP, Options, parse_options
 from slimgrad.dropit.roles import is_layer, key_of, role_of
-from slimgrad.dropit.saving import check_torch
 from slimgrad.errors import ConfigError
 
 log = logging.getLogger("slimgrad")
@@ -82,7 +81,6 @@ def survey(model: torch.nn.Module) -> dict[str, bool]:
 
 
 def check(options: Options, modules: Mapping[str, bool]) -> None:
-    check_torch()
     layers = [name for name, drops in modules.items() if drops]
     matching(options.include, layers, "dropit: include", "linear or convolution layer")
     matching(options.exclude, list(modules), "dropit: exclude", "module")

@@ -11,15 +11,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from slimgrad.dropit.stored import Stored, stored
-from slimgrad.errors import ConfigError
 
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 TRACED = FakeTensor, FunctionalTensor  # What a compiler runs a graph on.
-
-
-def check_torch() -> None:
-    if not hasattr(torch._C._autograd, "_top_saved_tensors_default_hooks"):
-        raise ConfigError(f"DropIT needs torch 2.8 or newer, not {torch.__version__}. Upgrade it.")
 
 
 def outer_hooks(suspended: bool = False) -> Hooks | None:
@@ -48,7 +42,7 @@ def look_inside(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """Run one of torch's Python functions, so that a mode sees its calls in place of itself."""
     if hasattr(torch.overrides, "redispatch_function"):
         return torch.overrides.redispatch_function(function, types, args, kwargs)
-    # Older releases lack that. A copy of the function that finds no override does the same.
+    # torch 2.8 lacks that. A copy of the function that finds no override does the same.
     names = function.__globals__ | {"has_torch_function": lambda _: False}
     return FunctionType(function.__code__, names, argdefs=function.__defaults__)(*args, **kwargs)
 

@@ -96,7 +96,7 @@ class Registration:
 
 
 def _obstacle(ddp: Any) -> str | None:
-    if getattr(ddp, "_use_python_reducer", False):
+    if ddp._use_python_reducer:
         return (
             'torch._dynamo.config.optimize_ddp="python_reducer" has no buckets for slimgrad\'s '
             "hook. Leave it at its default when you wrap the model, and compiled autograd off."
@@ -137,7 +137,7 @@ def _hidden(ddp: Any) -> list[torch.Tensor]:
 
 def _settings_to_replace(ddp: Any) -> dict[str, object]:
     settings: dict[str, object] = {}
-    if getattr(ddp, "skip_all_reduce_unused_params", False):
+    if ddp.skip_all_reduce_unused_params:
         # The hook would miss whole buckets, and with the first or the last, a step's bounds.
         settings["skip_all_reduce_unused_params"] = False
     if delayed := set(ddp._delay_all_reduce_params):

@@ -134,7 +134,7 @@ class Sharded:
         if missing := [name for name in _GROUP_NAMES if not hasattr(group, name)]:
             raise ConfigError(
                 f"FSDP in torch {torch.__version__} has no {', '.join(missing)}. "
-                "register_fsdp_hook needs torch 2.8 or newer, and is tested up to 2.13."
+                "register_fsdp_hook is tested with torch 2.8 to 2.13. Install one of those."
             )
         mesh, advice = group.mesh_info.mesh, _MESH.format(device=self.device.type)
         if mesh.ndim != 2:
@@ -157,9 +157,7 @@ class Sharded:
 def _groups_of(state: Any) -> list[Any]:
     if hasattr(state, "_fsdp_param_groups"):
         return state._fsdp_param_groups
-    return (
-        [state._fsdp_param_group] if state._fsdp_param_group else []
-    )  # As older releases have it.
+    return [state._fsdp_param_group] if state._fsdp_param_group else []  # As torch 2.8 has it.
 
 
 def _local(dim: int, tensor: Any) -> torch.Tensor:

@@ -16,8 +16,7 @@ def own_dense_gradient(weights: torch.Tensor) -> torch.Tensor:
 
 def _shares_memory(tensor: torch.Tensor) -> bool:
     """Say whether autograd gave this gradient memory that another tensor uses too."""
-    count = getattr(torch._C, "_storage_Use_Count", None)
     if tensor._base is not None:  # A view that the user made, such as one of a flat buffer.
         return False
     # One reference is the tensor's, and one is the storage object's.
-    return count is None or count(tensor.untyped_storage()._cdata) > 2
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2

@@ -45,7 +45,7 @@ def _triton(device: torch.device) -> ModuleType:
     except Exception as error:  # No Triton, no compiler, a GPU too old, or a wrong result.
         log.warning(
             f"warning: the Triton kernels failed their self-check on {device} ({error!r}). "
-            "They need Triton 3.4 or newer, which comes with torch 2.8. "
+            "They need a C compiler, and the Triton that comes with torch. "
             "Plain torch kernels take their place: the results are the same, but much slower."
         )
         return reference

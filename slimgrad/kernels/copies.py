@@ -7,7 +7,7 @@ import torch
 
 
 def copy_each(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
-    """One call for each pair of types: on CUDA, older torch writes all targets as the first's."""
+    """One call for each pair of types: on CUDA, torch 2.8 writes all targets as the first's."""
     groups = defaultdict(list)
     for target, source in zip(targets, sources, strict=True):
         groups[target.dtype, source.dtype].append((target, source))

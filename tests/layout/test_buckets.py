@@ -56,7 +56,7 @@ def test_a_pattern_that_matches_nothing_is_an_error():
 
 
 def test_a_bucket_of_several_types_is_copied_one_type_at_a_time(monkeypatch):
-    """On CUDA, older torch would write every target as the first one's type."""
+    """On CUDA, torch 2.8 would write every target as the first one's type."""
     copy, calls = torch._foreach_copy_, []
 
     def record(targets, sources):
