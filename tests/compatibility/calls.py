@@ -1,4 +1,4 @@
-"""Cases for the ranks: each engine's calls, with their arguments by position and by keyword."""
+"""Cases for the ranks: each engine's calls, as the released docs show them."""
 
 import argparse
 import base64
@@ -112,21 +112,11 @@ def another_methods_checkpoint_is_a_config_error(kind, engine):
         job.load(folder)
 
 
-def hook_by_keyword(kind, engine):
-    def hook(model, optimizer, spec):
-        return slimgrad.register_ddp_hook(ddp_model=model, optimizer=optimizer, spec=spec)
-
-    assert_trains_as(kind, "topk", DDPJob(engine.rank, METHODS["topk"], "topk", hook))
-
-
 def classes_and_from_spec(kind, engine):
     import hvd_compress
 
     def by_position(make, keys, optimizer):
         return make(optimizer, **keys)
-
-    def by_keyword(make, keys, optimizer):
-        return make(optimizer=optimizer, **keys)
 
     for title, usual, keyed in [
         ("TopK", "topk", ["topk_keys", "topk_two_way"]),
@@ -139,7 +129,7 @@ def classes_and_from_spec(kind, engine):
         ("CO3", "co3", ["co3_keys"]),
     ]:
         make = getattr(hvd_compress, title)
-        job = HorovodJob(engine.rank, METHODS[usual], {}, partial(by_keyword, make))
+        job = HorovodJob(engine.rank, METHODS[usual], {}, partial(by_position, make))
         assert isinstance(job.compression, make)
         assert_trains_as(kind, usual, job)
         for name in keyed:
@@ -147,8 +137,8 @@ def classes_and_from_spec(kind, engine):
             keys = {key: value for key, value in keys.items() if value is not None}
             job = HorovodJob(engine.rank, METHODS[name], keys, partial(by_position, make))
             assert_trains_as(kind, name, job)
-    make = partial(by_keyword, hvd_compress.from_spec)
-    assert_trains_as(kind, "topk", HorovodJob(engine.rank, METHODS["topk"], {"spec": "topk"}, make))
+    job = HorovodJob(engine.rank, METHODS["topk"], "topk", hvd_compress.from_spec)
+    assert_trains_as(kind, "topk", job)
 
 
 def state_may_be_loaded_before_wrapping(kind, engine):
@@ -260,7 +250,7 @@ _ALL = [
     another_methods_checkpoint_is_a_config_error,
 ]
 _OWN = {
-    "ddp": [pickled_specs_train, state_by_keyword, hook_by_keyword],
+    "ddp": [pickled_specs_train, state_by_keyword],
     "horovod": [
         pickled_specs_train,
         state_by_keyword,

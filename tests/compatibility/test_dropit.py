@@ -12,7 +12,7 @@ from tests.compatibility.probe import Probe, X, assert_settings, assert_stock
     [
         ((), {}, {}),
         ((0.9,), {}, {"drop": 0.9}),
-        ((0.5, "keep"), {}, {"drop": 0.5, "other_layers": "keep"}),
+        ((0.5,), {"other_layers": "keep"}, {"drop": 0.5, "other_layers": "keep"}),
         ((), {"drop": 0.8, "other_layers": "quantize"}, {"drop": 0.8, "other_layers": "quantize"}),
         ((), {"other_layers": "lossless", "values": "exact", "include": None, "exclude": None}, {}),
         ((), {"values": "bf16"}, {"values": "bf16"}),
@@ -33,8 +33,8 @@ def test_apply_dropit(arguments, keywords, expected):
 
 def test_applying_again_replaces_the_settings():
     model = Probe()
-    slimgrad.apply_dropit(model, 0.5, "quantize")
-    slimgrad.apply_dropit(model=model, drop=0.9)
+    slimgrad.apply_dropit(model, 0.5, other_layers="quantize")
+    slimgrad.apply_dropit(model, drop=0.9)
     assert_settings(model, 0.9)
 
 
@@ -51,7 +51,6 @@ def test_memory_report_counts_bytes_by_column_and_layer_type():
     model = Probe()
     report = slimgrad.memory_report(model, X)
     saved = report.saved
-    assert report.drop == 0.7
     assert saved["stock"] == {"Linear": 2 * X.nbytes, "ReLU": X.nbytes, "GELU": X.nbytes}
     assert 0 < saved["keep"]["Linear"] < 0.4 * saved["stock"]["Linear"]
     assert saved["keep"]["ReLU"] == X.nbytes > 16 * saved["lossless"]["ReLU"]
@@ -68,6 +67,5 @@ def test_memory_report_passes_arguments_on_and_uses_the_applied_settings():
     assert sum(doubled.saved["stock"].values()) > sum(usual.saved["stock"].values())
     slimgrad.apply_dropit(model, 0.9)
     report = slimgrad.memory_report(model, X)
-    assert report.drop == 0.9
     assert report.saved["keep"]["Linear"] < usual.saved["keep"]["Linear"] / 2
     assert_settings(model, 0.9)

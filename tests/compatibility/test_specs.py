@@ -96,7 +96,7 @@ def test_every_type_of_values(method, values):
 
 @pytest.mark.parametrize("text", SPECS)
 def test_each_form_of_a_released_spec_means_the_same(text):
-    spec = parse_spec(text_or_dict=text)
+    spec = parse_spec(text)
     for form in (text, SPECS[text]["full"], as_dict(text), spec, str(spec)):
         assert_holds(parse_spec(form), text.partition(":")[0], SPECS[text]["keys"])
 
@@ -140,13 +140,13 @@ def test_a_bad_spec_is_a_config_error(bad):
 
 
 def test_register_method_makes_keys_of_its_keywords():
-    slimgrad.register_method("by_position", encode, decode)
-    assert_holds(parse_spec("by_position:warmup_steps=2"), "by_position", {"warmup_steps": 2})
+    slimgrad.register_method("bare", encode, decode)
+    assert_holds(parse_spec("bare:warmup_steps=2"), "bare", {"warmup_steps": 2})
     keys = {"step": 0.5, "levels": 7, "floor": False}
-    slimgrad.register_method(name="by_keyword", encode=encode, decode=decode, **keys)
-    assert_holds(parse_spec("by_keyword"), "by_keyword", keys)
-    spec = parse_spec("by_keyword:step=2,levels=3,floor=true")
-    assert_holds(parse_spec(str(spec)), "by_keyword", {"step": 2.0, "levels": 3, "floor": True})
+    slimgrad.register_method("keyed", encode, decode, **keys)
+    assert_holds(parse_spec("keyed"), "keyed", keys)
+    spec = parse_spec("keyed:step=2,levels=3,floor=true")
+    assert_holds(parse_spec(str(spec)), "keyed", {"step": 2.0, "levels": 3, "floor": True})
     with pytest.raises(ConfigError):
         slimgrad.register_method("topk", encode, decode)
 
