@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from slimgrad.codecs.message import all_finite
+from slimgrad.config.nesting import check_nesting
 from slimgrad.diagnostics.meter import COUNTERS
 from slimgrad.errors import ConfigError
 from slimgrad.layout.shards import Place, Ranges
@@ -59,6 +60,7 @@ class Checkpoint:
                 f"the state has format {saved['format']}, and this slimgrad reads formats 1 to "
                 f"{FORMAT}. Upgrade slimgrad."
             )
+        check_nesting(saved, "the state is damaged: it", " Load another copy.")
         try:
             if saved["format"] == 1:  # It had no nodes.
                 stats = {**saved["stats"], "bytes_inside_node": 0}
