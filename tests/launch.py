@@ -1,9 +1,12 @@
 """Starting real ranks, and running many cases in one launch.
 
 A module lists its cases in `CASES`, a dict of functions that each rank calls with its engine,
-and says in `PLAN` which run where. A case also fails if it would on NCCL, as tests/comm/ judges.
+and says in `PLAN` which run where. `check` hands a case to the ranks that are up, and conftest.py
+puts the tests of one engine and number of ranks in a row. So all modules share their launches,
+and a case must undo what it patches. It also fails if it would on NCCL, as tests/comm/ judges.
 """
 
+import atexit
 import base64
 import contextlib
 import faulthandler
@@ -14,10 +17,12 @@ import json
 import os
 import pickle
 import re
+import shutil
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 from pathlib import Path
 
@@ -47,8 +52,7 @@ def launcher(engine, ranks):
     return [BIN / "torchrun", *rendezvous, f"--nproc-per-node={ranks}"]
 
 
-def run(command, timeout=300, cwd=ROOT, **env):
-    """Return the exit status and all output. A hang is ended, with its children, and fails."""
+def _start(command, log, cwd=ROOT, **env):
     env = {
         **os.environ,
         "OMP_NUM_THREADS": "1",
@@ -57,15 +61,25 @@ def run(command, timeout=300, cwd=ROOT, **env):
     } | env
     paths = env.get("PYTHONPATH"), str(ROOT / "tests/startup")
     env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return subprocess.Popen(command, cwd=cwd, env=env, stdout=log, stderr=log)
+
+
+def _kill(process):
+    if process.poll() is None:
+        for victim in [*psutil.Process(process.pid).children(recursive=True), process]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                victim.kill()
+    process.wait()
+
+
+def run(command, timeout=300, cwd=ROOT, **env):
+    """Return the exit status and all output. A hang is ended, with its children, and fails."""
     with tempfile.TemporaryFile("w+", errors="replace") as log:
-        process = subprocess.Popen(command, cwd=cwd, env=env, stdout=log, stderr=log)
+        process = _start(command, log, cwd, **env)
         try:
             process.wait(timeout)
         except BaseException:
-            for victim in [*psutil.Process(process.pid).children(recursive=True), process]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    victim.kill()
-            process.wait()
+            _kill(process)
             log.seek(0)
             print(log.read()[-6000:])
             raise
@@ -82,28 +96,104 @@ def _starter(engine, ranks):
     return [sys.executable, "-u", "-m", "deepspeed.launcher.launch", *flags]
 
 
-@functools.cache
-def _results(module, engine, ranks, timeout=500):
-    with tempfile.TemporaryDirectory() as folder:
-        command = [*_starter(engine, ranks), "tests.launch", module, engine, folder]
-        try:
-            status, log = run(command, timeout)
-        except subprocess.TimeoutExpired:
-            status, log = 1, "the launch timed out"
-        reports = [json.loads(file.read_text()) for file in Path(folder).glob("*.json")]
-        return status, log, reports, _faults(sorted(Path(folder).glob("*.calls")))
+class _Launch:
+    """Ranks that run one case after another. Each reads them from a pipe, and answers in files."""
+
+    def __init__(self, engine, ranks):
+        self.pair, self.count, self.failed_in = (engine, ranks), 0, None
+        self.folder = Path(tempfile.mkdtemp())
+        self._pipes = []
+        for rank in range(ranks):
+            os.mkfifo(pipe := self.folder / f"{rank}.cases")
+            self._pipes.append(pipe.open("r+b", buffering=0))  # To write alone would block.
+        command = [*_starter(engine, ranks), "tests.launch", engine, self.folder]
+        with (self.folder / "log").open("w") as log:
+            self._process = _start(command, log)
+
+    def log(self):
+        return (self.folder / "log").read_text(errors="replace")[-6000:]
+
+    def has_started(self):
+        return len([*self.folder.glob("*.started")]) == len(self._pipes)
+
+    def run(self, module, case, timeout):
+        """Return the failure and the collectives of each rank that got through, earliest first."""
+        self.count += 1
+        for pipe in self._pipes:
+            pipe.write(f"{json.dumps([self.count, module, case])}\n".encode())
+        files = {rank: self.folder / f"{rank}.{self.count}" for rank in range(len(self._pipes))}
+        reports, deadline, waiting = {}, time.monotonic() + timeout, True
+        while waiting and len(reports) < len(files):
+            time.sleep(0.005)
+            waiting = self._process.poll() is None and time.monotonic() < deadline
+            for rank, file in files.items():
+                if rank not in reports and file.exists():
+                    reports[rank] = failure, _ = pickle.loads(file.read_bytes())
+                    if failure:  # The others may now hang.
+                        deadline = min(deadline, time.monotonic() + 3)
+        return reports
+
+    def close(self):
+        for pipe in self._pipes:
+            pipe.close()
+        return self._process.wait(120)
+
+    def kill(self):
+        _kill(self._process)
+        for pipe in self._pipes:
+            pipe.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def _faults(files):
-    """Replay the collectives of each case that all ranks have finished."""
+_up = None
+_unable = {}  # The logs of launches that did not start, so that each case need not try again.
 
-    def cases(file):
-        with file.open("rb") as stream, contextlib.suppress(EOFError, pickle.UnpicklingError):
-            while True:
-                yield pickle.load(stream)
 
-    by_case = zip(*map(cases, files), strict=False)
-    return {ranks[0][0]: order.fault([calls for _, calls in ranks]) for ranks in by_case}
+def _abandon():
+    global _up
+    if _up:
+        _up.kill()
+    _up = None
+
+
+@atexit.register
+def finish():
+    """End the ranks that are up, and assert that they end cleanly."""
+    try:
+        if _up and not _up.failed_in:
+            assert _up.close() == 0, _up.log()
+    finally:
+        _abandon()
+
+
+def check(module, case, engine, ranks, timeout=500):
+    """Assert that a case passes on every rank."""
+    global _up
+    pair = engine, ranks
+    assert pair not in _unable, _unable[pair]
+    if _up and (_up.pair != pair or _up.failed_in not in (None, module)):
+        finish()
+    _up = _up or _Launch(engine, ranks)
+    in_step = False
+    try:
+        reports = _up.run(module, case, timeout)
+        failures = {rank: failure for rank, (failure, _) in reports.items() if failure}
+        # Ranks that all fail alike may go on with their module, since a start takes long.
+        places = {re.sub(r"(?m)^(?!  File ).*\n", "", failure) for failure, _ in reports.values()}
+        in_step = len(reports) == ranks and len(places) == 1
+        if failures:
+            _up.failed_in = module
+            rank = next(iter(failures))
+            raise AssertionError(f"rank {rank}: {failures[rank]}")
+        if not _up.has_started():
+            _unable[pair] = f"the ranks did not start:\n{_up.log()}"
+            raise AssertionError(_unable[pair])
+        assert len(reports) == ranks, f"a rank hung or died:\n{_up.log()}"
+    finally:
+        if not in_step:
+            _abandon()
+    fault = order.fault([reports[rank][1] for rank in range(ranks)])
+    assert not fault, fault
 
 
 def register(cases, *variants):
@@ -117,19 +207,31 @@ def register(cases, *variants):
     return decorate
 
 
+def matching(pattern, names):
+    """Return the names that match. Each alternative must match one, or it has gone stale."""
+    depth, alternatives = 0, [""]
+    for token in re.findall(r"\\.|\[.+?\]|.", pattern):
+        depth += (token == "(") - (token == ")")
+        if token == "|" and not depth:
+            alternatives.append("")
+        else:
+            alternatives[-1] += token
+    for each in alternatives:
+        assert any(re.search(each, name) for name in names), f"{each!r} selects no case"
+    return [name for name in names if re.search(pattern, name)]
+
+
 def plan(cases, launches):
     """Return the triples of engine, ranks and case that run.
 
     `launches` maps an engine and a number of ranks to a pattern for the cases that run by default,
     or to None. SLIMGRAD_FULL=1 runs every case in every launch.
     """
-    only = os.environ.get("SLIMGRAD_CASES", "")
-    return [
-        (engine, ranks, case)
-        for (engine, ranks), usual in launches.items()
-        for case in cases
-        if re.search(only, case) and (FULL or (usual is not None and re.search(usual, case)))
-    ]
+    triples = []
+    for (engine, ranks), pattern in launches.items():
+        usual = [] if pattern is None else matching(pattern, cases)
+        triples += [(engine, ranks, case) for case in (cases if FULL else usual)]
+    return triples
 
 
 def joined(*modules):
@@ -142,53 +244,49 @@ def joined(*modules):
     return cases, triples
 
 
-def check(module, case, engine, ranks, **options):
-    """Assert that a case passed on every rank, and that the launch ended cleanly."""
-    status, log, reports, faults = _results(module, engine, ranks, **options)
-    failures = [report[case] for report in reports if report.get(case)]
-    assert not failures, failures[0]
-    assert sum(case in report for report in reports) == ranks, log[-6000:]
-    assert status == 0, log[-6000:]
-    assert not faults[case], faults[case]
-
-
 def keep_alive(seconds=90):
     """A rank that goes on for long without this call is taken to hang."""
     faulthandler.dump_traceback_later(seconds, exit=True)
 
 
-def _run_cases(module, engine_name, folder):
+def _import(name):
     gc.disable()  # Collecting takes half the time of these imports.
-    from tests.comm import journal
-    from tests.engines import ENGINES
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.enable()
 
+
+def _serve(engine_name, folder):
+    journal, engines = _import("tests.comm.journal"), _import("tests.engines")
     for name in "torch._dynamo", *["ds_plugins"] * (engine_name == "deepspeed"):
-        importlib.import_module(name)
-    module = importlib.import_module(module)
-    gc.enable()
+        _import(name)
     if engine_name != "horovod":  # It matches collectives by name, and puts them in order itself.
         journal.record()
-    engine, report = ENGINES[engine_name](), {}
-    engine.folder = Path(folder)
-    calls = Path(folder, f"{engine.rank:03}.calls")
-    calls.touch()
-    for name, case in module.CASES.items():
-        if (engine_name, engine.size, name) not in module.PLAN:
-            continue
-        keep_alive()
-        if engine_name == "deepspeed":  # It collects often, and keeps much of each engine alive.
-            gc.collect()
-            gc.freeze()
-        try:
-            case(engine)
-            report[name] = ""
-        except BaseException:
-            report[name] = f"rank {engine.rank}: {traceback.format_exc()}"
-            print(report[name], file=sys.stderr, flush=True)  # The others may now hang.
-        with calls.open("ab") as stream:
-            pickle.dump((name, journal.CALLS), stream)
-        journal.CALLS.clear()
-        Path(folder, f"{engine.rank}.json").write_text(json.dumps(report))
+    engine = engines.ENGINES[engine_name]()
+    Path(folder, f"{engine.rank}.started").touch()
+    keep_alive()
+    with Path(folder, f"{engine.rank}.cases").open() as pipe:
+        for count, module, case in map(json.loads, pipe):
+            keep_alive()
+            engine.folder = Path(folder, module)
+            engine.folder.mkdir(exist_ok=True)
+            if (
+                engine_name == "deepspeed"
+            ):  # It collects often, and keeps much of each engine alive.
+                gc.collect()
+                gc.freeze()
+            try:
+                _import(module).CASES[case](engine)
+                failure = ""
+            except BaseException:
+                failure = traceback.format_exc()
+            draft = Path(folder, f"{engine.rank}.draft")
+            draft.write_bytes(pickle.dumps((failure, journal.CALLS)))
+            journal.CALLS.clear()
+            draft.rename(draft.with_suffix(f".{count}"))
+            faulthandler.cancel_dump_traceback_later()
+    keep_alive()
     if engine_name == "deepspeed":
         gc.unfreeze()
     engine.close()
@@ -196,4 +294,4 @@ def _run_cases(module, engine_name, folder):
 
 
 if __name__ == "__main__":
-    _run_cases(*sys.argv[1:])
+    _serve(*sys.argv[1:])

@@ -1,8 +1,5 @@
 """The cases of `resuming` and `calls`, in one launch for each engine and number of ranks."""
 
-import os
-import re
-
 import pytest
 
 from tests.compatibility import calls, resuming
@@ -12,8 +9,7 @@ CASES, PLAN = {}, []
 for engine in ("ddp", "horovod", "deepspeed"):
     for ranks, name, function in (*resuming.cases(engine), *calls.cases(engine)):
         CASES[f"{engine}-{name}"] = function
-        if re.search(os.environ.get("SLIMGRAD_CASES", ""), f"{engine}-{name}"):
-            PLAN.append((engine, ranks, f"{engine}-{name}"))
+        PLAN.append((engine, ranks, f"{engine}-{name}"))
 
 
 @pytest.mark.parametrize(

@@ -73,6 +73,8 @@ CASES = {spec: partial(stays_flat, spec) for spec in SPECS}
 PLAN = launch.plan(CASES, {("ddp", 2): "topk", ("horovod", 2): None, ("deepspeed", 2): None})
 
 
+@pytest.mark.slow
+@pytest.mark.own_ranks  # What other cases leave behind would blur the counts.
 @pytest.mark.timeout(3300)
 @pytest.mark.parametrize(("engine", "ranks", "case"), PLAN)
 def test_on_real_ranks(engine, ranks, case):

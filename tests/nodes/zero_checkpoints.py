@@ -260,5 +260,5 @@ def a_universal_checkpoint_takes_the_residuals_along(ranks):
     torch.testing.assert_close(owed(resumed), owed(job))
 
 
-_ON_SIX = r"anew.*round_robin|release_0_1\[3|each_format"
+_ON_SIX = r"anew.*round_robin|release_0_1.*\[3|each_format"
 PLAN = plan(CASES, {("deepspeed", 4): "", ("deepspeed", 6): _ON_SIX})
