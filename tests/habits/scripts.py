@@ -110,8 +110,25 @@ class Script:
         return stats["dense_bytes"] / stats["bytes_sent"]
 
 
+class _Asked(BaseException):
+    """Stands in for the ranks, and ends a case as soon as it has named its kinds."""
+
+
 def scripts(ranks, *only):
     """Give a maker of scripts for each kind that this launch can run."""
-    for kind in KINDS[type(ranks).__name__]:
-        if kind in only or not only:
-            yield partial(Script, kind, ranks)
+    kinds = {name: [k for k in KINDS[name] if k in only or not only] for name in KINDS}
+    if ranks is _Asked:
+        raise _Asked(*(name.lower() for name in kinds if kinds[name]))
+    own = kinds[type(ranks).__name__]
+    assert own, f"this engine has none of {only}, so the case would check nothing"
+    return [partial(Script, kind, ranks) for kind in own]
+
+
+def engines_of(case):
+    """Return the engines that a case serves. It must call `scripts` before it uses its ranks."""
+    try:
+        case(_Asked)
+    except _Asked as answer:
+        if answer.args:
+            return answer.args
+    raise AssertionError(f"{case} makes no script under any engine")
