@@ -1,6 +1,5 @@
 """What the sweeps of the three engines share."""
 
-import re
 from dataclasses import dataclass
 
 import torch
@@ -86,7 +85,5 @@ def assert_listed(options, listed):
 
 def plan(cases, engine, usual, over_nodes):
     """Plan launches of 2 and 3 ranks, and one of two nodes for the cases whose path differs."""
-    launches = {(engine, ranks): usual.get(ranks) for ranks in (2, 3, 4)}
-    return [
-        run for run in launch.plan(cases, launches) if run[1] < 4 or re.search(over_nodes, run[2])
-    ]
+    one_node = launch.plan(cases, {(engine, ranks): usual.get(ranks) for ranks in (2, 3)})
+    return one_node + launch.plan(launch.matching(over_nodes, cases), {(engine, 4): launch.ALL})
