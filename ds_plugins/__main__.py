@@ -2,13 +2,13 @@
 
 from ds_plugins.config import DROPIT, ENTRY
 from ds_plugins.entry import Launch, install
+from slimgrad.patching import Undo, replace, together
 from slimgrad.runners.command import Flags, Runner, run, warn_at_exit
 
 
-def _switch_on(flags: Flags) -> None:
-    Launch.compression, Launch.dropit = flags.compression, flags.dropit
-    install()
-    warn_at_exit(_why_idle)
+def _switch_on(flags: Flags) -> Undo:
+    given = [replace(Launch, name, getattr(flags, name)) for name in ("compression", "dropit")]
+    return together([*given, install(), warn_at_exit(_why_idle)])
 
 
 def _why_idle() -> str | None:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,7 @@ from ds_plugins.states import PATTERN, States
 from slimgrad.checkpoint import saves
 from slimgrad.checkpoint.disks import Disks
 from slimgrad.comm.transport import TorchTransport
-
-log = logging.getLogger("slimgrad")
+from slimgrad.logs import log
 
 
 def carry_state(backend: Backend, reduction: Reduction) -> None:
@@ -80,7 +78,7 @@ def carry_state(backend: Backend, reduction: Reduction) -> None:
                 log.warning(f"{cause}, so the residuals start from zero")
         return result
 
-    engine.save_checkpoint, engine.load_checkpoint = save_checkpoint, load_checkpoint
+    backend.patch(engine, save_checkpoint=save_checkpoint, load_checkpoint=load_checkpoint)
 
 
 def _arguments(function: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 import functools
 import importlib.util
 import inspect
-import logging
 import os
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -21,9 +20,8 @@ from ds_plugins.support import check_config
 from slimgrad.config.settings import Spec
 from slimgrad.dropit.options import Options
 from slimgrad.errors import ConfigError
-from slimgrad.patching import intercept
-
-log = logging.getLogger("slimgrad")
+from slimgrad.logs import log
+from slimgrad.patching import Undo, intercept, replace, together
 
 _stock = deepspeed.initialize
 _ATTRIBUTE = "slimgrad_plugin"
@@ -83,18 +81,22 @@ def _apply_dropit(model: torch.nn.Module, options: Options) -> None:
     everyone: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, apply.survey(model))
     apply.check(options, {name: drops for own in everyone for name, drops in own.items()})
-    apply.Handle(model, options)
+    apply.DropIT(model, options)
     if dist.get_rank() == 0:
         apply.announce(model, options)
 
 
-def install() -> None:
-    """Make `deepspeed.initialize` read our entries, for libraries that call it themselves."""
+def install() -> Undo:
+    """Make `deepspeed.initialize` read our entries, for libraries that call it themselves.
+
+    Return a function that undoes this.
+    """
+    undos = []
     if deepspeed.initialize is not initialize and importlib.util.find_spec("accelerate"):
         from accelerate.utils import DeepSpeedPlugin
 
-        intercept(DeepSpeedPlugin, "fill_match", _leave_our_auto)
-    deepspeed.initialize = initialize
+        undos.append(intercept(DeepSpeedPlugin, "fill_match", _leave_our_auto))
+    return together([*undos, replace(deepspeed, "initialize", initialize)])
 
 
 def _leave_our_auto(stock: Callable[..., None], plugin: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -1,6 +1,5 @@
 """Settling an engine's nodes, before it partitions its optimizer."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +10,7 @@ from ds_plugins.support import refuse
 from slimgrad.comm.nodes import Hosts, check_node_size, launched_host
 from slimgrad.comm.transport import TorchTransport
 from slimgrad.config.settings import Spec
-
-log = logging.getLogger("slimgrad")
+from slimgrad.logs import log
 
 
 class NodeChoice:
@@ -41,7 +39,7 @@ class NodeChoice:
             self.hosts = hosts
         elif hosts.node_size > 1 and dist.get_rank() == 0:
             log.warning(
-                f"warning: auto would compress only between the {len(hosts.sizes)} hosts, but "
+                f"auto would compress only between the {len(hosts.sizes)} hosts, but "
                 f"cannot with {obstacle}. It takes node_size=1, which saves fewer bytes and keeps "
                 "a whole residual on each rank. Write node_size=1 to silence this."
             )

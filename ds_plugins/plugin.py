@@ -1,6 +1,5 @@
 """Joining the parts to one engine."""
 
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -16,11 +15,9 @@ from slimgrad.comm.nodes import split_job
 from slimgrad.config.names import matching
 from slimgrad.diagnostics.health import idle_stats
 from slimgrad.drivers.driver import Engine
-from slimgrad.methods.method import ErrorFeedback
+from slimgrad.logs import log
 from slimgrad.methods.registry import method_type
 from slimgrad.patching import before_forward
-
-log = logging.getLogger("slimgrad")
 
 
 class Plugin:
@@ -67,9 +64,18 @@ class Plugin:
         for synchronizer in reduction.synchronizers.values():
             synchronizer.attach()
             if not backend.partitioned:
-                before_forward(engine, synchronizer.step.before_forward)
+                backend.installed.callback(before_forward(engine, synchronizer.step.before_forward))
         if dist.get_rank() == 0:
             self._announce(reduction, options)
+
+    def remove(self) -> None:
+        """Undo what was done to the engine. All ranks call it, between steps."""
+        if self._reduction and self._backend.nodes:
+            raise RuntimeError("this engine was built to shard inside a node, and cannot be stock")
+        for synchronizer in self._reduction.synchronizers.values() if self._reduction else ():
+            synchronizer.remove()
+        self._backend.installed.close()
+        self._reduction = None
 
     def stats(self) -> dict[str, float]:
         if self._reduction is None:
@@ -97,7 +103,7 @@ class Plugin:
         synchronizers = reduction.synchronizers.values()
         size = sum(synchronizer.state_bytes() for synchronizer in synchronizers)
         halves = options.residual == "fp32" and all(
-            isinstance(synchronizer.method, ErrorFeedback) for synchronizer in synchronizers
+            synchronizer.method.traits.absorbs for synchronizer in synchronizers
         )
         advice = "; residual=bf16 halves it" if halves and size else ""
         if reduction.node_size == 1:  # Otherwise the line about the nodes has said it.

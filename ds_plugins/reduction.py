@@ -28,8 +28,8 @@ class Member:
 
     model: torch.Tensor
     core: Parameter  # Its weights are the optimizer's master copy, or a stand-in for the shape.
-    team: str  # "" for the data-parallel group, or the name of a group of experts.
-    ranks: Any  # That team's process group.
+    experts: str  # The name of its group of experts, or "" if all replicas hold it.
+    ranks: Any  # Those that hold the parameter.
 
     @property
     def name(self) -> str:
@@ -42,7 +42,10 @@ class Member:
 
 
 class Reduction:
-    """One synchronizer for each team. They commit a step together, on all ranks, or not at all."""
+    """One synchronizer for the shared parameters, and one for each group of experts.
+
+    They commit a step together, on all ranks, or not at all.
+    """
 
     def __init__(
         self,
@@ -61,7 +64,7 @@ class Reduction:
         self.frozen: list[Member] = []  # In the last reduction.
         self.count = 0  # Reductions since the optimizer's last step.
         self.finite = True  # All of them were.
-        for team, ranks in sorted({m.team: m.ranks for m in members}.items()):
+        for experts, ranks in sorted({m.experts: m.ranks for m in members}.items()):
             if dist.get_world_size(ranks) == 1:
                 continue  # Experts that no other rank has.
             device, memory = members[0].model.device, members[0].core.weights.device
@@ -69,12 +72,12 @@ class Reduction:
             transport = reaching(apart(ranks) if whole else ranks, device, memory)
             background, channel = partial(beside, ranks, device), over_store(transport, memory)
             own = replace(engine, background=background, side_channel=channel)
-            made = Synchronizer(spec, transport, optimizer, *self._of(team), own)
-            self.synchronizers[team], method = made, made.method
+            made = Synchronizer(spec, transport, optimizer, *self._of(experts), own)
+            self.synchronizers[experts], method = made, made.method
             feeds_back = isinstance(method, GradientMethod) and "residual" in method.roles
             if engine.narrow_residual and not feeds_back:
                 raise refuse(f"residual=bf16 has no effect on {method.spec.method}. Remove it.")
-        self._steps = {team: made.step for team, made in self.synchronizers.items()}
+        self._steps = {experts: made.step for experts, made in self.synchronizers.items()}
 
     @property
     def node_size(self) -> int:
@@ -83,7 +86,7 @@ class Reduction:
     @property
     def _is_one_verdict(self) -> bool:
         """Whether the method has left no rank of the job with another verdict."""
-        whole = self._replicas == dist.get_world_size() and not any(m.team for m in self.members)
+        whole = self._replicas == dist.get_world_size() and not any(m.experts for m in self.members)
         return whole and self._steps[""].verdict_is_common
 
     def refresh(self) -> None:
@@ -91,12 +94,12 @@ class Reduction:
         known = set(self.trained)
         if any(m.model.requires_grad and m not in known for m in self.members):
             self.trained = [m for m in self.members if m in known or m.model.requires_grad]
-            for team, synchronizer in self.synchronizers.items():
-                synchronizer.regroup(*self._of(team))
+            for experts, synchronizer in self.synchronizers.items():
+                synchronizer.regroup(*self._of(experts))
 
     def absorb(self, member: Member, gradient: torch.Tensor, scale: float) -> bool:
         """Move a gradient into the residual if it can go there, so that it need not be held."""
-        step = self._steps.get(member.team)
+        step = self._steps.get(member.experts)
         if step is None or not gradient.numel():
             return False
         if readback.runs_ahead(gradient.device):  # A copy costs less than a wait for the device.
@@ -115,7 +118,7 @@ class Reduction:
     ) -> None:
         """Hand over a gradient, at any time before `reduce`. Full buckets leave at once."""
         self._submitted.add(member)
-        if step := self._steps.get(member.team):
+        if step := self._steps.get(member.experts):
             step.scale_by(scale)
             step.submit(member.name, gradient, out)
 
@@ -137,16 +140,16 @@ class Reduction:
         self.frozen = [member for member in idle if not gradients[member].any()]
         for synchronizer in self.synchronizers.values():
             synchronizer.context.frozen = [member.name for member in self.frozen]
-        for team in dict.fromkeys([*self._steps, *(member.team for member in gradients)]):
-            for member in reversed([m for m in gradients if m.team == team]):
+        for experts in dict.fromkeys([*self._steps, *(member.experts for member in gradients)]):
+            for member in reversed([m for m in gradients if m.experts == experts]):
                 if member not in self._submitted:
                     self.submit(
                         member, gradients[member], scale, outputs[member] if outputs else None
                     )
-            if step := self._steps.get(team):
+            if step := self._steps.get(experts):
                 verdict = max(verdict, step.wait(tell=self._over_nodes))
         self._submitted.clear()
-        alone = [member for member in gradients if member.team not in self._steps]
+        alone = [member for member in gradients if member.experts not in self._steps]
         if overflowed or not all(all_finite(gradients[member]) for member in alone):
             verdict = max(verdict, Verdict.NOT_FINITE)
         # An owner sees only its own slices, and a pipeline stage only its own layers.
@@ -171,7 +174,9 @@ class Reduction:
         for member in self.frozen if finite else ():  # A residual must not move it.
             results[member].zero_()
         for member in results:
-            if member.team:  # An expert has seen the tokens of more ranks than hold a copy of it.
+            if (
+                member.experts
+            ):  # An expert has seen the tokens of more ranks than hold a copy of it.
                 results[member].mul_(dist.get_world_size(member.ranks) / self._replicas)
 
     def end_step(self) -> None:
@@ -183,8 +188,8 @@ class Reduction:
         for synchronizer in self.synchronizers.values():
             synchronizer.average_parameters()
 
-    def _of(self, team: str) -> tuple[list[Parameter], list[str]]:
+    def _of(self, experts: str) -> tuple[list[Parameter], list[str]]:
         return (
-            [m.core for m in self.members if m.team == team],
-            [m.name for m in self.trained if m.team == team],
+            [m.core for m in self.members if m.experts == experts],
+            [m.name for m in self.trained if m.experts == experts],
         )

@@ -1,6 +1,5 @@
 """The ranks' own files in a checkpoint, and sharing them out among other ranks."""
 
-import logging
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,9 +15,7 @@ from slimgrad.checkpoint.format import Checkpoint
 from slimgrad.checkpoint.resizing import hand_out
 from slimgrad.checkpoint.saver import Saver
 from slimgrad.errors import ConfigError
-from slimgrad.methods.method import Local
-
-log = logging.getLogger("slimgrad")
+from slimgrad.logs import log
 
 FORMAT = 2
 PATTERN = "slimgrad_rank_*.pt"
@@ -26,7 +23,7 @@ _NAME = re.compile(r"slimgrad_rank_(\d+)\.pt")
 
 
 class Saved(NamedTuple):
-    teams: dict[str, Checkpoint]
+    by_experts: dict[str, Checkpoint]
     optimizer: dict[str, Any] | None  # If it differs by rank or by node.
 
 
@@ -39,8 +36,10 @@ class States:
 
     def write(self, folder: Path) -> None:
         def write_own() -> None:
-            teams = {team: Saver(each).state_dict() for team, each in self._synchronizers.items()}
-            content = {"format": FORMAT, "teams": teams, "optimizer": self._own_optimizer()}
+            by_experts = {
+                experts: Saver(each).state_dict() for experts, each in self._synchronizers.items()
+            }
+            content = {"format": FORMAT, "teams": by_experts, "optimizer": self._own_optimizer()}
             files.write(folder / _name(self._rank), content)
 
         self._disks.everywhere(write_own)
@@ -58,7 +57,7 @@ class States:
         if any(disks.gather(disks.everywhere(lambda: self._needs_nodes(folder, present)))):
             return None
         own = disks.everywhere(lambda: self._read(folder, rank) if rank in present else None)
-        fits = own and own.teams[""].place == Saver(synchronizer).place_for(own.teams[""])
+        fits = own and own.by_experts[""].place == Saver(synchronizer).place_for(own.by_experts[""])
         if all(disks.gather(bool(fits))):
             return own
         del own
@@ -66,8 +65,8 @@ class States:
         return disks.everywhere(lambda: self._share_out(folder, present))
 
     def restore(self, saved: Saved | None) -> None:
-        for team, synchronizer in self._synchronizers.items():
-            Saver(synchronizer).restore(saved.teams[team] if saved else None)
+        for experts, synchronizer in self._synchronizers.items():
+            Saver(synchronizer).restore(saved.by_experts[experts] if saved else None)
         optimizer = self._reduction.optimizer
         if not saved or saved.optimizer is None:
             return
@@ -83,7 +82,7 @@ class States:
 
     def _own_optimizer(self) -> dict[str, Any] | None:
         synchronizer = next(iter(self._synchronizers.values()))
-        if not (self._backend.nodes and isinstance(synchronizer.method, Local)):
+        if not (self._backend.nodes and synchronizer.method.traits.local):
             return Saver(synchronizer).own_optimizer()
         state = self._reduction.optimizer.state
         return files.plain({"masters": [state.get(each, {}) for each in self._backend.masters()]})
@@ -111,9 +110,7 @@ class States:
         if (before, node_size) == (place.ranks, place.node_size) and not lost:
             return self._read(folder, self._rank, any_rank=False)  # It says what is wrong.
         if lost and self._rank == 0:
-            log.warning(
-                f"warning: no host has the files of ranks {lost}. What they had not sent is lost."
-            )
+            log.warning(f"no host has the files of ranks {lost}. What they had not sent is lost.")
         ranks = [rank for rank in range(before) if rank not in lost]
         alike = [rank for rank in ranks if rank % node_size == self._rank % node_size]
         if alike and self._peek(folder, alike[0]).ranges == place.ranges:
@@ -123,17 +120,17 @@ class States:
 
     def _peek(self, folder: Path, rank: int) -> Checkpoint:
         """Read a rank's state, and leave its optimizer's on the disk."""
-        return self._read(folder, rank, mmap=True).teams[""]
+        return self._read(folder, rank, mmap=True).by_experts[""]
 
     def _read(self, folder: Path, rank: int, any_rank: bool = True, mmap: bool = False) -> Saved:
         with self._reading(folder, rank, mmap) as content:
             if content["teams"].keys() != self._synchronizers.keys():
                 raise ConfigError("it was saved with other groups of experts.")
-            teams = {
-                team: Saver(synchronizer).check_state(content["teams"][team], any_rank)
-                for team, synchronizer in self._synchronizers.items()
+            by_experts = {
+                experts: Saver(synchronizer).check_state(content["teams"][experts], any_rank)
+                for experts, synchronizer in self._synchronizers.items()
             }
-            return Saved(teams, content["optimizer"])
+            return Saved(by_experts, content["optimizer"])
 
     def _reading(self, folder: Path, rank: int, mmap: bool) -> Any:
         advice = f" To resume with zero residuals, remove {PATTERN} there."

@@ -7,7 +7,6 @@ from ds_plugins.config import ENTRY, Options
 from slimgrad.config.settings import Spec, Whole
 from slimgrad.errors import ConfigError
 from slimgrad.methods.auto import SHARDED
-from slimgrad.methods.method import ErrorFeedback
 from slimgrad.methods.registry import METHODS, check_over_nodes, method_type
 
 INSTEAD = f"Use {SHARDED}, which measured best there with Adam, or auto."
@@ -71,7 +70,7 @@ def check_config(config: Mapping[str, Any], spec: Spec, options: Options) -> Non
         raise refuse(f"weights={options.weights} needs ZeRO stage 1 or 2, not {stage}. Remove it.")
     if not options.hold_gradients and stage < 2:
         raise refuse(f"hold_gradients=false saves nothing at ZeRO stage {stage}. Remove it.")
-    able = ["auto", *(name for name, other in METHODS.items() if issubclass(other, ErrorFeedback))]
+    able = ["auto", *(name for name, other in METHODS.items() if other.traits.absorbs)]
     if not options.hold_gradients and spec.method not in able:
         others = " or ".join(able)
         raise refuse(f"{spec.method} needs each step's whole gradient. Hold it, or use {others}.")

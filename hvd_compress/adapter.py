@@ -144,7 +144,7 @@ class Adapter:
         # One gradient behind: while its own hook runs, autograd still holds a gradient's memory,
         # and there is no telling whether the rest of the backward pass reads it too.
         with self._lock, self._home.entered():
-            self._scale.see_gradient(first=self._latest is None)
+            self._scale.see_gradient()
             previous, self._latest = self._latest, weights
             if previous is not None:
                 self._submit(previous)

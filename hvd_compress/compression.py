@@ -1,7 +1,6 @@
 """The objects that go to ``hvd.DistributedOptimizer(..., compression=)``."""
 
 import functools
-import logging
 import weakref
 from collections.abc import Mapping
 from typing import Any, ClassVar, NoReturn
@@ -17,12 +16,12 @@ from slimgrad.config.parsing import SpecLike
 from slimgrad.config.settings import Spec
 from slimgrad.errors import ConfigError
 from slimgrad.integrations.handle import Handle
+from slimgrad.logs import log
 from slimgrad.methods.method import Averaging
 from slimgrad.methods.registry import method_type, parse_spec
 from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.patching import Undo, replace, together
 from slimgrad.synchronizer import Synchronizer
-
-log = logging.getLogger("slimgrad")
 
 
 class Compression(Handle, Compressor):
@@ -194,10 +193,9 @@ class Override:
     used = False
 
     @classmethod
-    def set(cls, spec: Spec) -> None:
-        if cls.spec is None:
-            seam.watch(_override)
-        cls.spec = spec
+    def set(cls, spec: Spec) -> Undo:
+        undos = [seam.watch(_override)] if cls.spec is None else []
+        return together([*undos, replace(cls, "spec", spec)])
 
 
 def _on_given(compression: weakref.ref[Compression], wrapper: seam.Wrapper) -> None:

@@ -5,8 +5,9 @@ import functools
 from typing import Any
 
 from hvd_compress.compression import Override
+from slimgrad import logs
+from slimgrad.patching import Undo
 from slimgrad.runners.command import add_compression, warn_at_exit
-from slimgrad.runners.script import show_log
 
 _UNUSED = "the script never built an hvd.DistributedOptimizer, so slimgrad's flags had no effect"
 
@@ -29,6 +30,6 @@ class _Apply(argparse.Action):
 
 
 @functools.cache
-def expect_an_optimizer() -> None:
-    show_log()
-    warn_at_exit(lambda: None if Override.used else _UNUSED)
+def expect_an_optimizer() -> Undo:
+    logs.show()
+    return warn_at_exit(lambda: None if Override.used else _UNUSED)

@@ -10,20 +10,19 @@ from hvd_compress import elastic, flag, seam
 from hvd_compress.compression import Override
 from slimgrad.dropit.options import Options
 from slimgrad.errors import ConfigError
-from slimgrad.patching import intercept
+from slimgrad.patching import Undo, intercept, together
 from slimgrad.runners.activations import drop_in_models_of
 from slimgrad.runners.command import Flags, Runner, start
 
 
-def _switch_on(flags: Flags) -> None:
+def _switch_on(flags: Flags) -> Undo:
     if flags.state and elastic.is_on():
         raise ConfigError("--state needs a fixed set of ranks. Leave it out: commit() keeps it")
-    flag.expect_an_optimizer()
-    if flags.compression:
-        Override.set(flags.compression)
-    seam.watch(partial(_on_built, flags.dropit))
-    for module in horovod, horovod.runner:
-        intercept(module, "run", partial(_on_run, flags))
+    undos = [flag.expect_an_optimizer()]
+    undos += [Override.set(flags.compression)] if flags.compression else []
+    undos += [seam.watch(partial(_on_built, flags.dropit))]
+    undos += [intercept(each, "run", partial(_on_run, flags)) for each in (horovod, horovod.runner)]
+    return together(undos)
 
 
 def _on_built(dropit: Options | None, wrapper: seam.Wrapper) -> None:

@@ -42,6 +42,11 @@ def replace(owner: object, name: str, value: object) -> Undo:
     return undo
 
 
+def append(items: list[Any], item: object) -> Undo:
+    items.append(item)
+    return lambda: items.remove(item) if item in items else None
+
+
 def intercept_one(instance: object, name: str, around: Around) -> Undo:
     """Route one object's method through `around`. In a copy or a pickle of it, it is stock."""
     before, owner = vars(instance).get(name), weakref.ref(instance)

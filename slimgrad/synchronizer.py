@@ -1,6 +1,5 @@
 """One method on one model: attaching it, keeping up with the script's changes, and removing it."""
 
-import logging
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -18,24 +17,20 @@ from slimgrad.drivers.announcement import announce, announce_alone
 from slimgrad.drivers.divergence import Divergence
 from slimgrad.drivers.driver import Context, Engine
 from slimgrad.drivers.outliers import Outliers
-from slimgrad.drivers.placement import Placement
 from slimgrad.drivers.rollback import Rollback
 from slimgrad.drivers.selection import AnyMethod, Selection
 from slimgrad.drivers.step import Observer, Step
 from slimgrad.errors import ConfigError
 from slimgrad.layout.buckets import Bucket, Parameter
 from slimgrad.layout.state import Served, Whole, roles_of
+from slimgrad.logs import log
 from slimgrad.methods.auto import advice
-from slimgrad.methods.method import Local
 from slimgrad.optimizer.ensemble import Optimizers, OptimizersLike
 from slimgrad.optimizer.hooks import Following
 from slimgrad.optimizer.state import average_over_ranks, drop_foreign_momentum
 from slimgrad.patching import before_exit
 
-log = logging.getLogger("slimgrad")
-
 MOST_RANKS = 4096
-_DENSE_BELOW = "dense_below"  # Among the method's scalars.
 
 
 class Synchronizer(Observer):
@@ -64,8 +59,8 @@ class Synchronizer(Observer):
             )
         self.optimizers, engine = Optimizers(optimizers), engine or Engine()
         self.meter, self._installed, self._attached = Meter(transport), ExitStack(), False
-        self.placement = Placement(engine, self.meter)
-        self.selection = Selection(spec, self.optimizers, self.placement, engine.sharded)
+        self.selection = Selection(spec, self.optimizers, engine, self.meter)
+        self.placement = self.selection.placement
         self.selection.see_names(engine.names or [parameter.name for parameter in parameters])
         method = self.selection.first()
         between, inside = self.placement.connect(method.spec.node_size)
@@ -95,7 +90,7 @@ class Synchronizer(Observer):
 
     def is_alone(self) -> bool:
         """Say, and log, whether there is no other node. Adapters then leave the engine stock."""
-        if (alone := self.context.meter.size == 1) and self.meter.rank == 0:
+        if alone := self.context.meter.size == 1:
             announce_alone(self.context)
         return alone
 
@@ -149,7 +144,7 @@ class Synchronizer(Observer):
         context.replica = self.placement.replica(spec, active, context.inside)
         few = self.selection.dense_below
         if not self.restored and any(bucket.size < few for bucket in context.buckets):
-            self.method.scalars[_DENSE_BELOW] = float(few)  # A resumed run goes on as it began.
+            self.method.scalars.dense_below = few  # A resumed run goes on as it began.
         self._groups = len(self.optimizers.param_groups)
         self.step.reset()
 
@@ -163,14 +158,14 @@ class Synchronizer(Observer):
                     f"parameter '{parameter.name}' is {parameter.weights.dtype}, and only real "
                     "floating point is supported. Store it with torch.view_as_real."
                 )
-        if method.follows_optimizer and trained and all(p.group is None for p in trained):
+        if method.traits.follows_optimizer and trained and all(p.group is None for p in trained):
             raise ConfigError(
                 f"{method.spec.method} follows the optimizer, and this one has none of the trained "
                 f"parameters, such as '{trained[0].name}'. Give slimgrad the model's own optimizer."
             )
         engine = self.context.engine
         dense = matching(method.spec.exclude, engine.names or names).union(engine.dense)
-        few = method.scalars.get(_DENSE_BELOW, 0) if self.restored else self.selection.dense_below
+        few = method.scalars.dense_below if self.restored else self.selection.dense_below
         return self.placement.buckets(method, trained, dense, int(few))
 
     def replan(self) -> None:
@@ -206,8 +201,8 @@ class Synchronizer(Observer):
 
     def require_common_gradients(self, reason: str) -> None:
         """Between steps, leave a method whose gradients are local, or raise. All ranks call it."""
-        if isinstance(self.method, Local):
-            self.selection.require_common_gradients(reason, self.method, self.meter.rank == 0)
+        if self.method.traits.local:
+            self.selection.require_common_gradients(reason, self.method)
             self._choose_anew(gradients=False)
 
     def before_reduction(self) -> None:
@@ -216,14 +211,14 @@ class Synchronizer(Observer):
             return
         changed = bool(self._unknown) or self._groups != len(self.optimizers.param_groups)
         if self._outliers.drops_often:
-            changed |= self.selection.require_dense(self.meter.rank == 0)
+            changed |= self.selection.require_dense()
         if changed or self.selection.rules_out(self.method):
             self._choose_anew(gradients=False)
         elif self.method.update_sections():
             self.replan()
         if self._following:
             self._following.follow(self.optimizers.members)
-            if self._has_loaded and isinstance(self.method, Local):
+            if self._has_loaded and self.method.traits.local:
                 drop_foreign_momentum(self.optimizers)
             self._has_loaded = False
 
@@ -244,8 +239,7 @@ class Synchronizer(Observer):
         if (method := self.selection.anew(self.method)) is not self.method:
             self._make_ranks_alike(gradients)
             self.use(method, {}, {})
-            if self.meter.rank == 0:
-                log.info(f"auto goes on with {method.spec}")
+            self.meter.log.info(f"auto goes on with {method.spec}")
         method.update_sections()
         self.replan()
 
@@ -254,7 +248,7 @@ class Synchronizer(Observer):
             observer.before_switch()
         self.step.before_accumulating()
         self.average_parameters()
-        if self._attached and isinstance(self.method, Local):
+        if self._attached and self.method.traits.local:
             holders = self.context.meter if self.context.engine.nodes else self.meter
             for member in self.optimizers.members:
                 average_over_ranks(member, holders.transport, self.context.device, gradients)
@@ -266,4 +260,4 @@ class Synchronizer(Observer):
             engine.hosts.warn_if_unequal()
         self.step.overrides.announce(spec)
         if spec is given and (better := advice(spec, self.optimizers, engine.sharded)):
-            log.warning(f"warning: {better}")
+            log.warning(f"{better}")

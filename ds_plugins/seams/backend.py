@@ -61,6 +61,7 @@ class Backend:
 
     def __init__(self, engine: Any) -> None:
         self.engine, self.optimizer = engine, engine.optimizer
+        self.installed = ExitStack()  # Undoes all that was done to the engine.
         require(engine, "_take_model_step", *self.engine_names)
         require(self.optimizer, *self.optimizer_names)
         if self.gather_module:
@@ -78,12 +79,12 @@ class Backend:
         members = []
         for name, p in self.engine.module.named_parameters():
             if p in places or not self.partitioned:
-                team = p.group_name if is_moe_param(p) else ""
-                ranks = groups._get_expert_data_parallel_group(team) if team else self.ranks
+                experts = p.group_name if is_moe_param(p) else ""
+                ranks = groups._get_expert_data_parallel_group(experts) if experts else self.ranks
                 weights, owned = self.weights(p), self.owned(p, places, ranks)
                 model = None if weights is p or self.partitioned else p
                 core = Parameter(name, weights, places.get(p, 0), owned, model)
-                members.append(Member(p, core, team, ranks))
+                members.append(Member(p, core, experts, ranks))
         return members
 
     def tied(self) -> set[str]:
@@ -170,7 +171,7 @@ class Backend:
 
     @functools.cached_property
     def gradient_bytes(self) -> int:
-        entries = sum(math.prod(m.core.shape) for m in self.reduction.trained if not m.team)
+        entries = sum(math.prod(m.core.shape) for m in self.reduction.trained if not m.experts)
         return entries * self.engine.communication_data_type.itemsize
 
     def ring_pass(self, size: int) -> int:
@@ -181,12 +182,16 @@ class Backend:
         self.meter.count(self.ring_pass(size), self.ring_pass(size))
         self.meter.count_stock(self.ring_pass(size))
 
+    def patch(self, owner: object, **values: object) -> None:
+        for name, value in values.items():
+            self.installed.callback(replace(owner, name, value))
+
     def forget(self) -> None:
         """Drop the gradients of an unfinished step."""
 
     def around_step(self, step: Callable[[Callable[[], None]], None]) -> None:
         stock = self.engine._take_model_step
-        self.engine._take_model_step = lambda *a, **k: step(lambda: stock(*a, **k))
+        self.patch(self.engine, _take_model_step=lambda *a, **k: step(lambda: stock(*a, **k)))
 
     @contextmanager
     def skipping(self, skip: bool) -> Iterator[None]:

@@ -10,7 +10,7 @@ from deepspeed.runtime.zero.partition_parameters import GatheredParameters
 
 from ds_plugins.seams.backend import replaced
 from slimgrad.comm.nodes import Groups
-from slimgrad.patching import intercept
+from slimgrad.patching import intercept, replace, together
 
 
 class Edits:
@@ -18,8 +18,6 @@ class Edits:
 
     def __init__(self, engine: Any, groups: Groups) -> None:
         (self._inside, self._between), self.active = groups, True
-        intercept(GatheredParameters, "__init__", self._on_made)
-        intercept(GatheredParameters, "__exit__", self._on_exit)
         stock = engine._zero3_consolidated_16bit_state_dict
 
         @functools.wraps(stock)
@@ -27,7 +25,13 @@ class Edits:
             with replaced(self, "active", False):  # It names a rank, but only reads.
                 return stock(*args, **kwargs)
 
-        engine._zero3_consolidated_16bit_state_dict = consolidate
+        self.remove = together(
+            [
+                intercept(GatheredParameters, "__init__", self._on_made),
+                intercept(GatheredParameters, "__exit__", self._on_exit),
+                replace(engine, "_zero3_consolidated_16bit_state_dict", consolidate),
+            ]
+        )
         self._own = set(engine.module.parameters())
 
     def _on_made(

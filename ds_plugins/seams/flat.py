@@ -52,7 +52,7 @@ class Stage0(Backend):
             for member in absent.intersection(reduction.frozen):  # As in stock.
                 member.model.grad = None
 
-        self.engine.buffered_allreduce_fallback = reduce
+        self.patch(self.engine, buffered_allreduce_fallback=reduce)
 
     @property
     def loss_scale(self) -> float:
@@ -218,14 +218,18 @@ class Stage1And2(Sharded):
             if hasattr(o, "_add_full_reduction_to_compact_grad_partition"):
                 o._add_full_reduction_to_compact_grad_partition(tensor, dtype)
 
-        o.reduce_independent_p_g_buckets_and_remove_grads = take
-        o.independent_gradient_partition_epilogue = end_backward
-        # average_tensor must still run, since it orders the reduction stream behind the buckets.
-        o.reduce_scatter, o.gradient_reduction_w_predivide = False, lambda tensor, _: tensor
-        # The two ways around average_tensor, when contiguous_gradients is off.
-        o.buffered_reduce_fallback = lambda *_, **__: None
-        o._buffered_reduce_fallback_preserving_fp32 = lambda grads, _, dtype, **__: keep(
-            o.flatten(grads), dtype
+        self.patch(
+            o,
+            reduce_independent_p_g_buckets_and_remove_grads=take,
+            independent_gradient_partition_epilogue=end_backward,
+            # average_tensor must still run: it orders the reduction stream behind the buckets.
+            reduce_scatter=False,
+            gradient_reduction_w_predivide=lambda tensor, _: tensor,
+            # The two ways around average_tensor, when contiguous_gradients is off.
+            buffered_reduce_fallback=lambda *_, **__: None,
+            _buffered_reduce_fallback_preserving_fp32=lambda grads, _, dtype, **__: keep(
+                o.flatten(grads), dtype
+            ),
         )
 
 
@@ -303,9 +307,10 @@ class Stage3(Sharded):
                 with home.entered():
                     add_results()
 
-        setattr(o, self._SCATTER, take)
-        o.reduce_scatter = True  # Or ZeRO would all-reduce whole buckets by another path.
-        o.independent_gradient_partition_epilogue = end_backward
+        self.patch(o, **{self._SCATTER: take}, independent_gradient_partition_epilogue=end_backward)
+        self.patch(
+            o, reduce_scatter=True
+        )  # Or ZeRO would all-reduce whole buckets by another path.
         self.count_gathers()
 
     def count_gathers(self) -> None:
@@ -324,5 +329,5 @@ class Stage3(Sharded):
             return count
 
         require(p, "all_gather", "all_gather_coalesced")
-        p.all_gather = counted(p.all_gather, "param_list")
-        p.all_gather_coalesced = counted(p.all_gather_coalesced, "params")
+        self.patch(p, all_gather=counted(p.all_gather, "param_list"))
+        self.patch(p, all_gather_coalesced=counted(p.all_gather_coalesced, "params"))

@@ -22,7 +22,7 @@ from slimgrad.comm.background import reaching
 from slimgrad.comm.nodes import Nodes, job_groups
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.kernels.norms import joint_norm
-from slimgrad.layout.shards import Shard
+from slimgrad.layout.shards import ParameterShard
 
 Pieces = Mapping[int, torch.Tensor]  # Of a master copy's gradient, by offset.
 
@@ -41,7 +41,9 @@ class InsideNode(Backend):
         for name, p in self.engine.module.named_parameters():
             if (own := self._fragments.get(p)) is not None:
                 cut, shape = functools.partial(_cut, own), getattr(p, "ds_shape", p.shape)
-                shard = Shard(name, masters[own.master], groups[own.master], cut, shape, own.start)
+                shard = ParameterShard(
+                    name, masters[own.master], groups[own.master], cut, shape, own.start
+                )
                 members.append(Member(p, shard, "", self.ranks))
         return members
 
@@ -59,7 +61,7 @@ class InsideNode(Backend):
             with replaced(o, "step", stock):
                 step(lambda: o.step(*args, **kwargs))
 
-        o.step = own_step
+        self.patch(o, step=own_step)
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -177,7 +179,7 @@ class PartitionedBF16(InsideNode, flat.PartitionedBF16):
             gradients = self.optimizer.get_grads_for_reduction()[0]
             self.engine.allreduce_no_retain(gradients, self.groups[0], elements_per_buffer)
 
-        self.engine.buffered_allreduce_fallback = reduce
+        self.patch(self.engine, buffered_allreduce_fallback=reduce)
 
     def pieces(self, master: int) -> Pieces:
         own = self._parts(master)[self.nodes.inside.rank]
@@ -212,6 +214,7 @@ class Stage3(InsideNode, flat.Stage3):
         require(self.optimizer.parameter_offload, self._GATHER_STREAM)
         self.count_gathers()
         self._edits = Edits(self.engine, self.groups)
+        self.installed.callback(self._edits.remove)
         if self.engine._config.zero_config.pipeline_loading_checkpoint:
             self._load_in_turns()
 
@@ -228,7 +231,7 @@ class Stage3(InsideNode, flat.Stage3):
                     del state_dict_list[self.nodes.inside.rank]
                 dist.send(load_serial, following)
 
-        self.optimizer.load_state_dict = load
+        self.patch(self.optimizer, load_state_dict=load)
 
     def before_gathering(self, action: Callable[[], None]) -> AbstractContextManager[None]:
         stock = self.optimizer._post_step

@@ -1,6 +1,5 @@
 """A checkpoint's folder, on hosts that may or may not share a disk."""
 
-import logging
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -10,8 +9,7 @@ import torch
 
 from slimgrad.comm.agreement import gather_json, on_all_ranks
 from slimgrad.comm.transport import Transport
-
-log = logging.getLogger("slimgrad")
+from slimgrad.logs import log
 
 T = TypeVar("T")
 

@@ -24,7 +24,8 @@ def write(path: Path, content: dict[str, Any]) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
         # A script may have turned the checksums off for its own files.
-        with partial.open("wb") as file, serialization.patch({"save.compute_crc32": True}):
+        checksummed = serialization.patch({"save.compute_crc32": True})  # type: ignore[attr-defined]
+        with partial.open("wb") as file, checksummed:
             torch.save(content, file)
             file.flush()
             os.fsync(file.fileno())

@@ -1,7 +1,6 @@
 """Finding the state that belongs to the weights with which a run starts."""
 
 import hashlib
-import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +13,6 @@ from slimgrad.comm.agreement import gather_json
 from slimgrad.layout.checksums import checksums
 from slimgrad.optimizer.state import has_history
 from slimgrad.synchronizer import Synchronizer
-
-log = logging.getLogger("slimgrad")
 
 
 class _Seen(NamedTuple):
@@ -47,10 +44,8 @@ def resume(synchronizer: Synchronizer, folder: StateFolder) -> int:
     if not synchronizer.restored:
         for name in reversed(matching):
             if _load(synchronizer, folder, entries.get(name), [seen.get(name) for seen in by_rank]):
-                _tell(
-                    synchronizer,
-                    logging.INFO,
-                    f"resumed with the state in {folder.root.parent / name}",
+                synchronizer.meter.log.info(
+                    f"resumed with the state in {folder.root.parent / name}"
                 )
                 break
     for name in filter(folder.owns, entries.keys() - marked):  # Ranks wrote these as they ended.
@@ -63,7 +58,7 @@ def resume(synchronizer: Synchronizer, folder: StateFolder) -> int:
         elif any(map(folder.owns, marked)):
             aside = folder.set_aside()
             complaint = f"the state in {folder.root} belongs to other weights, and goes to {aside}"
-            _tell(synchronizer, logging.WARNING, f"warning: {complaint}. This run starts without.")
+            synchronizer.meter.log.warning(f"{complaint}. This run starts without.")
         elif has_history(synchronizer.optimizers):
             Saver(synchronizer).tell_loss(f"{folder.root} holds none.")
     return 1 + max((order_of(name)[0] for name in names if folder.owns(name)), default=0)
@@ -127,10 +122,5 @@ def _fill_in(
         given = objects.move(transport, device, offer, donors[rank % node_size], rank)
         own = own if given is None else saver.stand_in(Checkpoint.from_dict(given))
     complaint = f"the files of ranks {lost} are missing, so what those had not sent is lost"
-    _tell(synchronizer, logging.WARNING, f"warning: {complaint}. The others keep theirs.")
+    synchronizer.meter.log.warning(f"{complaint}. The others keep theirs.")
     return own
-
-
-def _tell(synchronizer: Synchronizer, level: int, message: str) -> None:
-    if synchronizer.meter.rank == 0:
-        log.log(level, message)

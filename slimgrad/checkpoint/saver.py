@@ -1,6 +1,5 @@
 """Saving and loading a synchronizer's state: one rank's, or that of all in one file."""
 
-import logging
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -16,11 +15,8 @@ from slimgrad.drivers.history import History
 from slimgrad.drivers.selection import AnyMethod
 from slimgrad.layout.shards import Place, Ranges
 from slimgrad.methods.auto import CHOICES
-from slimgrad.methods.method import Local
 from slimgrad.optimizer.state import load_local, local_state
 from slimgrad.synchronizer import Synchronizer
-
-log = logging.getLogger("slimgrad")
 
 _ALONE = 60  # Seconds for which rank 0 waits for the others to call save().
 
@@ -69,10 +65,10 @@ class Saver:
         """The run resumes without the method's state."""
         method = self._owner.method
         lost = ["what the ranks had not sent yet"] if method.roles else []
-        lost += ["each rank's own optimizer state"] if isinstance(method, Local) else []
-        if lost and self._meter.rank == 0:
-            log.warning(
-                f"warning: this run resumes without {method.spec.method}'s state, so it has lost "
+        lost += ["each rank's own optimizer state"] if method.traits.local else []
+        if lost:
+            self._meter.log.warning(
+                f"this run resumes without {method.spec.method}'s state, so it has lost "
                 f"{' and '.join(lost)}. It trains on, but not bit for bit. {advice}"
             )
 
@@ -92,7 +88,7 @@ class Saver:
 
     def own_optimizer(self) -> dict[str, Any] | None:
         """Scripts save rank 0's optimizer alone, which is enough only if all ranks' are equal."""
-        differs = isinstance(self._owner.method, Local)
+        differs = self._owner.method.traits.local
         return files.plain(local_state(self._owner.optimizers)) if differs else None
 
     def check_state(self, state: Mapping[str, Any], any_rank: bool = False) -> Checkpoint:
@@ -121,7 +117,8 @@ class Saver:
         states = iter(states)
         method = self._method_for(first := next(states))
         pooled = resizing.pool(chain([first], states), method.roles, ranges)
-        return replace(pooled, scalars=method.pool_scalars(pooled.scalars))
+        scalars = method.pool_scalars(method.scalars_type.from_dict(pooled.scalars))
+        return replace(pooled, scalars=scalars.to_dict())
 
     def stand_in(self, other: Checkpoint) -> Checkpoint:
         """Return what a rank that has lost its state can take from another's."""
@@ -135,11 +132,11 @@ class Saver:
         saved = saved or replace(
             self._checkpoint(owner.method), state={}, served_state={}, scalars={}, summaries={}
         )
-        if (method := self._method_for(saved)) is not owner.method and self._meter.rank == 0:
-            log.info(f"auto resumes as {method.spec}, the spec of the saved state")
+        if (method := self._method_for(saved)) is not owner.method:
+            self._meter.log.info(f"auto resumes as {method.spec}, the spec of the saved state")
         self._step.settle()
         owner.use(method, saved.state, saved.served_state)
-        method.scalars = saved.scalars
+        method.scalars = method.scalars_type.from_dict(saved.scalars)
         method.load_summaries(saved.summaries)
         self._meter.counts.update(saved.stats)
         self._step.on_load()
@@ -198,5 +195,5 @@ class Saver:
         if place.ranges:
             whole = {f: {n: t.view(-1) for n, t in held.items()} for f, held in whole.items()}
         facts = spec.method, str(spec), *place, shapes
-        held = method.scalars, whole, served, method.summaries()
+        held = method.scalars.to_dict(), whole, served, method.summaries()
         return Checkpoint(*facts, self._meter.counts, *held)

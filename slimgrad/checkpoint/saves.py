@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from slimgrad.optimizer.ensemble import held_by
-from slimgrad.patching import intercept
+from slimgrad.patching import Undo, intercept, together
 
 _WRITERS = {
     "torch": ["save"],
@@ -27,7 +27,7 @@ class SaveObserver(Protocol):
     def see_write(self) -> None: ...
 
 
-def watch(observers: Callable[[], Iterable[SaveObserver]]) -> None:
+def watch(observers: Callable[[], Iterable[SaveObserver]]) -> Undo:
     """Call it before the script imports any of these names."""
 
     def on_read(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -50,13 +50,15 @@ def watch(observers: Callable[[], Iterable[SaveObserver]]) -> None:
         tell()  # A pickled model is read only now.
         return result
 
+    undos = []
     for kind in torch.nn.Module, torch.optim.Optimizer:
         for name in "state_dict", "__getstate__":
-            intercept(kind, name, on_read)
+            undos.append(intercept(kind, name, on_read))
     for module, names in _WRITERS.items():
         if importlib.util.find_spec(module.split(".")[0]):
             for name in names:
-                intercept(importlib.import_module(module), name, on_write)
+                undos.append(intercept(importlib.import_module(module), name, on_write))
+    return together(undos)
 
 
 @contextmanager

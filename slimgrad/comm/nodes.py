@@ -4,7 +4,6 @@ A node is `node_size` consecutive ranks. Between nodes, a rank talks only to tho
 own place in theirs.
 """
 
-import logging
 import math
 import os
 import weakref
@@ -20,8 +19,7 @@ from slimgrad.comm.agreement import gather_bytes
 from slimgrad.comm.subset import Subset
 from slimgrad.comm.transport import TorchTransport, Transport, timeout_of
 from slimgrad.errors import ConfigError
-
-log = logging.getLogger("slimgrad")
+from slimgrad.logs import log
 
 # From torchrun and DeepSpeed's launcher, Open MPI, MPICH, and srun, which may have started those.
 _LOCAL_RANK = "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"
@@ -117,7 +115,7 @@ class Hosts(NamedTuple):
     def warn_if_unequal(self) -> None:
         if len(set(self.sizes)) > 1:
             log.warning(
-                f"warning: the hosts have {', '.join(map(str, self.sizes))} consecutive ranks, so "
+                f"the hosts have {', '.join(map(str, self.sizes))} consecutive ranks, so "
                 f"auto takes node_size={self.node_size}. Give every host the same number, to save "
                 "more bytes and memory."
             )

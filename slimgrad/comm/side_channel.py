@@ -37,10 +37,10 @@ class StoreChannel:
         return self._store.get(key).decode() if self._store.check([key]) else None
 
     def collectives(self) -> dict[str, int]:
-        counts = {}
+        counts: dict[str, int] = {}
         for group, name in list(_world.pg_names.items()):
             with suppress(RuntimeError):  # Not every backend counts.
-                counts[name] = group._get_sequence_number_for_group()
+                counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
         return counts
 
 

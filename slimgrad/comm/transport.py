@@ -96,7 +96,7 @@ def gather_ragged(
 
 
 def summed(transport: Transport, name: str, own: torch.Tensor) -> Pending[torch.Tensor]:
-    """Add up a few numbers in fp32. Two ranks need one hop for that, where a ring would take two."""
+    """Add up a few numbers in fp32. Two ranks need one hop for that, where a ring takes two."""
     if transport.size != 2:
         return transport.all_reduce(name, own)
     both = transport.all_gather(name, own.view(torch.uint8), [own.nbytes] * 2)

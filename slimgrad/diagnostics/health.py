@@ -1,6 +1,5 @@
 """What stats() tells beyond bytes, and the warning about a residual that keeps growing."""
 
-import logging
 import math
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
@@ -10,8 +9,7 @@ import torch
 from slimgrad.diagnostics.meter import COUNTERS
 from slimgrad.diagnostics.timing import PhaseTimer
 from slimgrad.kernels.norms import joint_norm, norms
-
-log = logging.getLogger("slimgrad")
+from slimgrad.logs import log
 
 _EVERY = 20  # Steps between two readings of the norms, each of which is a pass over memory.
 _TURNS = 5  # A residual should level off before each entry could be sent this many times,
@@ -82,7 +80,7 @@ class Health:
         if step - since >= patience and self._residual > 2 * norm:
             self._warns = False
             log.warning(
-                f"warning: the residual has grown for {step - since:,} steps, to "
+                f"the residual has grown for {step - since:,} steps, to "
                 f"{self._ratio:,.0f} times the gradient, at a density of {density:.2g}. Updates "
                 "arrive late or never: raise the density, lower the threshold, or lower the rate."
             )

@@ -1,15 +1,13 @@
 """Counting the bytes that cross the link."""
 
 import copy
-import logging
 import threading
 from collections.abc import Sequence
 
 import torch
 
 from slimgrad.comm.transport import Pending, Transport
-
-log = logging.getLogger("slimgrad")
+from slimgrad.logs import on_first
 
 COUNTERS = ("steps", "bytes_sent", "bytes_received", "dense_bytes", "bytes_inside_node")
 
@@ -34,6 +32,7 @@ class Meter:
 
     def connect(self, transport: Transport) -> None:
         self.transport, self.rank, self.size = transport, transport.rank, transport.size
+        self.log = on_first(self.rank)
         self.sends_ragged_at_once = getattr(transport, "sends_ragged_at_once", False)
 
     def over(self, transport: Transport, crossing: float | None = None) -> "Meter":
@@ -46,10 +45,10 @@ class Meter:
     def log_savings(self) -> None:
         steps, sent, dense = (self.counts[key] for key in ("steps", "bytes_sent", "dense_bytes"))
         where = " to other nodes" if self.crossing < 1 else ""
-        if self.rank == 0 and sent:
+        if sent:
             unit, name = (1e6, "MB") if sent >= 1e4 else (1e3, "kB")
             saving = f"{dense / sent:,.1f}x fewer bytes" if dense >= sent else "no saving"
-            log.info(
+            self.log.info(
                 f"{steps:,} step{'s' * (steps != 1)} sent {sent / unit:,.2f} {name} from rank 0"
                 f"{where} in place of {dense / unit:,.2f} {name}: {saving}"
             )

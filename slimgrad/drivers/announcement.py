@@ -1,12 +1,10 @@
 """What rank 0 logs at the start."""
 
-import logging
 from typing import Any
 
 from slimgrad.drivers.driver import Context
+from slimgrad.logs import log
 from slimgrad.methods.method import Method, UpdateMethod
-
-log = logging.getLogger("slimgrad")
 
 
 def announce(method: Method[Any, Any], context: Context, state_bytes: int) -> None:
@@ -19,7 +17,7 @@ def announce(method: Method[Any, Any], context: Context, state_bytes: int) -> No
     )
     if context.unoptimized:
         log.warning(
-            f"warning: {sum(b.size for b in context.unoptimized):,} trained entries, such as "
+            f"{sum(b.size for b in context.unoptimized):,} trained entries, such as "
             f"'{context.unoptimized[0].pieces[0].parameter.name}', are not in the optimizer. Their "
             "gradients travel dense until another one steps them. If none does, freeze them."
         )
@@ -34,4 +32,4 @@ def announce(method: Method[Any, Any], context: Context, state_bytes: int) -> No
 
 def announce_alone(context: Context) -> None:
     what = "node, so nothing is" if context.inside else "rank, so nothing is sent or"
-    log.info(f"there is one {what} compressed")
+    context.everyone.log.info(f"there is one {what} compressed")

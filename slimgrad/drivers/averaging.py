@@ -1,6 +1,5 @@
 """Driving a gradient method whose replicas drift apart, such as LIEC."""
 
-import logging
 from collections.abc import Collection
 from typing import Any
 
@@ -12,9 +11,8 @@ from slimgrad.drivers.gradient import GradientDriver
 from slimgrad.drivers.mean_service import Mean, MeanService, Progress, mean_weights
 from slimgrad.drivers.watcher import ScriptWatcher
 from slimgrad.layout.buckets import Bucket
+from slimgrad.logs import log
 from slimgrad.methods.method import Averaging
-
-log = logging.getLogger("slimgrad")
 
 
 class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
@@ -93,7 +91,7 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
             if self.is_stale and self._service:
                 self.average()
         except RuntimeError as error:
-            log.warning(f"warning: this rank keeps its own replica ({error})")
+            log.warning(f"this rank keeps its own replica ({error})")
         self._stop_service()
 
     def forget(self) -> None:

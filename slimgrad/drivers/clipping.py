@@ -12,7 +12,6 @@ from slimgrad.layout.gradients import Gradients
 from slimgrad.layout.sample import Sample
 from slimgrad.methods.momentum_delta import MomentumDelta
 
-_CLIPS = "clips_by_value"  # Among the method's scalars.
 _ENTRIES = 1 << 13
 
 
@@ -30,7 +29,7 @@ class ValueClipping:
         given = [gradients.tensors[parameter.name] for parameter in self._parameters]
         if self._context.replica:  # Then they are whole.
             given = [p.cut(g) for p, g in zip(self._parameters, given, strict=True)]  # type: ignore[attr-defined]
-        if not self._method.scalars.get(_CLIPS):
+        if not self._method.scalars.clips_by_value:
             given = [self._sample.read(given.__getitem__, self._context.device)]
         self._given = [tensor.float() / gradients.scale for tensor in given]
 
@@ -39,11 +38,11 @@ class ValueClipping:
         given, self._given = self._given, []
         if not given:
             return
-        if not self._method.scalars.get(_CLIPS):
+        if not self._method.scalars.clips_by_value:
             now = self._sample.read(lambda i: self._parameters[i].gradient, self._context.device)
             cut = _cut(given[0], now) if len(now) else now
             if cut.any() & torch.isclose(given[0] - cut, now).all():  # Not just scaled.
-                self._method.scalars[_CLIPS] = 1.0
+                self._method.scalars.clips_by_value = True
             return
         for parameter, old in zip(self._parameters, given, strict=True):
             if (gradient := parameter.gradient) is not None and gradient.numel():

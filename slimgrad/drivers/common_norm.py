@@ -4,7 +4,6 @@ The script then clips, logs and skips as in dense training. The optimizer gets t
 gradient back, times whatever the script has scaled it by.
 """
 
-import logging
 from collections.abc import Callable, Collection, Mapping
 
 import torch
@@ -12,9 +11,7 @@ from torch.optim import Optimizer
 
 from slimgrad.drivers.driver import Context
 from slimgrad.layout.buckets import Parameter
-from slimgrad.layout.shards import Shard
-
-log = logging.getLogger("slimgrad")
+from slimgrad.layout.shards import ParameterShard
 
 _HALF_RANGE = 2.0**10  # Of the factor, beyond which fp16 would lose the gradient.
 
@@ -64,9 +61,9 @@ class CommonNorm:
         self._apply(
             torch._foreach_div_, [g._values() if g.is_sparse else g for g in found.values()]
         )
-        if added and self._context.everyone.rank == 0:
-            log.warning(
-                "warning: the script adds to its gradients before the step, so from now on each "
+        if added:
+            self._context.everyone.log.warning(
+                "the script adds to its gradients before the step, so from now on each "
                 "rank's keeps its own norm. If the script also clips or skips by the norm, use "
                 "auto:common_gradients=true, or move the added term into the loss."
             )
@@ -90,7 +87,11 @@ class CommonNorm:
 
 
 def _gradient_of(p: Parameter) -> torch.Tensor | None:
-    gradient = p.gradient if isinstance(p, Shard) else (p.held if p.model is None else p.model).grad
+    gradient = (
+        p.gradient
+        if isinstance(p, ParameterShard)
+        else (p.held if p.model is None else p.model).grad
+    )
     return gradient.data if gradient is not None and gradient.requires_grad else gradient
 
 

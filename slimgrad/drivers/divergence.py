@@ -1,6 +1,5 @@
 """Noticing that the ranks' weights have parted, as when a script steps them by hand."""
 
-import logging
 from collections.abc import Callable
 
 import torch
@@ -12,8 +11,6 @@ from slimgrad.drivers.summary import Summary
 from slimgrad.errors import ConfigError
 from slimgrad.kernels.norms import norms
 from slimgrad.layout.checksums import checksums
-
-log = logging.getLogger("slimgrad")
 
 _EVERY, _SOON = 50, 2  # Reductions between checks of all entries: usually, and while in doubt.
 _AT_REST = 4  # Reductions without a step, after which weights are not just perturbed for one.
@@ -88,9 +85,9 @@ class Divergence(Observer):
         self._wait = 0
         if self._times > 1:
             self._on_habit("the script changes the weights by its own gradients")
-        elif context.everyone.rank == 0:
-            log.warning(
-                "warning: the ranks' weights differed, and were averaged. Outside "
+        else:
+            context.everyone.log.warning(
+                "the ranks' weights differed, and were averaged. Outside "
                 "optimizer.step(), change them alike on all ranks. To change them by their "
                 "gradients, use auto:common_gradients=true."
             )

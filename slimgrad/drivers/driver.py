@@ -22,7 +22,7 @@ from slimgrad.layout.gradients import Gradients
 from slimgrad.layout.scaling import scale_if
 from slimgrad.layout.scratch import Scratch
 from slimgrad.layout.state import Store
-from slimgrad.methods.method import Local, Method
+from slimgrad.methods.method import Method
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.optimizer.stepper import Stepper
 from slimgrad.work.replica import Replica
@@ -48,7 +48,7 @@ class Engine:
     names: Sequence[str] = ()  # Of the whole model's parameters, if this rank serves only some.
     hosts: Hosts = field(default_factory=Hosts)  # From which `auto` takes its nodes.
     split: Callable[[int], Nodes] | None = None  # Forms groups for a node size, if the engine can.
-    # If it shards and reduces inside these nodes. Parameters are then `Shard`s, and the adapter
+    # If it shards and reduces inside these nodes. Parameters are then shards, and the adapter
     # counts the engine's traffic, and stock's.
     nodes: Nodes | None = None
     # If it steps the optimizer in parts, and the adapter calls `before_update` and `after_update`.
@@ -115,7 +115,6 @@ class Driver(Generic[M]):
         self.method, self._context = method, context
         self._installed = ExitStack()
         self.age = 0
-        self.is_local = isinstance(method, Local)  # Whether it leaves each rank its own gradient.
 
     def attach(self) -> None:
         """Install what the method needs beyond its steps. All ranks call it."""

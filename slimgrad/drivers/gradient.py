@@ -10,7 +10,7 @@ from slimgrad.kernels.reports import Reports
 from slimgrad.layout.buckets import Bucket
 from slimgrad.layout.gradients import Gradients
 from slimgrad.methods.dense import Dense
-from slimgrad.methods.method import GradientMethod, Linear
+from slimgrad.methods.method import GradientMethod
 from slimgrad.work.gradient import GradientWork
 from slimgrad.work.pipeline import Pipeline
 from slimgrad.work.work import Commit, Resources
@@ -30,7 +30,7 @@ class GradientDriver(Driver[M]):
 
     def start(self, index: int, bucket: Bucket, gradients: Gradients) -> None:
         method: GradientMethod[Any, Any] = self._dense if bucket.dense else self.method
-        scale = 1.0 if isinstance(method, Linear) else gradients.scale
+        scale = 1.0 if method.traits.linear else gradients.scale
         self._resources = self._resources or self._context.resources(Reports())
         work = GradientWork(str(index), bucket, gradients, scale, self._resources)
         self._works.append(work)

@@ -1,6 +1,5 @@
 """Driving an update method whose parameters hold the rank's own weights between steps."""
 
-import logging
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import compress
@@ -17,8 +16,6 @@ from slimgrad.methods.leading import Leading, Position
 from slimgrad.work.pipeline import Pipeline
 from slimgrad.work.update import UpdateWork
 
-log = logging.getLogger("slimgrad")
-
 _CHECKED = 20  # Steps between two comparisons of the ranks' shared weights.
 
 M = TypeVar("M", bound=Leading[Any, Any])
@@ -34,7 +31,7 @@ class LeadDriver(UpdateDriver[M]):
         # Parameters and their checksums, as the last exchange left them.
         self._left: tuple[list[Parameter], torch.Tensor] | None = None
         self._own: dict[str, torch.Tensor] = {}  # Of frozen parameters, as the step found them.
-        self._warns = context.everyone.rank == 0
+        self._warns = True
         self._watcher = ScriptWatcher(self, context, self._AVERAGING)
 
     def attach(self) -> None:
@@ -90,7 +87,8 @@ class LeadDriver(UpdateDriver[M]):
             own = self._own.pop(p.name, None)
             x.copy_((x - w) * self.method.lead_of(p) + w if own is None else own)
         self.method.position = Position.AHEAD
-        if self.method.scalars.pop("edited", None):  # The next is then to the shared weights.
+        if self.method.scalars.edited:  # The next edit is then to the shared weights.
+            self.method.scalars.edited = False
             self._revert()
         self._leave_to_script()
 
@@ -143,11 +141,10 @@ class LeadDriver(UpdateDriver[M]):
             self._warn_of_difference()
 
     def _warn_of_difference(self) -> None:
-        if self._context.meter.rank == 0:
-            log.warning(
-                "warning: the ranks' shared weights differed, and were averaged. Broadcast them at "
-                "the start, and call model.eval() before copying or editing them."
-            )
+        self._context.everyone.log.warning(
+            "the ranks' shared weights differed, and were averaged. Broadcast them at "
+            "the start, and call model.eval() before copying or editing them."
+        )
 
     def _start_over(self, flag: torch.Tensor) -> None:
         super().roll_back(flag)
@@ -159,11 +156,11 @@ class LeadDriver(UpdateDriver[M]):
             self._start_over(flag)
         elif edited:
             self.method.stop_leading(edited)
-            self.method.scalars["edited"] = 1.0
+            self.method.scalars.edited = True
             if self._warns:
                 self._warns = False
-                log.warning(
-                    f"warning: the script edits '{edited[0]}'. Under {self.method.spec.method} "
+                self._context.everyone.log.warning(
+                    f"the script edits '{edited[0]}'. Under {self.method.spec.method} "
                     f"{self._EDITS}. Use auto, which needs no lead."
                 )
         self._left = None

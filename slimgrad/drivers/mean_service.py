@@ -123,11 +123,11 @@ class MeanService:
             self._outcome = error
 
     def _ask(self) -> list[list[int]]:
-        transport = self._meter.transport  # Votes are not counted: their number depends on time.
-        vote = torch.tensor([self._wanted, self._leaving, self._progress().step], device=_HOST)
-        sizes = [vote.nbytes] * transport.size
-        votes = transport.all_gather("beat", vote.view(torch.uint8), sizes)()
-        return votes.view(torch.int64).view(transport.size, -1).T.tolist()
+        transport = self._meter.transport  # Polls are not counted: their number depends on time.
+        own = torch.tensor([self._wanted, self._leaving, self._progress().step], device=_HOST)
+        sizes = [own.nbytes] * transport.size
+        answers = transport.all_gather("beat", own.view(torch.uint8), sizes)()
+        return answers.view(torch.int64).view(transport.size, -1).T.tolist()
 
 
 def _read(bucket: Bucket, device: torch.device) -> torch.Tensor:

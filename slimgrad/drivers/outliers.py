@@ -21,7 +21,6 @@ from slimgrad.layout.gradients import Gradients
 from slimgrad.methods.method import GradientMethod
 from slimgrad.methods.momentum_delta import MomentumDelta
 
-USUAL = "usual_peak"  # Among the method's scalars.
 _FAR = 4.0
 _SLOWEST = 0.035  # The usual peak then rises by at most 5% a step.
 _DISCARDED = (
@@ -58,10 +57,10 @@ class Outliers(Observer):
             self._see_clipping(method, gradients)
         if not peak:
             return
-        usual = method.scalars.get(USUAL)
+        usual = method.scalars.usual_peak
         self._excess = peak / usual if usual else math.inf
         rate = max(1 / (age + 1), _SLOWEST)
-        method.scalars[USUAL] = usual * min(self._excess, _FAR) ** rate if usual else peak
+        method.scalars.usual_peak = usual * min(self._excess, _FAR) ** rate if usual else peak
         if self._excess > _FAR:
             self._method, self._scale = method, gradients.scale
             own = self._context.engine.clipping is None
@@ -94,7 +93,7 @@ class Outliers(Observer):
         is_gone = self._excess < math.inf and self._shrink(0.0)
         if isinstance(driver.method, GradientMethod) and driver.method.roles and not is_gone:
             warnings.warn(_DISCARDED, stacklevel=1)
-            self._drops += not driver.is_local
+            self._drops += not driver.method.traits.local
 
     def before_reduction(self) -> None:
         if self._method and self._weights is not None:
@@ -117,7 +116,7 @@ class Outliers(Observer):
         if not (self._method and kept * _FAR < 1):
             return False
         # The optimizer's own momentum goes on with what was kept, and ours would add to it.
-        repeated = self._method.has_momentum and self._excess < math.inf
+        repeated = self._method.traits.has_momentum and self._excess < math.inf
         factor = 0.0 if repeated else max(kept, 1 / self._excess)
         self._context.store.scale(self._method.shrink(), factor)
         self.on_load()

@@ -4,7 +4,6 @@ After a reduction, each rank sends one number for each optimizer: that it has st
 it has gone on without. Only a rank that has not stepped needs the answer before it can act.
 """
 
-import logging
 from collections.abc import Iterable
 
 import torch
@@ -12,8 +11,6 @@ import torch
 from slimgrad.comm.transport import Pending
 from slimgrad.comm.watchdog import Watchdog
 from slimgrad.drivers.driver import Context
-
-log = logging.getLogger("slimgrad")
 
 # A rank that has stepped an optimizer sends its index.
 UNKNOWN = -1  # It is about to step one that is not followed yet.
@@ -78,9 +75,9 @@ class Participation:
         self.is_unanimous &= alike
         if alike:
             self.unstepped -= stepped
-        elif not self.have_disagreed and self._context.everyone.rank == 0:
-            log.warning(
-                "warning: some ranks have skipped a step that others took, and have joined its "
+        elif not self.have_disagreed:
+            self._context.everyone.log.warning(
+                "some ranks have skipped a step that others took, and have joined its "
                 "exchange with nothing to add. What else the script ties to that decision differs "
                 "by rank too. To avoid that, decide by the gradient's norm, which all ranks share."
             )

@@ -8,7 +8,7 @@ from slimgrad.config.settings import Spec
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.drivers.driver import Engine
 from slimgrad.layout.buckets import Bucket, Parameter, plan
-from slimgrad.layout.shards import Place, Shard, by_rows
+from slimgrad.layout.shards import ParameterShard, Place, by_rows
 from slimgrad.layout.state import Served, Store, Whole
 from slimgrad.methods.method import Method
 from slimgrad.methods.registry import check_over_nodes, method_type
@@ -48,7 +48,7 @@ class Placement:
 
     def place(self, parameters: Iterable[Parameter], node_size: int) -> Place:
         shards = self.shards(parameters, node_size)
-        ranges = {shard.name: shard.range for shard in shards if isinstance(shard, Shard)}
+        ranges = {shard.name: shard.range for shard in shards if isinstance(shard, ParameterShard)}
         return Place(self._everyone.rank, self._everyone.size, node_size, ranges)
 
     def buckets(
@@ -63,7 +63,9 @@ class Placement:
         Buckets with fewer entries than `few` travel dense.
         """
         spec = method.spec
-        unoptimized = {p.name: p for p in trained if p.group is None and method.follows_optimizer}
+        unoptimized = {
+            p.name: p for p in trained if p.group is None and method.traits.follows_optimizer
+        }
         own = method.bucketed([p for p in trained if p.name not in unoptimized])
         shards, rest = (self.shards(each, spec.node_size) for each in (own, unoptimized.values()))
         return (

@@ -1,23 +1,23 @@
 """Which method runs. Under `auto` that follows the optimizers, the script and the saved state."""
 
-import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 from slimgrad.config.settings import Spec
+from slimgrad.diagnostics.meter import Meter
+from slimgrad.drivers.driver import Engine
 from slimgrad.drivers.placement import Placement
 from slimgrad.errors import ConfigError
 from slimgrad.layout.shards import Place
 from slimgrad.methods.auto import CHOICES, AutoSpec, choose
-from slimgrad.methods.method import Local, Method
+from slimgrad.methods.method import Method
 from slimgrad.methods.registry import method_type, parse_spec
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.optimizer.families import Family, families_of
 
 AnyMethod = Method[Any, Any]
 
-log = logging.getLogger("slimgrad")
 
 _FEW = 64
 _ADALORA = "lora_E"  # In the names of its parameters. It prunes them by their gradients.
@@ -25,10 +25,10 @@ _ADALORA = "lora_E"  # In the names of its parameters. It prunes them by their g
 
 class Selection:
     def __init__(
-        self, given: Spec, optimizers: Optimizers, placement: Placement, sharded: bool
+        self, given: Spec, optimizers: Optimizers, engine: Engine, everyone: Meter
     ) -> None:
-        self.given, self._optimizers = given, optimizers
-        self._placement, self._sharded = placement, sharded
+        self.given, self._optimizers, self._everyone = given, optimizers, everyone
+        self.placement, self._sharded = Placement(engine, everyone), engine.sharded
         # The script needs the same gradient on every rank.
         self._common = isinstance(given, AutoSpec) and bool(given.common_gradients)
         self._dense = False  # It needs one that leaves nothing behind.
@@ -48,21 +48,20 @@ class Selection:
         if isinstance(self.given, AutoSpec) and self.given.common_gradients is None:
             self._common = any(_ADALORA in name.split(".") for name in names)
 
-    def require_common_gradients(self, reason: str, running: AnyMethod, tell: bool) -> None:
+    def require_common_gradients(self, reason: str, running: AnyMethod) -> None:
         if not self.is_auto:
             raise ConfigError(
                 f"{reason}, but under {running.spec.method} each rank has its own gradient and "
                 "must step. Use auto or topk."
             )
-        if tell:
-            log.warning(f"warning: {reason}, so auto needs a method that saves fewer bytes")
+        self._everyone.log.warning(f"{reason}, so auto needs a method that saves fewer bytes")
         self._common = True
 
-    def require_dense(self, tell: bool) -> bool:
+    def require_dense(self) -> bool:
         """Say whether that changes the choice."""
-        if (changes := self.is_auto and not self._dense) and tell:
-            log.warning(
-                "warning: the script often drops this model's gradients, which a residual "
+        if changes := self.is_auto and not self._dense:
+            self._everyone.log.warning(
+                "the script often drops this model's gradients, which a residual "
                 "would keep, so auto sends them dense"
             )
         self._dense = True
@@ -70,7 +69,7 @@ class Selection:
 
     def rules_out(self, running: AnyMethod) -> bool:
         """A run that resumes may have saved a method that the script cannot use."""
-        return self.is_auto and self._common and isinstance(running, Local)
+        return self.is_auto and self._common and running.traits.local
 
     def first(self) -> AnyMethod:
         return self._build(self._settled(self._choose()))
@@ -79,11 +78,9 @@ class Selection:
         """Return the method for what is known now. It raises if a named one cannot serve."""
         spec = replace(self._choose(), node_size=running.spec.node_size)
         fresh = self._build(spec if self.is_auto else running.spec)
-        alike = type(fresh) is type(running) and isinstance(fresh, Local)
+        alike = type(fresh) is type(running) and fresh.traits.local
         # A resumed run goes on with the spec that it saved, and drift serves any optimizer.
-        alike |= (
-            running is self._resumed and running.spec.method == "drift" and isinstance(fresh, Local)
-        )
+        alike |= running is self._resumed and running.spec.method == "drift" and fresh.traits.local
         return running if alike or fresh.spec == running.spec else fresh
 
     def resuming(self, method: str, saved: str, place: Place, running: AnyMethod) -> AnyMethod:
@@ -103,10 +100,10 @@ class Selection:
         return choose(self.given, self._optimizers, self._sharded, self._common)
 
     def _build(self, spec: Spec) -> AnyMethod:
-        self._placement.check(spec)
+        self.placement.check(spec)
         return method_type(spec)(spec, self._optimizers)
 
     def _settled(self, spec: Spec, saved: Place | None = None) -> Spec:
         if not self.is_auto:
             return spec
-        return replace(spec, node_size=self._placement.node_size(spec, self.given.node_size, saved))
+        return replace(spec, node_size=self.placement.node_size(spec, self.given.node_size, saved))

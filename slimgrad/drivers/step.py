@@ -41,9 +41,7 @@ from slimgrad.methods.leading import Leading
 from slimgrad.methods.local_steps import LocalSteps
 from slimgrad.methods.method import (
     Averaging,
-    ErrorFeedback,
     GradientMethod,
-    Linear,
     Method,
     UpdateMethod,
 )
@@ -59,7 +57,6 @@ _DRIVERS: list[tuple[type, type[Driver[Any]]]] = [
     (Averaging, AveragingDriver),
     (GradientMethod, GradientDriver),
 ]
-_OWN_NORM = "own_norm"  # Among the method's scalars: the script adds to its gradients.
 
 
 class Phase(Enum):
@@ -148,7 +145,7 @@ class Step:
         Return False, having done nothing, if the gradient will not meet a residual in this step.
         """
         self.begin()
-        if not (isinstance(self.current.method, ErrorFeedback) and name in self._compressed):
+        if not (self.current.method.traits.absorbs and name in self._compressed):
             return False
         scale = self._gradients.scale
         self._context.health.see_gradient(self.age, [gradient], scale)
@@ -210,7 +207,7 @@ class Step:
         verdict.raise_if_damaged()
         self._counts["steps"] += finite - self._is_counted
         self.phase, self.reducer = Phase.REDUCED if finite else Phase.IDLE, driver
-        self._is_local = finite and driver.is_local
+        self._is_local = finite and driver.method.traits.local
         self._is_counted = finite and not driver.keeps_own_time
         context.outstanding = outstanding
         if self._is_local and not (driver.keeps_own_time or context.engine.steps_in_parts):
@@ -222,7 +219,7 @@ class Step:
             observer.after_reduction(gradients if finite else None)
         if self._is_late and self.updating:
             self.before_update(self.updating)
-        elif finite and summary and _OWN_NORM not in driver.method.scalars:
+        elif finite and summary and not driver.method.scalars.own_norm:
             local = {p: gradients.tensors[p.name] for p in self._local_parameters}
             self._norm.scale(local, summary.factor, probe=context.health.is_due(age))
 
@@ -268,7 +265,7 @@ class Step:
         verdict = self._summarize().verdict if self.verdict_is_common else driver.wait()
         for other in others:
             verdict = verdict.maximum(other.wait().to(verdict.device))
-        checked = self.rewrites_gradients and not isinstance(driver.method, Linear)
+        checked = self.rewrites_gradients and not driver.method.traits.linear
         # It is not counted as traffic.
         transport = context.everyone.transport if checked and tell else context.inside
         if not transport or (self.verdict_is_common and not others):
@@ -287,7 +284,9 @@ class Step:
         context, driver = self._context, self.current
         for each in self._drivers:
             each.commit()
-        if driver.is_local and self.rewrites_gradients:  # Only now are they the script's.
+        if (
+            driver.method.traits.local and self.rewrites_gradients
+        ):  # Only now are they the script's.
             self._summarize()
         self._own_part = {}
         if context.replica and (self.rewrites_gradients or context.unoptimized):
@@ -407,7 +406,7 @@ class Step:
             if not self._context.engine.steps_in_parts:
                 self._norm.restore_copies(optimizer)
         elif not self._norm.restore(set(held_by(optimizer)) if optimizer else None):
-            self.driver.method.scalars[_OWN_NORM] = 1.0
+            self.driver.method.scalars.own_norm = True
 
     # Going on, with or without an update.
 
@@ -530,7 +529,7 @@ class Step:
         self._by_optimizer: dict[Optimizer, set[Bucket]] = {}
         averaged = {p.name for p in parameters_in(context.unoptimized)}
         self._local_parameters = [p for p in context.trained if p.name not in averaged]
-        if self.driver.is_local:
+        if self.driver.method.traits.local:
             self.summarizer.follow([p for p in context.shards if p.name not in averaged])
         for observer in self.observers:
             observer.reset()

@@ -161,7 +161,8 @@ class StreamingDriver(LeadDriver[LocalSteps]):
 
     def _exchange(self) -> None:
         self._prepared, self._own, self.method.position = set(), {}, Position.AHEAD
-        self._was_edited |= bool(self.method.scalars.pop("edited", None))
+        self._was_edited |= bool(self.method.scalars.edited)
+        self.method.scalars.edited = False
         for bucket in [b for b, flight in self._flights.items() if flight.due <= self.age]:
             self._land(bucket)
         self._leave_to_script()

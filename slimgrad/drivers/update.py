@@ -1,9 +1,9 @@
 """Driving a method that acts around the optimizer's step."""
 
 import atexit
-import logging
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,12 +17,11 @@ from slimgrad.kernels.reports import Reports
 from slimgrad.layout.buckets import Bucket
 from slimgrad.layout.gradients import Gradients
 from slimgrad.layout.state import roles_of
+from slimgrad.logs import log
 from slimgrad.methods.method import UpdateMethod
 from slimgrad.optimizer.stepper import Stepper
 from slimgrad.work.pipeline import Pipeline
 from slimgrad.work.update import UpdateWork
-
-log = logging.getLogger("slimgrad")
 
 M = TypeVar("M", bound=UpdateMethod[Any, Any])
 
@@ -174,7 +173,7 @@ class UpdateDriver(Driver[M]):
         sent, offered = sum(w.sent for w in works), sum(w.bucket.size for w in works)
         context.health.see_step(self._updates, sent, offered, self._residuals(works))
         context.health.forget_gradient()
-        scalars = dict(self.method.scalars)
+        scalars = copy(self.method.scalars)
         calibrate()
         halted = bool(context.outstanding and context.outstanding.verdict is Verdict.NOT_FINITE)
         if halted:
@@ -199,6 +198,6 @@ def _tell_of_damage(reports: Reports) -> None:
     """After the last step, there is no reduction in which to raise."""
     if any(finding.damaged for finding in reports.read().values()):
         log.error(
-            "error: this rank left out a damaged message in the last step, so its weights "
+            "this rank left out a damaged message in the last step, so its weights "
             "may differ from the others'."
         )

@@ -1,6 +1,5 @@
 """Noticing that a script evaluates or saves, while its ranks hold weights of their own."""
 
-import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Protocol
@@ -8,9 +7,8 @@ from typing import Any, Protocol
 import torch
 
 from slimgrad.drivers.driver import Context
+from slimgrad.logs import log
 from slimgrad.patching import Around, intercept
-
-log = logging.getLogger("slimgrad")
 
 _OFTEN = 10  # Averagings in a row, each after a single step, that earn a warning.
 
@@ -50,7 +48,7 @@ class ScriptWatcher:
     def see_average(self) -> None:
         if self._streak == _OFTEN and not self._averaged:
             log.warning(
-                "warning: the model is averaged after every step, because the script calls eval() "
+                "the model is averaged after every step, because the script calls eval() "
                 f"or state_dict() that often. This {self._harm}; call them less, or use auto."
             )
         self._averaged = True

@@ -1,6 +1,5 @@
 """Switching DropIT on and off."""
 
-import logging
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -10,11 +9,10 @@ from slimgrad.dropit import graphs, watch
 from slimgrad.dropit.options import DROP, Options, parse_options
 from slimgrad.dropit.roles import is_layer, key_of, role_of
 from slimgrad.errors import ConfigError
+from slimgrad.logs import log
 
-log = logging.getLogger("slimgrad")
 
-
-class Handle:
+class DropIT:
     def __init__(self, model: torch.nn.Module, options: Options) -> None:
         for earlier in watch.watchers(model):
             earlier.remove()
@@ -42,7 +40,7 @@ def apply_dropit(
     select: str | None = None,
     bits: int | None = None,
     head: str | None = None,
-) -> Handle:
+) -> DropIT:
     """Make a model keep less for its backward pass. Applying it again replaces the settings.
 
     Args:
@@ -68,7 +66,7 @@ def apply_dropit(
     given = drop if isinstance(drop, str) else {"drop": drop}
     options = parse_options(given, **{k: v for k, v in keys.items() if v is not None})
     check(options, survey(model))
-    return Handle(model, options)
+    return DropIT(model, options)
 
 
 def survey(model: torch.nn.Module) -> dict[str, bool]:

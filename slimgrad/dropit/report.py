@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from slimgrad.dropit import watch
-from slimgrad.dropit.apply import Handle
+from slimgrad.dropit.apply import DropIT
 from slimgrad.dropit.checkpointing import checkpoint_blocks
 from slimgrad.dropit.options import Options, parse_options
 from slimgrad.dropit.peak import Meter
@@ -71,7 +71,7 @@ def memory_report(model: nn.Module, /, *inputs: Any, **keywords: Any) -> MemoryR
     with ExitStack() as stack:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         if not watch.watchers(model):
-            stack.callback(Handle(model, Options()).remove)
+            stack.callback(DropIT(model, Options()).remove)
         chosen = next(w.policy.options for w in watch.watchers(model)) or Options()
         for column in ("stock", "keep", "lossless", "quantize", "auto", "checkpointing"):
             with ExitStack() as variant:

@@ -50,7 +50,7 @@ def register_ddp_hook(
             "Wrap the model first, and call this before torch.compile"
         )
     optimizers = Optimizers(optimizer, "Call register_ddp_hook(ddp_model, optimizer, spec)")
-    return Hook(ddp_model, optimizers, parse_spec(spec))
+    return Handle.maker(partial(Hook, ddp_model, optimizers), ddp_model, parse_spec(spec))
 
 
 class _Delivery(NamedTuple):
@@ -135,7 +135,7 @@ class Hook(Handle):
                 "with join(), ranks need not have equal numbers of batches"
             )
         self._deliveries = []
-        self._scale.see_gradient(first=True)
+        self._scale.see_gradient()
         step.scale_by(self._scale.value)
 
     def _finish(self) -> None:

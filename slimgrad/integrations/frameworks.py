@@ -1,6 +1,5 @@
 """What the callbacks for training frameworks share."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,11 +15,10 @@ from slimgrad.integrations.ddp import register_ddp_hook
 from slimgrad.integrations.fsdp import register_fsdp_hook
 from slimgrad.integrations.fsdp_seam import is_sharded
 from slimgrad.integrations.handle import Handle
+from slimgrad.logs import log
 from slimgrad.methods.registry import parse_spec
 from slimgrad.optimizer.state import has_history
 from slimgrad.synchronizer import Synchronizer
-
-log = logging.getLogger("slimgrad")
 
 
 class Compressing:
@@ -60,7 +58,7 @@ class Compressing:
                 'Under DeepSpeed, write a "compressed_communication" entry in its place.'
             )
         elif self._spec:
-            log.warning("warning: there is one rank, so nothing is sent or compressed")
+            log.warning("there is one rank, so nothing is sent or compressed")
         if self._dropit:
             self._drop_in(model.module if is_ddp else model)
 
@@ -69,7 +67,7 @@ class Compressing:
 
         assert self._dropit
         apply.check(self._dropit, apply.survey(model))
-        apply.Handle(model, self._dropit)
+        apply.DropIT(model, self._dropit)
 
     @property
     def _synchronizer(self) -> Synchronizer | None:

@@ -1,6 +1,7 @@
 """The FSDP2 hook. FSDP shards and reduces inside a node, and slimgrad replaces its all-reduce."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -34,7 +35,8 @@ def register_fsdp_hook(model: torch.nn.Module, optimizer: OptimizersLike, spec: 
         ConfigError: for a bad spec, or one that cannot work with this model or optimizer.
     """
     optimizers = Optimizers(optimizer, "Call register_fsdp_hook(model, optimizer, spec)")
-    return Hook(fsdp_seam.Sharded(model), optimizers, parse_spec(spec))
+    make = partial(Hook, fsdp_seam.Sharded(model), optimizers)
+    return Handle.maker(make, model, parse_spec(spec))
 
 
 class Hook(Handle):
@@ -94,7 +96,7 @@ class Hook(Handle):
         meter.count_stock(ring_bytes(size, between.size) * inside.size * onward)
 
     def _on_end(self, onward: bool) -> None:
-        self._scale.see_gradient(first=not self._waiting)
+        self._scale.see_gradient()
         self._waiting = True
         if onward:
             self._reduce()

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from slimgrad.errors import ConfigError
-from slimgrad.layout.shards import Shard
+from slimgrad.layout.shards import ParameterShard
 from slimgrad.patching import Undo, replace
 
 _MESH = (
@@ -56,7 +56,7 @@ class Sharded:
         everyone = dist.group.WORLD if whole else self._mesh._flatten().get_group()
         return everyone, self._mesh.get_group(1), self._mesh.get_group(0)
 
-    def shards(self, groups: Mapping[torch.Tensor, int]) -> list[Shard]:
+    def shards(self, groups: Mapping[torch.Tensor, int]) -> list[ParameterShard]:
         self.model.reshard()  # After a forward pass, the root shows its gathered parameters.
         managed = {p.sharded_param for group in self._groups for p in group.fsdp_params}
         shards = []
@@ -71,7 +71,9 @@ class Sharded:
             shape = [p.shape[dim], *p.shape[:dim], *p.shape[dim + 1 :]]
             rows = -(-shape[0] // self._mesh.size(1)) * self._mesh.get_local_rank(1)
             start = min(rows, shape[0]) * (p.numel() // max(shape[0], 1))
-            shards.append(Shard(name, p, groups.get(p), partial(_local, dim), shape, start))
+            shards.append(
+                ParameterShard(name, p, groups.get(p), partial(_local, dim), shape, start)
+            )
         if not any(shard.group is not None for shard in shards):
             raise ConfigError(
                 "the optimizer has none of the sharded parameters. Make it after fully_shard."

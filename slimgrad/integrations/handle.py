@@ -1,17 +1,25 @@
 """The calls that a script can make, the same under DDP, FSDP2 and Horovod."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from slimgrad.checkpoint.saver import Saver
+from slimgrad.config.settings import Spec
 from slimgrad.diagnostics.health import idle_stats
 from slimgrad.synchronizer import Synchronizer
 
 
+def _as_asked(make: Callable[[Spec], "Handle"], model: Any, spec: Spec) -> "Handle":
+    return make(spec)
+
+
 class Handle:
+    # Every DDP or FSDP2 hook is made through it. The runner puts its own in its place.
+    maker: ClassVar[Callable[..., Any]] = _as_asked
+
     def __init__(self) -> None:
         self._synchronizer: Synchronizer | None = None
         self._installed = ExitStack()  # Undoes what the adapter has done to its engine.

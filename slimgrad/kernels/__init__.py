@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import logging
 import sys
 from collections.abc import Sequence
 from types import ModuleType
@@ -25,8 +24,7 @@ from slimgrad.kernels.picks import Picks, Units
 from slimgrad.kernels.shards import Layout, Messages, Shards, SignShards
 from slimgrad.kernels.tiles import Quantized
 from slimgrad.kernels.windows import Windows
-
-log = logging.getLogger("slimgrad")
+from slimgrad.logs import log
 
 
 @functools.cache
@@ -44,7 +42,7 @@ def _triton(device: torch.device) -> ModuleType:
             selfcheck.compare(backend, device)
     except Exception as error:  # No Triton, no compiler, a GPU too old, or a wrong result.
         log.warning(
-            f"warning: the Triton kernels failed their self-check on {device} ({error!r}). "
+            f"the Triton kernels failed their self-check on {device} ({error!r}). "
             "They need a C compiler, and the Triton that comes with torch. "
             "Plain torch kernels take their place: the results are the same, but much slower."
         )

@@ -23,7 +23,7 @@ class Place(NamedTuple):
     ranges: Ranges  # Empty if the rank has state for whole parameters.
 
 
-class Shard(Parameter):
+class ParameterShard(Parameter):
     """A range of a parameter's entries in row-major order. Methods take it for a parameter.
 
     Args:
@@ -70,7 +70,7 @@ class Shard(Parameter):
         return self._room
 
 
-def by_rows(parameter: Parameter, place: int, node_size: int) -> Shard:
+def by_rows(parameter: Parameter, place: int, node_size: int) -> ParameterShard:
     """Return one of `node_size` blocks of rows. All have equal room, and so get like buckets."""
     shape, size = parameter.shape, parameter.weights.numel()
     dim = next((dim for dim, length in enumerate(shape) if length != 1), None)
@@ -83,6 +83,6 @@ def by_rows(parameter: Parameter, place: int, node_size: int) -> Shard:
         return whole.narrow(dim or 0, first, last - first)
 
     room = ceil_div(rows, node_size) * width
-    return Shard(
+    return ParameterShard(
         parameter.name, parameter.weights, parameter.group, cut, shape, first * width, room
     )

@@ -24,8 +24,9 @@ from slimgrad.kernels.operands import Vector
 from slimgrad.layout.buckets import Bucket
 from slimgrad.layout.scaling import scale_if
 from slimgrad.layout.state import NoState, ServerResidual
-from slimgrad.methods.blockwise import DENSITY, RAMP, TOOK_OVER, Blockwise, check_density
+from slimgrad.methods.blockwise import DENSITY, RAMP, Blockwise, check_density
 from slimgrad.methods.calibration import Settings
+from slimgrad.methods.method import Traits
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.optimizer.families import why_not_plain_adam
 from slimgrad.optimizer.moments import Moments, adam_moments
@@ -63,7 +64,9 @@ class AdamResidual(Blockwise[AdamResidualSpec, Server]):
 
     spec_type = AdamResidualSpec
     state_type, one_way_state = Server, NoState
-    is_adam = sends_at_rate_zero = True  # Or m would pile up, and come at once when the rate rises.
+    is_adam = True
+    # At a rate of zero, m would pile up, and come at once when the rate rises.
+    traits = Traits(over_nodes=True, local=True, sends_at_rate_zero=True)
 
     def __init__(self, spec: AdamResidualSpec, optimizers: Optimizers) -> None:
         super().__init__(spec, optimizers)
@@ -94,8 +97,8 @@ class AdamResidual(Blockwise[AdamResidualSpec, Server]):
 
     def before_prepare(self, buckets: Sequence[Bucket], nodes: int) -> None:
         super().before_prepare(buckets, nodes)
-        if TOOK_OVER not in self.scalars:
-            self.scalars[TOOK_OVER] = float(any(first.any() for first in self._firsts()))
+        if self.scalars.took_over is None:
+            self.scalars.took_over = any(first.any() for first in self._firsts())
             for first in self._firsts():  # Or momentum would count as a residual of many steps.
                 first.mul_(1 - self.spec.decay)
 
@@ -150,7 +153,7 @@ class AdamResidual(Blockwise[AdamResidualSpec, Server]):
         Where ranks pull apart, each one's v is mostly its own pull, and to divide by it is to vote.
         """
         common = common.nan_to_num(0, 0)  # One rank's overflow must not stop the row on all.
-        trust = self.scalars.get("likeness", 1.0) ** 4
+        trust = self.scalars.likeness**4
         times = trust * (common / own).where(own > common, 1)
         plus = common - trust * torch.minimum(own, common)
         return torch.stack([times, plus], 1).where(common[:, None] > 0, self.calibration.plain_row)

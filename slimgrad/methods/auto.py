@@ -18,7 +18,7 @@ from slimgrad.methods.adam_residual import AdamResidualSpec
 from slimgrad.methods.blockwise import DENSITY, LEAST_DENSITY
 from slimgrad.methods.dense import DenseSpec
 from slimgrad.methods.drift import DriftSpec
-from slimgrad.methods.method import Method
+from slimgrad.methods.method import Method, Traits
 from slimgrad.methods.topk import TopKSpec
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.optimizer.families import Family, families_of, why_not_plain_adam
@@ -75,7 +75,7 @@ class Auto(Method[AutoSpec, NoState]):
     """A name for `choose`. It never runs."""
 
     spec_type = AutoSpec
-    over_nodes = True
+    traits = Traits(over_nodes=True)
 
 
 def choose(spec: Spec, optimizers: Optimizers, sharded: bool, safe: bool = False) -> Spec:

@@ -15,8 +15,9 @@ from slimgrad.kernels.picks import LARGEST_GROUP, Units
 from slimgrad.kernels.readback import Readback
 from slimgrad.layout.buckets import Bucket, Parameter
 from slimgrad.methods.calibration import Calibration, Settings
-from slimgrad.methods.decaying import Decaying
-from slimgrad.methods.method import S, State
+from slimgrad.methods.decaying import Decaying, DecayingScalars
+from slimgrad.methods.method import S, State, Traits
+from slimgrad.methods.scalars import Scalars, stored_as
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.optimizer.stepper import Group, Stepper
 from slimgrad.optimizer.weight_decay import decays_by_rate
@@ -26,7 +27,6 @@ from slimgrad.work.update import UpdateWork
 
 DENSITY, RAMP = 0.052, 100  # One entry of 19, which is 105x fewer bytes, from this step on.
 LEAST_DENSITY = 0.000031
-TOOK_OVER = "took_over"  # Among the scalars: whether the residual began as a momentum.
 _MARGIN = 1.1  # A steady gradient waits longer for its pick than a Gaussian one, and decays more.
 _GROUPS = 1, 3, 7, 19, 127  # Those whose symbols fill their words.
 
@@ -62,6 +62,14 @@ def _caught(group: int) -> float:
     return 0.8 * group**-0.4
 
 
+@dataclass
+class BlockwiseScalars(DecayingScalars):
+    outer_rate: float = stored_as("outer.rate", 0.0)  # As measured, if it has been.
+    likeness: float = 1.0  # Of the ranks' gradients.
+    rows_due: float = 0.0  # The step in which the rows' second moments are next shared.
+    took_over: bool | None = None  # Whether the residual began as a momentum.
+
+
 class Blockwise(Decaying[S, State]):
     """With a rank's residual a, in units of the optimizer's step, and the picks C::
 
@@ -71,7 +79,9 @@ class Blockwise(Decaying[S, State]):
     """
 
     spec: Any
-    over_nodes = True
+    scalars_type = BlockwiseScalars
+    scalars: BlockwiseScalars
+    traits = Traits(over_nodes=True, local=True)
     is_adam: ClassVar[bool]
     one_way_state: ClassVar[type]
 
@@ -124,7 +134,7 @@ class Blockwise(Decaying[S, State]):
     @property
     def outer_rate(self) -> float:
         if self.spec.outer_rate == "measured":
-            return self.scalars.get("outer.rate") or self.calibration.gauge.outer_rate
+            return self.scalars.outer_rate or self.calibration.gauge.outer_rate
         return float(self.spec.outer_rate or 1)
 
     @property
@@ -173,14 +183,14 @@ class Blockwise(Decaying[S, State]):
         self._one_way = self.state_for(transport.size) is self.one_way_state
         # As Adam's own average does, it makes up for what decays, and for starting from zero.
         memory = spec.decay * (1 - self._drain)
-        filled = 1 if self.scalars.get(TOOK_OVER) else 1 - memory ** (self._step + 1)
+        filled = 1 if self.scalars.took_over else 1 - memory ** (self._step + 1)
         boost = _MARGIN * (1 - memory) / self._drain / filled
         scale = -self.outer_rate * boost * self.step_length / transport.size**self._one_way
 
         stepped = [self.stepped(parameter) for parameter in calibration.parameters]
         change = self.change(update.tracked, self.tracked(), stepped)
         self._slots = self.slots(stepped)
-        own = self.row_means(self._slots) if self._step >= self.scalars.get("rows_due", 0) else None
+        own = self.row_means(self._slots) if self._step >= self.scalars.rows_due else None
         self._sums = sums = calibration.start(transport, stepped, scale, *change, own)
 
         def wait() -> Pending[None]:
@@ -216,13 +226,13 @@ class Blockwise(Decaying[S, State]):
         calibration = self.calibration
         # It is from the steps before this one. Only the second step waits for the first's reading.
         if self._step:
-            self.scalars["outer.rate"] = calibration.gauge.outer_rate
-            self.scalars["likeness"] = calibration.gauge.likeness
+            self.scalars.outer_rate = calibration.gauge.outer_rate
+            self.scalars.likeness = calibration.gauge.likeness
         calibration.keep(*update.report, [self.settings[p.name] for p in calibration.parameters])
         if update.row_table is not None:
             calibration.row_table = update.row_table
             wait = min(self._step + 1, calibration.rows.period)
-            self.scalars["rows_due"] = float(self._step + wait)
+            self.scalars.rows_due = self._step + wait
 
     def roll_back(self, flag: torch.Tensor) -> None:
         if self._calibration:
@@ -237,8 +247,8 @@ class Blockwise(Decaying[S, State]):
     def load_summaries(self, saved: dict[str, torch.Tensor]) -> None:
         self._saved, self._calibration, self._update = saved, None, None
 
-    def pool_scalars(self, first: dict[str, float]) -> dict[str, float]:
-        return {key: value for key, value in first.items() if key == "dense_below"}
+    def pool_scalars(self, first: BlockwiseScalars) -> Scalars:
+        return BlockwiseScalars(dense_below=first.dense_below, own_norm=first.own_norm)
 
     def _read(self, optimizer: Optimizer, group: Group) -> Settings:
         rate = 1.0 if group.get("lr") is None else float(group["lr"])
@@ -252,7 +262,7 @@ class Blockwise(Decaying[S, State]):
         saved, self._saved = self.summaries(), {}
         self._calibration = Calibration(buckets, nodes, self.is_adam)
         if not self._calibration.take_up(saved):
-            self.scalars.pop("rows_due", None)
+            self.scalars.rows_due = 0
         groups, owners = self.optimizers.param_groups, self.optimizers.owners()
         for p in self._calibration.parameters:  # This rank may skip its first step.
             if p.name not in self.settings and p.group is not None:

@@ -11,7 +11,8 @@ from slimgrad.layout.state import (
     NoState,
 )
 from slimgrad.methods.method import (
-    Linear,
+    GradientMethod,
+    Traits,
 )
 from slimgrad.work.gradient import GradientWork
 from slimgrad.work.patterns import dense_mean, round_trip
@@ -25,11 +26,11 @@ class DenseSpec(Spec):
     values: str = setting("fp32", Choice("fp32"))
 
 
-class Dense(Linear[Spec, NoState]):
+class Dense(GradientMethod[Spec, NoState]):
     """``gradient = mean(g)``, in fp32. Warm-up steps and excluded parameters use it too."""
 
     spec_type = DenseSpec
-    over_nodes = True
+    traits = Traits(over_nodes=True, linear=True)
     state_type = NoState
 
     def reduce(self, work: GradientWork, state: NoState) -> Collectives[Commit]:
@@ -42,7 +43,7 @@ class HalfSpec(Spec):
     values: str = setting("fp16", Choice("fp16"))
 
 
-class Half(Linear[HalfSpec, NoState]):
+class Half(GradientMethod[HalfSpec, NoState]):
     """``gradient = fp16(mean(fp16(g)))``.
 
     It moves the bytes of an fp16 ring, but each rank sums its shard in fp32, so the sum of
@@ -50,7 +51,7 @@ class Half(Linear[HalfSpec, NoState]):
     """
 
     spec_type = HalfSpec
-    over_nodes = True
+    traits = Traits(over_nodes=True, linear=True)
     state_type = NoState
 
     def reduce(self, work: GradientWork, state: NoState) -> Collectives[Commit]:

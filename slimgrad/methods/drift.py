@@ -1,7 +1,7 @@
 """Drift: top-k with error feedback on the optimizer's steps, not on the gradients."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -27,9 +27,10 @@ from slimgrad.layout.buckets import Bucket, Parameter
 from slimgrad.layout.state import OneWay, TwoWay
 from slimgrad.methods.block_drift import BlockDrift
 from slimgrad.methods.blockwise import DENSITY, RAMP, check_density
-from slimgrad.methods.decaying import Decaying
+from slimgrad.methods.decaying import Decaying, DecayingScalars
 from slimgrad.methods.leading import Leading
 from slimgrad.methods.method import Method, UpdateMethod
+from slimgrad.methods.scalars import Scalars, stored_as
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.optimizer.gain import measure_gains
 from slimgrad.optimizer.outer_rate import Agreement, StepSample
@@ -93,6 +94,15 @@ class _Drift(UpdateMethod[DriftSpec, OneWay]):
         return "drift runs between nodes only with lead=0" if spec.lead else None
 
 
+@dataclass
+class DriftScalars(DecayingScalars):
+    gains: dict[str, float] = stored_as("gain", {})  # By parameter.
+    gains_due: float = 0.0  # The step in which they are next measured.
+    outer_rate: float = stored_as("outer.rate", 1.0)  # As measured, from the next two.
+    agreement: float = stored_as("outer.agreement", 0.0)
+    entries: float = stored_as("outer.entries", 0.0)
+
+
 class Drift(_Drift, Decaying[DriftSpec, OneWay]):
     """With the shared weights w, and the step u that this rank's optimizer takes::
 
@@ -102,12 +112,14 @@ class Drift(_Drift, Decaying[DriftSpec, OneWay]):
     copy is enough.
     """
 
+    scalars_type = DriftScalars
+    scalars: DriftScalars
     _sample: StepSample | None = None  # Of the step under way.
 
     @property
     def amplification(self) -> float:
         if self.spec.outer_rate == "measured":
-            return self.scalars.get("outer.rate", 1.0)
+            return self.scalars.outer_rate
         return float(self.spec.outer_rate or 1)
 
     @classmethod
@@ -146,7 +158,7 @@ class Drift(_Drift, Decaying[DriftSpec, OneWay]):
         self, transport: Transport, trained: Sequence[Parameter]
     ) -> Pending[Pending[None]]:
         sample, self._sample = self._sample, None
-        due = self._step >= self.scalars.get("gains_due", 0)
+        due = self._step >= self.scalars.gains_due
         gains = measure_gains(self.optimizers, transport, trained) if due else None
         agreement = sample.measure(transport) if sample else None
 
@@ -164,19 +176,16 @@ class Drift(_Drift, Decaying[DriftSpec, OneWay]):
 
         return wait
 
-    def pool_scalars(self, first: dict[str, float]) -> dict[str, float]:
-        return {k: value for k, value in first.items() if not k.startswith(("gain", "outer."))}
+    def pool_scalars(self, first: DriftScalars) -> Scalars:
+        return replace(first, gains={}, gains_due=0, outer_rate=1, agreement=0, entries=0)
 
     def _take_gains(self, gains: dict[str, float]) -> None:
-        self.scalars = {k: value for k, value in self.scalars.items() if not k.startswith("gain")}
-        self.scalars |= {f"gain.{name}": gain for name, gain in gains.items()}
-        self.scalars["gains_due"] = float(self._step + _PERIOD)
+        self.scalars.gains, self.scalars.gains_due = gains, self._step + _PERIOD
 
     def _take_agreement(self, found: Agreement, ranks: int) -> None:
-        keys = "outer.agreement", "outer.entries"
-        usual = Agreement(*(self.scalars.get(key, 0.0) for key in keys)).then(found)
-        self.scalars |= dict(zip(keys, usual, strict=True))
-        self.scalars["outer.rate"] = usual.outer_rate(ranks)
+        usual = Agreement(self.scalars.agreement, self.scalars.entries).then(found)
+        self.scalars.agreement, self.scalars.entries = usual
+        self.scalars.outer_rate = usual.outer_rate(ranks)
 
     def _densely(self, work: UpdateWork, a: Operand, e: Vector) -> Collectives[Operand]:
         kernels.assign(e, a)
@@ -186,7 +195,7 @@ class Drift(_Drift, Decaying[DriftSpec, OneWay]):
 
     def _gains(self, work: UpdateWork) -> np.ndarray:
         names = (piece.parameter.name for piece in work.bucket.pieces)
-        gains = np.array([self.scalars.get(f"gain.{name}", 1.0) for name in names])
+        gains = np.array([self.scalars.gains.get(name, 1.0) for name in names])
         return gains * self.amplification
 
 

@@ -5,6 +5,7 @@ There are shared weights w, the same on every rank, and a rank's unsent movement
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from enum import Enum
 from typing import TypeVar
 
@@ -15,7 +16,8 @@ from slimgrad import kernels
 from slimgrad.kernels.operands import Operand, Vector
 from slimgrad.layout.buckets import Parameter
 from slimgrad.layout.state import OneWay
-from slimgrad.methods.method import S, UpdateMethod
+from slimgrad.methods.method import S, Traits, UpdateMethod
+from slimgrad.methods.scalars import Scalars, stored_as
 from slimgrad.work.patterns import dense_mean
 from slimgrad.work.pipeline import Collectives
 from slimgrad.work.update import UpdateWork
@@ -31,9 +33,19 @@ class Position(Enum):
     SHARED = "w, for evaluation and saving"
 
 
+@dataclass
+class LeadingScalars(Scalars):
+    leads: dict[str, float] = stored_as("lead", {})  # It is 1 for parameters that the script edits.
+    edited: bool = False  # Whether it has done so since the last exchange.
+
+
 class Leading(UpdateMethod[S, State]):
     lead = decay = 1.0
     position = Position.SHARED  # Its driver sets it, once every bucket has moved.
+
+    traits = Traits(local=True, own_weights=True)
+    scalars_type = LeadingScalars
+    scalars: LeadingScalars
 
     def send(self, work: UpdateWork, state: State) -> Collectives[None]:
         """Exchange a compressed bucket, and `advance`."""
@@ -99,7 +111,7 @@ class Leading(UpdateMethod[S, State]):
 
     def stop_leading(self, names: Iterable[str]) -> None:
         """An edit to ``w - lead*e`` would count 1/lead times, and a clamp would then explode."""
-        self.scalars.update({f"lead.{name}": 1.0 for name in names if self.lead != 1})
+        self.scalars.leads.update({name: 1.0 for name in names if self.lead != 1})
 
     def leads(self, work: UpdateWork) -> np.ndarray:
         return np.array([self.lead_of(piece.parameter) for piece in work.bucket.pieces])
@@ -107,7 +119,7 @@ class Leading(UpdateMethod[S, State]):
     def lead_of(self, parameter: Parameter) -> float:
         """A narrow parameter has no lead, since it would round small steps away."""
         narrow = parameter.weights.element_size() < 4
-        return 1.0 if narrow or f"lead.{parameter.name}" in self.scalars else self.lead
+        return 1.0 if narrow or parameter.name in self.scalars.leads else self.lead
 
     def _average(self, work: UpdateWork, w: Vector, source: Vector) -> Collectives[None]:
         kernels.assign(w, (yield from dense_mean(work, source.joined())))

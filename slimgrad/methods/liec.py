@@ -43,7 +43,6 @@ class LIEC(Averaging[LIECSpec, LIECState]):
     """
 
     spec_type = LIECSpec
-    over_nodes = True
     state_type = LIECState
 
     def __init__(self, spec: LIECSpec, optimizers: Optimizers) -> None:

@@ -13,8 +13,8 @@ from slimgrad.config.settings import VALUES, Between, Cap, Share, Spec, Whole, s
 from slimgrad.errors import ConfigError
 from slimgrad.kernels.operands import Exchange, Operand, Vector, mean
 from slimgrad.layout.state import TwoWay
-from slimgrad.methods.decaying import Decaying
-from slimgrad.methods.leading import Leading, Position
+from slimgrad.methods.decaying import Decaying, DecayingScalars
+from slimgrad.methods.leading import Leading, LeadingScalars, Position
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.work.update import UpdateWork
 
@@ -49,6 +49,11 @@ class Upload(NamedTuple):
     arrival: Pending[torch.Tensor]
 
 
+@dataclass
+class LocalStepsScalars(DecayingScalars, LeadingScalars):
+    pass
+
+
 class LocalSteps(Decaying[LocalStepsSpec, TwoWay], Leading[LocalStepsSpec, TwoWay]):
     """A rank's optimizer trains ``x = w - e/outer_rate``. Once in each period::
 
@@ -58,6 +63,8 @@ class LocalSteps(Decaying[LocalStepsSpec, TwoWay], Leading[LocalStepsSpec, TwoWa
     """
 
     spec_type = LocalStepsSpec
+    scalars_type = LocalStepsScalars
+    scalars: LocalStepsScalars
     state_type = TwoWay
 
     def __init__(self, spec: LocalStepsSpec, optimizers: Optimizers) -> None:
@@ -77,7 +84,7 @@ class LocalSteps(Decaying[LocalStepsSpec, TwoWay], Leading[LocalStepsSpec, TwoWa
     def leads(self, work: UpdateWork) -> np.ndarray:
         """With no selection to hold most of it back, a multiple of the movement would overshoot."""
         names = (piece.parameter.name for piece in work.bucket.pieces)
-        plain = (work.bucket.dense or f"lead.{name}" in self.scalars for name in names)
+        plain = (work.bucket.dense or name in self.scalars.leads for name in names)
         return np.array([1.0 if each else self.lead for each in plain])
 
     def shared(self, work: UpdateWork, state: TwoWay) -> Vector:

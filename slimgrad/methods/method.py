@@ -5,6 +5,7 @@ NaN, byte counts and checkpoints are written once, outside it.
 """
 
 from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from slimgrad.config.settings import Spec
 from slimgrad.errors import ConfigError
 from slimgrad.layout.buckets import Bucket, Parameter
 from slimgrad.layout.state import Roles, roles_of
+from slimgrad.methods.scalars import Scalars
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.optimizer.families import Family, families_of
 from slimgrad.optimizer.stepper import Group, Stepper
@@ -27,16 +29,36 @@ S = TypeVar("S", bound=Spec)
 State = TypeVar("State")
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What the rest of slimgrad needs to know about a method."""
+
+    over_nodes: bool = False  # It can run on each rank's shard, between nodes.
+    local: bool = False  # Each rank's optimizer sees a gradient of its own.
+    own_weights: bool = False  # Between steps, the ranks' parameters differ.
+    linear: bool = False  # It commutes with scaling, so its gradients keep their loss scale.
+    absorbs: bool = False  # It begins with `residual += gradient`, so that can be done early.
+    has_momentum: bool = False  # Its state repeats what the optimizer has taken.
+    sends_at_rate_zero: bool = False  # Otherwise what a parameter has not sent waits meanwhile.
+
+    @property
+    def follows_optimizer(self) -> bool:
+        """Whether it must know who steps each parameter."""
+        return self.local or self.has_momentum
+
+
 class Method(Generic[S, State]):
     spec_type: ClassVar[type[Spec]]
-    over_nodes: ClassVar[bool] = False  # Whether it can run on each rank's shard, between nodes.
-    follows_optimizer: ClassVar[bool] = False  # Whether it must know who steps each parameter.
+    traits: ClassVar[Traits] = Traits()
+    scalars_type: ClassVar[type[Scalars]] = Scalars
     state_type: type[State]  # A dataclass of a bucket's Vectors. See `layout.state`.
 
     def __init__(self, spec: S, optimizers: Optimizers) -> None:
+        if self.traits.local:
+            _check_local(spec, optimizers)
         self.spec = spec
         self.optimizers = optimizers  # Their param_groups may be replaced.
-        self.scalars: dict[str, float] = {}  # State that has no entry for each weight.
+        self.scalars = self.scalars_type()
 
     @property
     def roles(self) -> Roles:
@@ -72,12 +94,13 @@ class Method(Generic[S, State]):
     @classmethod
     def why_not_sharded(cls, spec: S) -> str | None:
         """Say why the spec cannot work when each rank updates only its own part of the model."""
-        return None
+        why_not = f"{spec.method} needs a replica on each rank that may differ"
+        return why_not if cls.traits.local else None
 
     @classmethod
     def why_not_over_nodes(cls, spec: S, whole_model: bool) -> str | None:
         """The same for nodes. `whole_model` says that each rank still holds all of the weights."""
-        return None if cls.over_nodes else f"{spec.method} cannot run between nodes"
+        return None if cls.traits.over_nodes else f"{spec.method} cannot run between nodes"
 
     def bucketed(self, trained: Sequence[Parameter]) -> Sequence[Parameter]:
         """Return those that it works on."""
@@ -106,15 +129,13 @@ class Method(Generic[S, State]):
         """The same for a step with no reduction behind it, as after inf or NaN."""
         return {}
 
-    def pool_scalars(self, first: dict[str, float]) -> dict[str, float]:
+    def pool_scalars(self, first: Any) -> Scalars:
         """Return those of rank 0's scalars with which a new set of ranks starts."""
         return first
 
 
 class GradientMethod(Method[S, State]):
     """It replaces the gradient by a reduction, before the optimizer's step."""
-
-    has_momentum: ClassVar[bool] = False  # Whether its state repeats what the optimizer has taken.
 
     def reduce(self, work: GradientWork, state: State) -> Collectives[Commit]:
         """Exchange one bucket, and return what to do if the whole step proves finite."""
@@ -128,37 +149,14 @@ class GradientMethod(Method[S, State]):
         return self.roles
 
 
-class Local(Method[S, State]):
-    """A method of either kind under which each rank's optimizer sees a gradient of its own."""
-
-    follows_optimizer = True
-
-    def __init__(self, spec: S, optimizers: Optimizers) -> None:
-        super().__init__(spec, optimizers)
-        if Family.SEARCHING in (families := families_of(optimizers)):
-            raise ConfigError(
-                f"under {spec.method} each rank has its own gradient, so LBFGS would evaluate its "
-                "closure a different number of times on each. Use auto."
-            )
-        if Family.SHARDED in families:
-            raise ConfigError(
-                f"under {spec.method} each rank has its own gradient, and ZeroRedundancyOptimizer "
-                "would use only one rank's for each parameter. Use auto or topk."
-            )
-
-    @classmethod
-    def why_not_sharded(cls, spec: S) -> str | None:
-        return f"{spec.method} needs a replica on each rank that may differ"
-
-
-class UpdateMethod(Local[S, State]):
+class UpdateMethod(Method[S, State]):
     """The optimizer steps on the rank's own gradient, and ranks then exchange their updates."""
 
-    sends_at_rate_zero: ClassVar[bool] = False
+    traits = Traits(local=True)
 
     def frozen(self, stepper: Stepper) -> set[str]:
         """Name the parameters whose residual is to wait."""
-        return stepper.idle | (set() if self.sends_at_rate_zero else stepper.at_rate_zero)
+        return stepper.idle | (set() if self.traits.sends_at_rate_zero else stepper.at_rate_zero)
 
     def see_optimizer(self, stepper: Stepper) -> None:
         """This rank's optimizer is about to step. A rank that skips is not told."""
@@ -194,16 +192,14 @@ class UpdateMethod(Local[S, State]):
         """`kept` says that the update was exchanged, and that the device did not halt it."""
 
 
-class Linear(GradientMethod[S, State]):
-    """It commutes with scaling, so it is given gradients with their loss scale on."""
-
-
-class Averaging(Local[S, State], GradientMethod[S, State]):
+class Averaging(GradientMethod[S, State]):
     """Replicas drift apart, and the model to evaluate is their mean."""
+
+    traits = Traits(over_nodes=True, local=True, own_weights=True)
 
     @classmethod
     def why_not_over_nodes(cls, spec: S, whole_model: bool) -> str | None:
-        if cls.over_nodes and not whole_model:
+        if cls.traits.over_nodes and not whole_model:
             return f"{spec.method}'s nodes hold different weights, which sharding would not average"
         return super().why_not_over_nodes(spec, whole_model)
 
@@ -212,5 +208,14 @@ class Averaging(Local[S, State], GradientMethod[S, State]):
         raise NotImplementedError
 
 
-class ErrorFeedback(GradientMethod[S, State]):
-    """It begins with ``residual += gradient``, so a gradient can be added early and freed."""
+def _check_local(spec: Spec, optimizers: Optimizers) -> None:
+    if Family.SEARCHING in (families := families_of(optimizers)):
+        raise ConfigError(
+            f"under {spec.method} each rank has its own gradient, so LBFGS would evaluate its "
+            "closure a different number of times on each. Use auto."
+        )
+    if Family.SHARDED in families:
+        raise ConfigError(
+            f"under {spec.method} each rank has its own gradient, and ZeroRedundancyOptimizer "
+            "would use only one rank's for each parameter. Use auto or topk."
+        )

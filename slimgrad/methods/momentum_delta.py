@@ -21,7 +21,9 @@ from slimgrad.layout.state import (
 from slimgrad.methods.codec_choice import CodecSpec
 from slimgrad.methods.method import (
     GradientMethod,
+    Traits,
 )
+from slimgrad.methods.scalars import Scalars, stored_as
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.work.gradient import GradientWork
 from slimgrad.work.patterns import error_feedback, share
@@ -85,6 +87,12 @@ class EstKState:
 State = WithoutFeedback | LinearState | EstKState
 
 
+@dataclass
+class MomentumDeltaScalars(Scalars):
+    rates: dict[str, float] = stored_as("rate", {})  # By group, the last that was not zero.
+    clips_by_value: bool = False  # Whether the script was seen to.
+
+
 class MomentumDelta(GradientMethod[MomentumDeltaSpec, State]):
     """Adikari and Draper, "Compressing gradients by exploiting temporal correlation in
     momentum-SGD" (2021), with the momentum m in torch's scaling and the prediction q::
@@ -100,7 +108,9 @@ class MomentumDelta(GradientMethod[MomentumDeltaSpec, State]):
     """
 
     spec_type = MomentumDeltaSpec
-    over_nodes = follows_optimizer = has_momentum = True
+    scalars_type = MomentumDeltaScalars
+    scalars: MomentumDeltaScalars
+    traits = Traits(over_nodes=True, has_momentum=True)
 
     def __init__(self, spec: MomentumDeltaSpec, optimizers: Optimizers) -> None:
         super().__init__(spec, optimizers)
@@ -142,16 +152,16 @@ class MomentumDelta(GradientMethod[MomentumDeltaSpec, State]):
         groups = self.optimizers.param_groups
         self._step = step
         self._betas = np.array([float(group["momentum"]) for group in groups])
-        self._rates = {f"rate.{i}": float(group["lr"]) for i, group in enumerate(groups)}
+        self._rates = {str(i): float(group["lr"]) for i, group in enumerate(groups)}
         self._ratios = np.ones(len(groups))
         for i, (key, rate) in enumerate(self._rates.items()):
             # At a rate of zero nothing moves. Nesterov's step takes the last message back at the
             # new rate, so one that a tiny rate had inflated would wreck a restart.
             if rate and not groups[i]["nesterov"]:
-                self._ratios[i] = self.scalars.get(key, rate) / rate
+                self._ratios[i] = self.scalars.rates.get(key, rate) / rate
 
     def after_commit(self) -> None:
-        self.scalars.update({key: rate for key, rate in self._rates.items() if rate})
+        self.scalars.rates.update({key: rate for key, rate in self._rates.items() if rate})
 
     def reduce(self, work: GradientWork, state: State) -> Collectives[Commit]:
         groups = np.array([piece.parameter.group for piece in work.bucket.pieces])

@@ -17,8 +17,10 @@ from slimgrad.layout.state import (
     OneWay,
 )
 from slimgrad.methods.method import (
-    ErrorFeedback,
+    GradientMethod,
+    Traits,
 )
+from slimgrad.methods.scalars import Scalars
 from slimgrad.work.gradient import GradientWork
 from slimgrad.work.pipeline import Collectives
 from slimgrad.work.ragged import share_ragged
@@ -68,7 +70,14 @@ class _StepCodec(SparseCodec):
         return self.pack(picked, shape)
 
 
-class Threshold(ErrorFeedback[ThresholdSpec, OneWay]):
+@dataclass
+class ThresholdScalars(Scalars):
+    threshold: float | None = None
+    debt: float = 0.0  # What was sent beyond the density, in steps' worth.
+    density: float | None = None  # To which the threshold was calibrated.
+
+
+class Threshold(GradientMethod[ThresholdSpec, OneWay]):
     """Sahu et al., "Rethinking gradient sparsification as total error minimization" (2021)::
 
         a = g + e;   p = a where |a| >= threshold;   e = a - p;   gradient = mean(p)
@@ -78,13 +87,15 @@ class Threshold(ErrorFeedback[ThresholdSpec, OneWay]):
     """
 
     spec_type = ThresholdSpec
-    over_nodes = True
+    traits = Traits(over_nodes=True, absorbs=True)
+    scalars_type = ThresholdScalars
+    scalars: ThresholdScalars
     state_type = OneWay
 
     def begin_step(self, step: int) -> None:
-        if self.scalars.get("density", self.spec.density) != self.spec.density:
-            self.scalars = {}  # They were saved by a run with another density.
-        self._codec = _StepCodec(self.spec, self.spec.threshold or self.scalars.get("threshold"))
+        if self.scalars.density not in (None, self.spec.density):
+            self.scalars = ThresholdScalars()  # They were saved by a run with another density.
+        self._codec = _StepCodec(self.spec, self.spec.threshold or self.scalars.threshold)
 
     def reduce(self, work: GradientWork, state: OneWay) -> Collectives[Commit]:
         message, sent = self._codec.encode(work.accumulate(state.residual))
@@ -95,7 +106,7 @@ class Threshold(ErrorFeedback[ThresholdSpec, OneWay]):
         return lambda gradient: kernels.assign(gradient, mean(received))
 
     def shrink(self) -> Collection[str]:
-        self.scalars.pop("threshold", None)  # It was calibrated to the outlier.
+        self.scalars.threshold = None  # It was calibrated to the outlier.
         return super().shrink()
 
     def after_commit(self) -> None:
@@ -104,12 +115,12 @@ class Threshold(ErrorFeedback[ThresholdSpec, OneWay]):
         if not self.spec.density or not codec.budget:
             return
         spent = sum(map(len, picked)) / codec.budget
-        debt = min(max(self.scalars.get("debt", 0.0) + spent - 1, -_PAYBACK / 2), _PAYBACK / 2)
+        debt = min(max(self.scalars.debt + spent - 1, -_PAYBACK / 2), _PAYBACK / 2)
         if codec.threshold is None or spent > _BURST:
             magnitudes = torch.cat([values.cpu() for values in picked]).abs()
             threshold = magnitudes.kthvalue(len(magnitudes) - codec.budget + 1).values.item()
         else:
             threshold = codec.threshold * math.exp(_GAIN * (spent - 1 + debt / _PAYBACK))
         if threshold > 0:  # While most gradients are zero there is nothing to calibrate to.
-            self.scalars |= {"threshold": max(threshold, _LEAST), "debt": debt}
-            self.scalars["density"] = self.spec.density
+            self.scalars.threshold, self.scalars.debt = max(threshold, _LEAST), debt
+            self.scalars.density = self.spec.density

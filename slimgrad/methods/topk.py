@@ -12,7 +12,8 @@ from slimgrad.layout.state import (
     TwoWay,
 )
 from slimgrad.methods.method import (
-    ErrorFeedback,
+    GradientMethod,
+    Traits,
 )
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.work.gradient import GradientWork
@@ -28,7 +29,7 @@ class TopKSpec(Spec):
     two_way: bool = setting(False, Flag())
 
 
-class TopK(ErrorFeedback[TopKSpec, OneWay]):
+class TopK(GradientMethod[TopKSpec, OneWay]):
     """Stich, Cordonnier and Jaggi, "Sparsified SGD with Memory" (2018)::
 
         a = g + e;   p = C(a);   e = a - p;   gradient = mean(p)
@@ -38,7 +39,7 @@ class TopK(ErrorFeedback[TopKSpec, OneWay]):
     """
 
     spec_type = TopKSpec
-    over_nodes = True
+    traits = Traits(over_nodes=True, absorbs=True)
 
     def __init__(self, spec: TopKSpec, optimizers: Optimizers) -> None:
         super().__init__(spec, optimizers)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from slimgrad.layout.buckets import Parameter
-from slimgrad.layout.shards import Shard
+from slimgrad.layout.shards import ParameterShard
 from slimgrad.optimizer.ensemble import Optimizers, held_by
 from slimgrad.optimizer.families import Family, family_of
 
@@ -94,4 +94,4 @@ def _part(parameter: Parameter, held: torch.Tensor, tensor: torch.Tensor) -> tor
     if parameter.model is not None:  # One flat master copy may hold many parameters.
         start = int(parameter.held.storage_offset() - held.storage_offset())
         tensor = tensor.reshape(-1)[start : start + parameter.held.numel()].view_as(parameter.held)
-    return parameter.cut(tensor) if isinstance(parameter, Shard) else tensor
+    return parameter.cut(tensor) if isinstance(parameter, ParameterShard) else tensor

@@ -4,15 +4,13 @@ A residual delays updates as momentum does, and the two delays add up. Between s
 optimizer shows the user's own values, so schedules and checkpoints never see the change.
 """
 
-import logging
 from typing import Any
 
 import torch
 
 from slimgrad.config.settings import Spec
+from slimgrad.logs import log
 from slimgrad.optimizer.ensemble import Optimizers
-
-log = logging.getLogger("slimgrad")
 
 
 class MomentumCap:

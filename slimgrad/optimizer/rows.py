@@ -13,7 +13,7 @@ import torch
 from slimgrad.kernels.operands import ceil_div
 from slimgrad.kernels.picks import Part
 from slimgrad.layout.buckets import Parameter, Piece
-from slimgrad.layout.shards import Shard
+from slimgrad.layout.shards import ParameterShard
 
 _NARROWEST, _JOINED = 16, 64  # Rows narrower than the first are joined, up to the second.
 _ENTRIES = 6400  # For each mean that a step sends, which then takes under 2% of its bytes.
@@ -64,5 +64,5 @@ def _shape(parameter: Parameter) -> tuple[int, int, int]:
     """Return its entries, where in a row they start, and a row's width."""
     width = max(math.prod(parameter.shape[1:]), 1)
     width *= _JOINED // width if width < _NARROWEST else 1
-    start = parameter.range[0] if isinstance(parameter, Shard) else 0
+    start = parameter.range[0] if isinstance(parameter, ParameterShard) else 0
     return parameter.weights.numel(), start % width, width

@@ -11,7 +11,7 @@ from slimgrad.codecs.sparse import share_of
 from slimgrad.config.settings import Spec
 from slimgrad.kernels.operands import ceil_div
 from slimgrad.methods.local_steps import LocalStepsSpec
-from slimgrad.methods.method import Linear, Local, UpdateMethod
+from slimgrad.methods.method import UpdateMethod
 from slimgrad.methods.threshold import ThresholdSpec
 from slimgrad.plan import stock
 from slimgrad.plan.job import Job
@@ -24,7 +24,6 @@ _OWNERS = 4
 # Crossings of the link for one collective, under Horovod, whose ranks negotiate each. Others need
 # fewer, but to hide more than is needed costs no time.
 _HANDSHAKES = 5
-_VOTE = 2  # Hops, to the store and back, for ranks to tell each other who has stepped.
 
 
 def cost(spec: Spec, job: Job, device: str) -> Cost:
@@ -85,8 +84,8 @@ def _of_one_rank(spec: Spec, job: Job, device: str) -> Cost:
     if job.sharded:  # A rank sends all slices but its own.
         sent *= (1 - 1 / job.nodes) / (1 - 1 / echo.size)
     buckets, state = ceil_div(job.entries, spec.bucket_size), rank.synchronizer.state_bytes()
-    told = not isinstance(method, Linear)  # One more collective carries the verdict.
-    hops = (rounds * buckets + told) * (job.nodes - 1) + _VOTE * isinstance(method, Local)
+    told = not method.traits.linear  # One more collective carries the verdict or the summary.
+    hops = (rounds * buckets + told) * (job.nodes - 1)
     return Cost(work, sent, early, buckets, hops, state=state * scale)
 
 

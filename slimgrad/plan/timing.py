@@ -12,7 +12,7 @@ from slimgrad.comm.transport import Pending, Transport
 from slimgrad.config.parsing import SpecLike
 from slimgrad.layout.buckets import Parameter, shard_cuts
 from slimgrad.methods.adam_residual import AdamResidual
-from slimgrad.methods.method import Local, UpdateMethod
+from slimgrad.methods.method import UpdateMethod
 from slimgrad.methods.registry import parse_spec
 from slimgrad.synchronizer import Synchronizer
 
@@ -100,7 +100,7 @@ class Rank:
             if owned:
                 self._outputs[str(i)] = part.view(-1)[slice(*owned[transport.rank])].clone()
         self.synchronizer = Synchronizer(parse_spec(spec), transport, optimizer, parameters)
-        if isinstance(self.synchronizer.method, Local):
+        if self.synchronizer.method.traits.local:
             self._weights.zero_()
 
     def send(self) -> None:

@@ -17,7 +17,7 @@ def drop_in_models_of(optimizer: torch.optim.Optimizer, options: Options, tell: 
         return False
     apply.check(options, {k: v for model in models for k, v in apply.survey(model).items()})
     for model in models:
-        apply.Handle(model, options)
+        apply.DropIT(model, options)
         if tell:
             apply.announce(model, options)
     return True

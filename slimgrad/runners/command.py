@@ -2,22 +2,23 @@
 
 import argparse
 import atexit
-import logging
 import os
 import re
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from slimgrad import logs
 from slimgrad.config.settings import Spec
 from slimgrad.dropit.options import Options, parse_options
 from slimgrad.errors import ConfigError
+from slimgrad.logs import log
 from slimgrad.methods.registry import METHODS, parse_spec
+from slimgrad.patching import Undo, together
 from slimgrad.runners import restarts
-from slimgrad.runners.script import run_script, show_log
-
-log = logging.getLogger("slimgrad")
+from slimgrad.runners.script import run_script
 
 _KEPT = 3
 
@@ -39,7 +40,7 @@ class Runner(NamedTuple):
     package: str
     engine: str
     launcher: str  # What comes before the package's name in a command.
-    switch_on: Callable[[Flags], None]  # It may raise ConfigError.
+    switch_on: Callable[[Flags], Undo]  # It may raise ConfigError.
     needs_a_flag: bool = True
 
 
@@ -63,12 +64,11 @@ def run(runner: Runner) -> None:
     run_script(command[0], added + command[1:])
 
 
-def start(runner: Runner, flags: Flags) -> None:
-    show_log()
+def start(runner: Runner, flags: Flags) -> Undo:
+    logs.show()
     if flags.state:
         restarts.check_folder(flags.state)
-    runner.switch_on(flags)
-    restarts.switch_on(flags.state, flags.state_keep)
+    return together([runner.switch_on(flags), restarts.switch_on(flags.state, flags.state_keep)])
 
 
 def add_compression(parser: argparse.ArgumentParser, **options: Any) -> argparse.Action:
@@ -81,7 +81,7 @@ def add_compression(parser: argparse.ArgumentParser, **options: Any) -> argparse
     )
 
 
-def warn_at_exit(cause: Callable[[], str | None]) -> None:
+def warn_at_exit(cause: Callable[[], str | None]) -> Undo:
     """Say why the flags did nothing, if there is a cause by then and the script did not fail."""
 
     def warn() -> None:
@@ -89,9 +89,9 @@ def warn_at_exit(cause: Callable[[], str | None]) -> None:
         ranks = map(os.environ.get, ("RANK", "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK"))
         first = next(filter(None, ranks), "0") == "0"
         if first and not hasattr(sys, "last_value") and (text := cause()):
-            log.warning(f"warning: {text}")
+            log.warning(f"{text}")
 
-    atexit.register(warn)
+    return partial(atexit.unregister, atexit.register(warn))
 
 
 def _parser(runner: Runner) -> argparse.ArgumentParser:

@@ -4,8 +4,6 @@ A model is compressed from its first forward pass for training at which it has a
 """
 
 import gc
-import importlib
-import logging
 import os
 import sys
 import weakref
@@ -15,21 +13,23 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed._composable.fsdp
+import torch.distributed.fsdp
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from slimgrad.config.settings import Spec
 from slimgrad.errors import ConfigError
 from slimgrad.integrations import ddp, fsdp
 from slimgrad.integrations.handle import Handle
+from slimgrad.logs import log
 from slimgrad.optimizer.ensemble import holds_any, inside
 from slimgrad.optimizer.hooks import before_any_step
-from slimgrad.patching import Undo, before_forward, intercept
+from slimgrad.patching import Around, Undo, before_forward, intercept, replace, together
 from slimgrad.runners.activations import drop_in_models_of
 from slimgrad.runners.command import Flags
 from slimgrad.runners.meshes import Meshes
 from slimgrad.synchronizer import Synchronizer
-
-log = logging.getLogger("slimgrad")
 
 Stock = Callable[..., Any]
 
@@ -41,8 +41,6 @@ _OTHER_RUNNERS = {"deepspeed": "ds_plugins", "horovod.torch": "hvd_compress"}
 
 
 class Discovery:
-    """Its patches last as long as it does."""
-
     def __init__(self, flags: Flags) -> None:
         self._spec, self._dropit = flags.compression, flags.dropit
         self._optimizers: list[weakref.ref[Optimizer]] = []
@@ -53,20 +51,22 @@ class Discovery:
         self._attached: list[tuple[weakref.ref[Handle], weakref.ref[Synchronizer]]] = []
         self._seen = dict.fromkeys(("model", "forward", "hook", "dropit"), False)
         self._registering = False
-        intercept(Optimizer, "__init__", self._on_optimizer)
-        for hook in ddp.Hook, fsdp.Hook:
-            intercept(hook, "__init__", self._on_hook)
+        self._undos = undos = [intercept(Optimizer, "__init__", self._on_optimizer)]
+        undos.append(replace(Handle, "maker", self._on_hook))
         if not self._spec:
             return
         self._meshes = Meshes(self._spec)
-        before_any_step(self._on_step)
-        intercept(DistributedDataParallel, "__init__", self._on_ddp)
-        intercept(DistributedDataParallel, "_pre_forward", self._on_ddp_forward)
+        undos.append(before_any_step(self._on_step))
+        on_ddp: dict[str, Around] = {"__init__": self._on_ddp, "_pre_forward": self._on_ddp_forward}
         for name in "register_comm_hook", "_register_builtin_comm_hook":
-            intercept(DistributedDataParallel, name, self._on_comm_hook)
-        for package in "torch.distributed.fsdp", "torch.distributed._composable.fsdp":
-            if hasattr(module := importlib.import_module(package), "fully_shard"):
-                intercept(module, "fully_shard", self._on_fully_shard)
+            on_ddp[name] = self._on_comm_hook
+        undos += (intercept(DistributedDataParallel, *each) for each in on_ddp.items())
+        for module in torch.distributed.fsdp, torch.distributed._composable.fsdp:
+            undos.append(intercept(module, "fully_shard", self._on_fully_shard))
+
+    def remove(self) -> None:
+        """Models that are compressed already stay so."""
+        together([*self._undos, *self._waiting.values()])()
 
     def why_idle(self) -> str | None:
         seen = self._seen
@@ -162,19 +162,19 @@ class Discovery:
         found = [each for each in alive if holds_any(each, trained)]
         return [each for each in found if not any(each in inside(other) for other in found)]
 
-    def _on_hook(self, stock: Stock, hook: Handle, target: Any, optimizers: Any, spec: Any) -> None:
+    def _on_hook(self, make: Callable[[Spec], Handle], model: Any, spec: Spec) -> Handle:
         """The script may make one too. The flag's spec then takes the place of its own."""
-        model = target if isinstance(target, torch.nn.Module) else target.model
         if self._spec:
             if spec != self._spec and _is_first():
                 log.warning(f"--compression {self._spec} overrides the script's {spec}")
             self._release(set(model.parameters()))
         with self._own_hooks():
-            stock(hook, target, optimizers, self._spec or spec)
+            hook = make(self._spec or spec)
         self._seen["hook"] = True
         self._served.add(model)
         self._stop_waiting(model)
         self._attached.append((weakref.ref(hook), weakref.ref(hook._attached())))
+        return hook
 
     def _release(self, parameters: set[torch.nn.Parameter]) -> None:
         """Trainers wrap a model anew for each run, and its optimizer outlives the old wrapper."""

@@ -1,6 +1,5 @@
 """Giving FSDP2 a mesh of nodes, where a script shards over all ranks."""
 
-import logging
 from typing import Any
 
 import torch
@@ -10,9 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from slimgrad.comm.nodes import Hosts, check_node_size, launched_host
 from slimgrad.comm.transport import TorchTransport
 from slimgrad.config.settings import Spec
+from slimgrad.logs import on_first
 from slimgrad.methods.auto import AutoSpec
-
-log = logging.getLogger("slimgrad")
 
 
 class Meshes:
@@ -38,21 +36,19 @@ class Meshes:
         return self._made[key] or mesh
 
     def _make(self, device: str) -> DeviceMesh | None:
-        ranks, tell = dist.get_world_size(), dist.get_rank() == 0
+        ranks, log = dist.get_world_size(), on_first(dist.get_rank())
         hosts = Hosts.gather(TorchTransport(), launched_host(), torch.device(device))
         size = self._node_size or (hosts.node_size if len(hosts.sizes) > 1 else ranks)
         check_node_size(size, ranks)
         if size == ranks:
-            if tell:
-                log.warning(
-                    "warning: FSDP shards over one node, so nothing is compressed. To form nodes "
-                    "on one host, add node_size=N to the spec."
-                )
-            return None
-        if tell:
-            log.info(
-                f"FSDP shards over each node's {size} rank(s), so its share on a rank is "
-                f"{ranks // size}x stock's"
+            log.warning(
+                "FSDP shards over one node, so nothing is compressed. To form nodes "
+                "on one host, add node_size=N to the spec."
             )
+            return None
+        log.info(
+            f"FSDP shards over each node's {size} rank(s), so its share on a rank is "
+            f"{ranks // size}x stock's"
+        )
         names = "replicate", "shard"
         return init_device_mesh(device, (ranks // size, size), mesh_dim_names=names)

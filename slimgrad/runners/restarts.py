@@ -1,6 +1,5 @@
 """The --state flag, and the warning for a run that resumes without it."""
 
-import logging
 import os
 import tempfile
 import weakref
@@ -14,12 +13,10 @@ from slimgrad.checkpoint.state_folder import StateFolder
 from slimgrad.comm.agreement import agree, gather_bytes
 from slimgrad.drivers.step import Observer
 from slimgrad.errors import ConfigError
-from slimgrad.methods.method import Local
 from slimgrad.optimizer.state import has_history
+from slimgrad.patching import Undo, append, together
 from slimgrad.runners.state_writer import StateWriter
 from slimgrad.synchronizer import Synchronizer
-
-log = logging.getLogger("slimgrad")
 
 _numbers = count()
 _writers: "weakref.WeakValueDictionary[int, StateWriter]" = weakref.WeakValueDictionary()
@@ -33,10 +30,9 @@ def check_folder(folder: Path) -> None:
         raise ConfigError(f"--state needs a folder that it can write to: {error}") from None
 
 
-def switch_on(folder: Path | None, keep: int) -> None:
-    if folder:
-        saves.watch(lambda: list(_writers.values()))
-    Synchronizer.on_attach.append(partial(_follow, folder, keep))
+def switch_on(folder: Path | None, keep: int) -> Undo:
+    undos = [saves.watch(lambda: list(_writers.values()))] if folder else []
+    return together([*undos, append(Synchronizer.on_attach, partial(_follow, folder, keep))])
 
 
 def _follow(folder: Path | None, keep: int, synchronizer: Synchronizer) -> None:
@@ -46,12 +42,11 @@ def _follow(folder: Path | None, keep: int, synchronizer: Synchronizer) -> None:
         synchronizer.step.observers.append(_Notice(synchronizer))
         return
     stand_ins = any(0 in p.weights.stride() and p.weights.numel() > 1 for p in context.trained)
-    if stand_ins or (context.engine.steps_in_parts and isinstance(synchronizer.method, Local)):
-        if transport.rank == 0:
-            log.warning(
-                "warning: --state has no effect here. Only save_checkpoint can save this engine "
-                "whole, and its checkpoints carry the state."
-            )
+    if stand_ins or (context.engine.steps_in_parts and synchronizer.method.traits.local):
+        synchronizer.meter.log.warning(
+            "--state has no effect here. Only save_checkpoint can save this engine "
+            "whole, and its checkpoints carry the state."
+        )
         return
     # Groups of ranks that train other parts of a model may share the folder.
     own = os.environ.get("RANK", "0").encode()

@@ -1,23 +1,11 @@
-"""Running a user's script as Python would, and showing the log."""
+"""Running a user's script as Python would."""
 
 import builtins
-import logging
 import sys
 from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-
-
-def show_log() -> None:
-    """Send slimgrad's log to stderr, unless the program has given it a handler."""
-    log = logging.getLogger("slimgrad")
-    if not log.handlers:
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("slimgrad: %(message)s"))
-        log.addHandler(handler)
-        log.setLevel(logging.INFO)
-        log.propagate = False
 
 
 def run_script(script: str, arguments: Sequence[str]) -> None:

@@ -6,7 +6,6 @@ as it exits, and looks for a save when its next step is overdue.
 """
 
 import atexit
-import logging
 import os
 import statistics
 import threading
@@ -29,11 +28,8 @@ from slimgrad.comm.side_channel import repeat
 from slimgrad.drivers.step import Observer
 from slimgrad.drivers.summary import Summary
 from slimgrad.layout.gradients import Gradients
-from slimgrad.methods.leading import Leading
-from slimgrad.methods.method import Averaging, Local
+from slimgrad.logs import log
 from slimgrad.synchronizer import Synchronizer
-
-log = logging.getLogger("slimgrad")
 
 _WITHIN = "in the middle of a step", "Save after step(), or after zero_grad() on a skip."
 _SOONEST = 0.25  # Seconds after which a step can be overdue, and between two looks.
@@ -54,7 +50,7 @@ class StateWriter(Observer):
         self._steps_of: dict[str, int] = {}  # By fingerprint: the step at which it was first saved.
         self._untold: dict[str, int] = {}  # The part of that which other ranks may not know.
         self._installed = undo = ExitStack()
-        if isinstance(synchronizer.method, Leading | Averaging):
+        if synchronizer.method.traits.own_weights:
             # Writing gives the rank the shared weights, which the next forward pass must find.
             hook = torch.compiler.disable(self._before_forward)
             undo.callback(torch.nn.modules.module.register_module_forward_pre_hook(hook).remove)
@@ -137,7 +133,7 @@ class StateWriter(Observer):
         """Local gradients that no optimizer has used count as a step only once one has."""
         synchronizer, step = self._synchronizer, self._synchronizer.step
         if self._run is not None and not (self._asked or step.in_flight or step.updating):
-            unused = step.is_unstepped and isinstance(synchronizer.method, Local)
+            unused = step.is_unstepped and synchronizer.method.traits.local
             self._steps = synchronizer.meter.counts["steps"] - unused
             self._name = entry_name(self._run, self._steps)
 
@@ -207,7 +203,7 @@ class StateWriter(Observer):
             yield
         except (OSError, torch.distributed.DistError) as error:
             log.warning(
-                f"warning: rank {self._synchronizer.meter.rank} cannot keep its state for this "
+                f"rank {self._synchronizer.meter.rank} cannot keep its state for this "
                 f"checkpoint ({error}). Training goes on. Check the disk of --state."
             )
 
@@ -221,6 +217,6 @@ class StateWriter(Observer):
         if self._warns:
             self._warns = False
             log.warning(
-                f"warning: the script saves {when}, so --state cannot keep the state for that "
+                f"the script saves {when}, so --state cannot keep the state for that "
                 f"checkpoint. {advice}"
             )

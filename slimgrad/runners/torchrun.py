@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.multiprocessing
 
-from slimgrad.patching import intercept
+from slimgrad.patching import Undo, intercept, together
 from slimgrad.runners.command import Flags, Runner, start, warn_at_exit
 from slimgrad.runners.discovery import Discovery
 
@@ -17,10 +17,15 @@ from slimgrad.runners.discovery import Discovery
 class _Process:
     def __init__(self, flags: Flags) -> None:
         self._flags, self._discovery, self._has_spawned = flags, Discovery(flags), False
-        for module in torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]:
-            intercept(module, "start_processes", self._on_spawn)
-        intercept(subprocess.Popen, "__init__", self._on_command)
-        warn_at_exit(lambda: None if self._has_spawned else self._discovery.why_idle())
+        modules = torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]
+        self.remove = together(
+            [
+                self._discovery.remove,
+                *(intercept(module, "start_processes", self._on_spawn) for module in modules),
+                intercept(subprocess.Popen, "__init__", self._on_command),
+                warn_at_exit(lambda: None if self._has_spawned else self._discovery.why_idle()),
+            ]
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return start, (RUNNER, self._flags)
@@ -49,8 +54,8 @@ class _Process:
         stock(process, args, *rest, **options)
 
 
-def _switch_on(flags: Flags) -> None:
-    _Process(flags)  # Its exit handler keeps it alive.
+def _switch_on(flags: Flags) -> Undo:
+    return _Process(flags).remove  # Its exit handler keeps it alive.
 
 
 RUNNER = Runner("slimgrad", "DDP or FSDP2", "torchrun --nproc-per-node 4 -m", _switch_on)

@@ -8,14 +8,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from slimgrad.comm.ballot import StoreBallot
-from slimgrad.comm.rounds import wait_until
 
 from slimgrad import parse_spec
 from slimgrad.comm import owners
 from slimgrad.comm.background import reaching
 from slimgrad.comm.transport import TorchTransport
-from slimgrad.drivers import listener
+from slimgrad.drivers import mean_service
 from slimgrad.kernels import readback
 from slimgrad.layout.gradients import Gradients
 from slimgrad.methods.registry import METHODS, method_type
@@ -252,11 +250,6 @@ def what_nccl_cannot_reach_goes_over_gloo(spec, engine):
     assert beside.group is not dist.group.WORLD
     spec = in_several_buckets(spec)
     assert_same(replicas(spec, beside), replicas(spec, engine.transport))
-    ballot = StoreBallot(beside, CPU, "test")
-    undo, before = ballot.shield(), ballot.position()
-    beside.all_reduce("a", torch.ones(1))()
-    assert (ballot.position(), sorted(ballot.cast(engine.rank).votes())) == (before + 1, [0, 1])
-    undo()
 
 
 class PretendMark:
@@ -276,15 +269,18 @@ class PretendMark:
     @classmethod
     def read(cls, stock, *args):
         for work in getattr(cls.branched, "behind", cls.queued):
-            assert wait_until(work.is_completed, 10), "the stream waits for the rank that asks"
+            deadline = time.monotonic() + 10
+            while not work.is_completed():
+                assert time.monotonic() < deadline, "the stream waits for the rank that asks"
+                time.sleep(0.001)
         return stock(*args)
 
 
 @cases((False,), (True,))
 def a_rank_is_answered_while_the_stream_waits_for_it(asks_too, engine):
-    model, read = Stream(), partial(PretendMark.read, listener._read)
+    model, read = Stream(), partial(PretendMark.read, mean_service._read)
     PretendMark.queued = []
-    with mock.patch.multiple(listener, Mark=PretendMark, _read=read):
+    with mock.patch.multiple(mean_service, Mark=PretendMark, _read=read):
         wrapped = engine.wrap("liec:period=100", model, sgd(model))
         train(wrapped, model, engine.rank, range(3))
         wanted = sum(engine.gather(flat(model.parameters()))) / 2

@@ -6,9 +6,9 @@ Cases here compare the whole process, so none leaves a patch behind for the next
 import copy
 import gc
 import logging
+import re
 import signal
 import sys
-import threading
 from contextlib import nullcontext
 from functools import partial
 from itertools import product
@@ -56,11 +56,11 @@ def patches():
 
 
 @cases(("adam",), ("sgd",))
-def auto_patches_nothing_and_starts_no_thread(optimizer, engine):
-    threads = threading.active_count()
+def auto_patches_only_the_scaler_and_the_engines_shutdown(optimizer, engine):
     model, wrapped = start(engine, optimizer=OPTIMIZERS[optimizer])
     train(wrapped, model, engine.rank, range(3))
-    assert (patches(), threading.active_count()) == (set(), threads)
+    seams = r"GradScaler\.|\.destroy_process_group$|\.shutdown$"
+    assert [name for name in patches() if not re.search(seams, name)] == []
 
 
 @cases(("float32",), ("bfloat16",), ("float64",))

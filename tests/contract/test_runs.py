@@ -14,7 +14,6 @@ import torch
 from benchmarks.in_process import run_ranks
 from slimgrad import ConfigError, parse_spec
 from slimgrad.comm import objects
-from slimgrad.methods.method import Local
 from slimgrad.methods.registry import method_type
 from tests import launch
 from tests.contract.test_contract import GUARDED, STATEFUL, held_back, without_bytes
@@ -129,7 +128,7 @@ def one_file_resumes_every_rank_exactly(spec, engine):
         wrapped.save(path)
     other, resumed = start(engine, spec)
     other.load_state_dict(model.state_dict())
-    if not issubclass(method_type(parse_spec(spec)), Local):  # Otherwise the file has each rank's.
+    if not method_type(parse_spec(spec)).traits.local:  # Otherwise the file has each rank's.
         resumed.optimizer.load_state_dict(copy.deepcopy(wrapped.optimizer.state_dict()))
     resumed.load(path)
     results = []

@@ -1,7 +1,6 @@
 """Cases about a script's steps: skipped, clipped, taken back, accumulated, and saved."""
 
 import copy
-import gc
 import time
 import warnings
 from functools import partial
@@ -11,8 +10,8 @@ from unittest import mock
 import pytest
 import torch
 
-from slimgrad import synchronizer
-from slimgrad.drivers import muster, roll_call
+from slimgrad.checkpoint import saver
+from slimgrad.comm import watchdog
 from slimgrad.kernels import readback
 from tests import launch
 from tests.habits.scripts import scripts
@@ -42,7 +41,9 @@ def a_rank_that_skips_takes_the_others_update(spec, zeroing, ranks):
                     getattr(script, zeroing).zero_grad()
                 else:
                     script.step()
-        assert sum("skips a collective with it" in line for line in lines) == (ranks.rank == 0)
+        assert sum("have skipped a step that others took" in line for line in lines) == (
+            ranks.rank == 0
+        )
         script.assert_in_step()
         assert script.hook.stats()["steps"] == 9
 
@@ -61,38 +62,35 @@ def a_rank_that_skips_adds_nothing(ranks):
             torch.testing.assert_close(ours.weights(), stock.weights(), rtol=0, atol=1e-6)
 
 
+impatient = mock.patch.multiple(watchdog, _PERIOD=0.05, _PATIENCE=2)
+
+
 @cases(*((spec,) for spec in LOCAL))
-@mock.patch.multiple(roll_call, _PATIENCE=0.3, _PATIENCE_AFTER=0.2)
-def a_rank_may_skip_and_go_straight_to_a_collective(spec, ranks):
+@impatient
+def a_rank_that_skips_may_clear_its_gradients_and_go_to_a_collective(spec, ranks):
     for make in serving(ranks, spec):
         script = make(spec)
-        with logged() as lines:
-            for step in range(6):
-                script.backward(step)
-                if step != 2 or ranks.rank != 1:
-                    script.step()
-                script.collective()
-                script.optimizer.zero_grad()
+        for step in range(6):
+            script.backward(step)
+            script.optimizer.zero_grad() if (step, ranks.rank) == (2, 1) else script.step()
+            script.collective()
         script.assert_in_step()
-        assert sum("goes with the next one" in line for line in lines) == (ranks.rank == 0)
 
 
-@cases()
-@mock.patch.multiple(roll_call, _PATIENCE=0.3, _PATIENCE_AFTER=0.2)
-@mock.patch.object(readback, "runs_ahead", mock.Mock(return_value=True))
-def a_rank_whose_device_is_held_up_is_not_absent(ranks):
-    """On a GPU, `loss.item()` before the step waits for the latest rank's backward."""
-    for make in scripts(ranks, "ddp"):
-        script = make("auto")
-        with logged() as lines:
-            for step in range(3):
-                with mock.patch.object(readback.Readback, "is_ready", return_value=False):
-                    script.backward(step)
-                    time.sleep(step == 2 and ranks.rank == 1)
-                    script.step()
-                script.optimizer.zero_grad()
-        assert not any("goes with the next one" in line for line in lines)
-        script.assert_in_step()
+@cases(*product(["auto", "liec"], [False, True]))
+@impatient
+def a_late_rank_changes_no_bit(spec, runs_ahead, ranks):
+    """It is late by many times the wait after which a deadlock is looked for."""
+    for make in serving(ranks, spec):
+        results = []
+        for delay in 0, 0.4:
+            with mock.patch.object(readback, "runs_ahead", return_value=runs_ahead):
+                script = make(spec)
+                for step in range(4):
+                    late = delay * (step % 3 == 0 and ranks.rank == step % ranks.size)
+                    script.train([step], partial(time.sleep, late))
+            results.append(script.weights())
+        assert_same(*results)
 
 
 @cases()
@@ -111,31 +109,8 @@ def a_rank_that_skips_may_start_a_collective_without_waiting_for_it(ranks):
         script.assert_in_step()
 
 
-@cases(*product([0, 3], ["before the step", "after the step", "after the loop"], [False, True]))
-@mock.patch.multiple(roll_call, _PATIENCE=0.2, _PATIENCE_AFTER=0.2)
-@mock.patch.object(muster, "_BEAT", 0.1)
-def to_skip_a_collective_with_the_step_is_an_error(when, where, buffers, ranks):
-    """DDP's forward pass has collectives too: the second one, and all if there are buffers."""
-    for make in scripts(ranks):
-        script = make("auto", buffers=buffers)
-        script.train(range(when))
-        script.backward(when)
-        later = range(3 if where == "after the loop" else 0)
-        if ranks.rank == 1:
-            script.optimizer.zero_grad()
-            script.train(later)
-            with pytest.raises(RuntimeError, match="all-reduce that norm first"):
-                script.backward(when + 1)
-        elif where != "before the step":
-            script.step()
-            script.train(later)
-        script.collective()  # Rank 1 comes too, so that the next case can run.
-    del script
-    gc.collect()
-
-
 @cases((False,), (True,))
-@mock.patch.object(muster, "_BEAT", 0.05)
+@impatient
 def ranks_that_have_disagreed_on_a_skip_may_be_slow_or_evaluate_alone(buffers, ranks):
     for make in scripts(ranks):
         script = make("auto", buffers=buffers)
@@ -143,7 +118,7 @@ def ranks_that_have_disagreed_on_a_skip_may_be_slow_or_evaluate_alone(buffers, r
             script.backward(step)
             script.optimizer.zero_grad() if (step, ranks.rank) == (1, 1) else script.step()
             if ranks.rank == step % ranks.size:
-                time.sleep(0.2)
+                time.sleep(0.3)
                 if script.kind != "fsdp":
                     script.model(0, 0)
             script.collective()
@@ -151,16 +126,15 @@ def ranks_that_have_disagreed_on_a_skip_may_be_slow_or_evaluate_alone(buffers, r
 
 
 @cases(("send",), ("monitored_barrier",), ("evaluate",))
-@mock.patch.multiple(roll_call, _PATIENCE=0.1, _PATIENCE_AFTER=0.1)
-@mock.patch.object(muster, "_BEAT", 0.05)
+@impatient
 def a_rank_that_skips_may_go_on_to_calls_that_ranks_make_unequally(call, ranks):
     for make in scripts(ranks, "ddp"):
         script = make("auto", buffers=call == "evaluate")
-        for step in range(5):
+        for step in range(6):
             script.backward(step)
-            if (step, ranks.rank) != (2, 1):
-                script.step()
-            time.sleep(0.3 * (ranks.rank == 0))
+            time.sleep(0.3 * (ranks.rank == 0 and step > 3))
+            script.optimizer.zero_grad() if (step, ranks.rank) == (2, 1) else script.step()
+            time.sleep(0.3 * (ranks.rank == 0 and step in (2, 3)))
             if call == "monitored_barrier":
                 torch.distributed.monitored_barrier()
             elif call == "send" and ranks.rank:
@@ -171,7 +145,6 @@ def a_rank_that_skips_may_go_on_to_calls_that_ranks_make_unequally(call, ranks):
             elif ranks.rank == 0 and step in (2, 3):
                 with torch.no_grad():  # Its broadcast of buffers meets the others' next pass.
                     script.front(0, 0)
-            script.optimizer.zero_grad()
         script.assert_in_step()
 
 
@@ -189,30 +162,15 @@ def auto_keeps_nothing_of_gradients_that_are_dropped_as_a_habit(ranks):
 
 
 @cases()
-@mock.patch.multiple(roll_call, _PATIENCE=0.2)
-def the_update_of_a_rank_that_comes_late_is_sent_later(ranks):
-    for make in scripts(ranks):
-        spec = "drift:lead=0,density=1,values=fp32,decay=1"
-        ours, stock = (make(each, partial(sgd, momentum=0)) for each in (spec, None))
-        start = ours.weights()
-        ours.train([0], lambda: time.sleep(1.5 * ranks.rank if ranks.rank == 1 else 0))
-        assert_same(ours.weights(), start)
-        ours.backward(1, weight=0)
-        ours.step()
-        stock.train([0])
-        torch.testing.assert_close(ours.weights(), stock.weights(), rtol=0, atol=1e-6)
-
-
-@cases()
-def skipping_most_steps_is_told_once(ranks):
+def a_step_that_all_skip_is_not_counted(ranks):
     for make in scripts(ranks):
         script = make("auto")
         with logged() as lines:
-            for step in range(40):
+            for step in range(15):
                 script.backward(step)
                 script.optimizer.zero_grad() if (step + 1) % 5 else script.step()
-        assert sum("raise its limit" in line for line in lines) == (ranks.rank == 0)
-        assert script.hook.stats()["steps"] == 8
+        assert not lines
+        assert script.hook.stats()["steps"] == 3
 
 
 FEEDING_BACK = "auto", "topk:two_way=true", "threshold", "momentum_delta", "liec"
@@ -287,7 +245,7 @@ def backward_passes_without_no_sync_make_one_step(spec, ranks):
 
 
 @cases()
-def a_handful_of_entries_travel_dense(ranks):
+def a_few_entries_travel_dense(ranks):
     for _ in scripts(ranks, "ddp", "horovod"):
         from tests.models import Stream, train
 
@@ -320,7 +278,7 @@ def a_mask_holds_and_one_ranks_running_average_changes_nothing(spec, ranks):
 
 
 @cases()
-@mock.patch.object(synchronizer, "_ALONE", 0.3)
+@mock.patch.object(saver, "_ALONE", 0.3)
 def saving_on_rank_0_alone_is_an_error_that_says_so(ranks):
     for make in scripts(ranks, "ddp", "fsdp", "horovod"):
         script = make("auto")

@@ -114,7 +114,9 @@ def test_what_is_not_finite(values):
 
     def action(backend, device):
         vector = Vector([x.to(device)])
-        found = {"message": backend.encode_shards(vector, shards)[0], "peak": backend.peak(vector)}
+        found = {
+            "message": backend.encode_shards(vector, shards)[0],
+        }
         return found | vars(backend.top_k(vector, 2))
 
     assert_agrees(action)

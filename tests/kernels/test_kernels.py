@@ -173,7 +173,7 @@ def assert_refuses_unknown_operands(backend):
             backend.assign(r, source)
     for vector in (Operand(), g + e, g.parts[0]):
         with pytest.raises(TypeError):
-            backend.peak(vector)
+            backend.sketch(vector, 0)
         with pytest.raises(TypeError):
             backend.extract_shards(Exchange(g, e, 0.5), shards, vector)
         with pytest.raises(TypeError):

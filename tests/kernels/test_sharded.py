@@ -42,7 +42,7 @@ def outcome(backend, case, kind, cuts, *setting):
     swapped = replace(both.between(0, 1), values=both.between(1, 2))
     backend.assign(e, e + g + swapped * 0.7 - own)
     found = {"memory": memory, "messages": both.data, "own": vars(own), "report": report}
-    return found | {"peak": backend.peak(e), "signs": own.values.signbit()}
+    return found | {"sketch": backend.sketch(e, kind), "signs": own.values.signbit()}
 
 
 def sign_outcome(backend, case, kind, cuts, *setting):
@@ -214,15 +214,6 @@ def assert_refuses_wrong_indices(backend):
 @pytest.mark.parametrize("backend", [reference, cpu])
 def test_indices_must_rise_and_stay_in_their_shard(backend):
     assert_refuses_wrong_indices(backend)
-
-
-@pytest.mark.parametrize("backend", [reference, cpu])
-@given(st.sampled_from([math.nan, -math.inf, -3e38]), st.integers(0, 20_069))
-def test_the_peak_misses_no_entry(backend, odd, place):
-    x = torch.ones(20_070)
-    x[place] = odd
-    assert_same(backend.peak(Vector(x.split([70, 0, 20_000]))), torch.tensor(abs(odd)))
-    assert backend.peak(Vector([x[:0]])) == 0
 
 
 @given(cases)

@@ -95,7 +95,7 @@ def interpret_shards():
         assert_same(
             *(backend.encode_shards(Vector([x]), shards)[0] for backend in (cuda, reference))
         )
-    assert cuda.peak(Vector([x])).isnan()
+    assert cuda.sketch(Vector([x]), 0).isnan().any()
 
 
 def on_cuda_and_reference(action):

@@ -19,7 +19,7 @@ def parse(*arguments):
     with (
         mock.patch.object(sys, "argv", ["runner", *arguments]),
         mock.patch.object(command, "run_script") as run_script,
-        mock.patch.object(command, "show_log"),
+        mock.patch.object(command.logs, "show"),
         mock.patch.object(command.restarts, "switch_on"),
     ):
         command.run(RUNNER._replace(switch_on=(switch_on := mock.Mock())))

@@ -194,10 +194,10 @@ def test_streams_may_write_different_ranges():
 
 
 def test_a_kernel_that_writes_where_it_should_only_read_is_noticed():
-    device, backend = Device(), SimpleNamespace(peak=lambda vector: vector.parts[0].zero_())
+    device, backend = Device(), SimpleNamespace(sketch=lambda vector, _: vector.parts[0].zero_())
     with device.installed(), kernels_on(device, backend), pytest.raises(AssertionError) as error:
-        kernels.peak(Vector([torch.ones(4)]))
-    assert "peak wrote unseen" in str(error.value)
+        kernels.sketch(Vector([torch.ones(4)]), 0)
+    assert "sketch wrote unseen" in str(error.value)
 
 
 @pytest.mark.parametrize("by_stream", [True, False])

@@ -1,7 +1,6 @@
 """Compiling kernels on first use, and keeping them on disk."""
 
 import functools
-import logging
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -12,7 +11,7 @@ from filelock import FileLock
 from numba.core.caching import FunctionCache
 from numba.extending import register_jitable
 
-log = logging.getLogger("slimgrad")
+from slimgrad.logs import log
 
 _PATIENCE = 120  # Seconds.
 
@@ -69,7 +68,7 @@ def kernel(function: Callable[..., Any]) -> Any:
 @functools.cache
 def _warn(folder: str, cause: str) -> None:
     log.warning(
-        f"warning: cannot cache the kernels in {folder} ({cause}), so each start compiles them. "
+        f"cannot cache the kernels in {folder} ({cause}), so each start compiles them. "
         "Free some space, or set NUMBA_CACHE_DIR."
     )
 
