@@ -17,5 +17,7 @@ def _why_idle() -> str | None:
     return None if Launch.saw_entry else f"{cause}, so nothing was compressed"
 
 
+RUNNER = Runner("ds_plugins", "DeepSpeed", "deepspeed --module", _switch_on, needs_a_flag=False)
+
 if __name__ == "__main__":
-    run(Runner("ds_plugins", "DeepSpeed", "deepspeed --module", _switch_on, needs_a_flag=False))
+    run(RUNNER)

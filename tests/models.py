@@ -97,13 +97,13 @@ def train(wrapped, model, rank, steps):
 def assert_same(a, b):
     """Assert that nested states are equal bit for bit."""
     if isinstance(a, dict):
-        assert a.keys() == b.keys()
+        assert a.keys() == b.keys(), a.keys() ^ b.keys()
         for key in a:
             assert_same(a[key], b[key])
     elif isinstance(a, torch.Tensor):
         torch.testing.assert_close(a, b, rtol=0, atol=0, equal_nan=True)
     else:
-        assert a == b
+        assert a == b, (a, b)
 
 
 def assert_replicas_identical(engine, model):

@@ -79,7 +79,7 @@ class Outliers(Observer):
             self._shrink(now / self._norm)
         self._norm = None
 
-    def after_update(self) -> None:
+    def after_update(self, exchanged: bool) -> None:
         self._updates += 1
         if self._method and self._excess < math.inf and not self._context.engine.sharded:
             self._weights = checksums(self._context.trained)

@@ -23,8 +23,9 @@ class Rollback(Observer):
             if flag is not None and readback.may_be_set(flag):
                 driver.roll_back(flag)
 
-    def after_update(self) -> None:
-        if not isinstance(self._step.reducer.method, UpdateMethod):  # Or its driver has done so.
+    def after_update(self, exchanged: bool) -> None:
+        # The driver of such a method has done so itself.
+        if not (exchanged and isinstance(self._step.driver.method, UpdateMethod)):
             self._context.history.note()
 
     def reset(self) -> None:

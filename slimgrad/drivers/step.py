@@ -79,7 +79,8 @@ class Observer:
     def before_update(self, last: bool) -> None:
         """The weights are about to change. After the `last` call, no gradient does."""
 
-    def after_update(self) -> None: ...
+    def after_update(self, exchanged: bool) -> None:
+        """`exchanged` says that a driver has taken part in it."""
 
     def end_step(self, dropped: bool) -> None:
         """The gradients are gone. `dropped` says that they were never used."""
@@ -347,8 +348,9 @@ class Step:
             self._norm.forget()
         self.settle()
         self._is_counted &= participation.is_needed and not participation.anyone
-        self.updating, self._is_prepared, self._is_late = None, False, False
-        self._updated()
+        exchanged, self._is_prepared = self._is_prepared, False
+        self.updating, self._is_late = None, False
+        self._updated(exchanged)
         self._context.engine.after_update()
         self._raise_if_damaged()
 
@@ -377,14 +379,14 @@ class Step:
             self.driver.after_update()
         if stepped and word < 0:
             self.settle()
-            self._updated()
+            self._updated(exchanged=True)
         return told
 
-    def _updated(self) -> None:
+    def _updated(self, exchanged: bool) -> None:
         if self.reduced:
             self.phase = Phase.IDLE
         for observer in self.observers:
-            observer.after_update()
+            observer.after_update(exchanged)
 
     def _take_in(self, unknown: Optimizer) -> None:
         """It is followed from now on, if all ranks are about to step it on these gradients."""

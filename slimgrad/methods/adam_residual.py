@@ -153,7 +153,7 @@ class AdamResidual(Blockwise[AdamResidualSpec, Server]):
         Where ranks pull apart, each one's v is mostly its own pull, and to divide by it is to vote.
         """
         common = common.nan_to_num(0, 0)  # One rank's overflow must not stop the row on all.
-        trust = self.scalars.likeness**4
+        trust = 1.0 if self.scalars.likeness is None else self.scalars.likeness**4
         times = trust * (common / own).where(own > common, 1)
         plus = common - trust * torch.minimum(own, common)
         return torch.stack([times, plus], 1).where(common[:, None] > 0, self.calibration.plain_row)

@@ -65,7 +65,7 @@ def _caught(group: int) -> float:
 @dataclass
 class BlockwiseScalars(DecayingScalars):
     outer_rate: float = stored_as("outer.rate", 0.0)  # As measured, if it has been.
-    likeness: float = 1.0  # Of the ranks' gradients.
+    likeness: float | None = None  # Of the ranks' gradients.
     rows_due: float = 0.0  # The step in which the rows' second moments are next shared.
     took_over: bool | None = None  # Whether the residual began as a momentum.
 

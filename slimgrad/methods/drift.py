@@ -98,9 +98,9 @@ class _Drift(UpdateMethod[DriftSpec, OneWay]):
 class DriftScalars(DecayingScalars):
     gains: dict[str, float] = stored_as("gain", {})  # By parameter.
     gains_due: float = 0.0  # The step in which they are next measured.
-    outer_rate: float = stored_as("outer.rate", 1.0)  # As measured, from the next two.
-    agreement: float = stored_as("outer.agreement", 0.0)
-    entries: float = stored_as("outer.entries", 0.0)
+    outer_rate: float | None = stored_as("outer.rate", None)  # As measured, from the next two.
+    agreement: float | None = stored_as("outer.agreement", None)
+    entries: float | None = stored_as("outer.entries", None)
 
 
 class Drift(_Drift, Decaying[DriftSpec, OneWay]):
@@ -119,7 +119,7 @@ class Drift(_Drift, Decaying[DriftSpec, OneWay]):
     @property
     def amplification(self) -> float:
         if self.spec.outer_rate == "measured":
-            return self.scalars.outer_rate
+            return self.scalars.outer_rate or 1.0
         return float(self.spec.outer_rate or 1)
 
     @classmethod
@@ -177,13 +177,13 @@ class Drift(_Drift, Decaying[DriftSpec, OneWay]):
         return wait
 
     def pool_scalars(self, first: DriftScalars) -> Scalars:
-        return replace(first, gains={}, gains_due=0, outer_rate=1, agreement=0, entries=0)
+        return replace(first, gains={}, gains_due=0, outer_rate=None, agreement=None, entries=None)
 
     def _take_gains(self, gains: dict[str, float]) -> None:
         self.scalars.gains, self.scalars.gains_due = gains, self._step + _PERIOD
 
     def _take_agreement(self, found: Agreement, ranks: int) -> None:
-        usual = Agreement(self.scalars.agreement, self.scalars.entries).then(found)
+        usual = Agreement(self.scalars.agreement or 0, self.scalars.entries or 0).then(found)
         self.scalars.agreement, self.scalars.entries = usual
         self.scalars.outer_rate = usual.outer_rate(ranks)
 

@@ -73,7 +73,7 @@ class _StepCodec(SparseCodec):
 @dataclass
 class ThresholdScalars(Scalars):
     threshold: float | None = None
-    debt: float = 0.0  # What was sent beyond the density, in steps' worth.
+    debt: float | None = None  # What was sent beyond the density, in steps' worth.
     density: float | None = None  # To which the threshold was calibrated.
 
 
@@ -115,7 +115,7 @@ class Threshold(GradientMethod[ThresholdSpec, OneWay]):
         if not self.spec.density or not codec.budget:
             return
         spent = sum(map(len, picked)) / codec.budget
-        debt = min(max(self.scalars.debt + spent - 1, -_PAYBACK / 2), _PAYBACK / 2)
+        debt = min(max((self.scalars.debt or 0) + spent - 1, -_PAYBACK / 2), _PAYBACK / 2)
         if codec.threshold is None or spent > _BURST:
             magnitudes = torch.cat([values.cpu() for values in picked]).abs()
             threshold = magnitudes.kthvalue(len(magnitudes) - codec.budget + 1).values.item()

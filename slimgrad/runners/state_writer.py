@@ -95,7 +95,7 @@ class StateWriter(Observer):
         with self._writing:
             self._name, self._written = None, False
 
-    def after_update(self) -> None:
+    def after_update(self, exchanged: bool) -> None:
         self._rest()
 
     def end_step(self, dropped: bool) -> None:

@@ -11,13 +11,19 @@ import signal
 import sys
 from contextlib import nullcontext
 from functools import partial
+from importlib import import_module
 from itertools import product
 from logging.handlers import BufferingHandler
+from unittest import mock
 
 import psutil
 import pytest
 import torch
 
+from slimgrad import parse_spec
+from slimgrad.runners import command
+from slimgrad.runners.command import Flags
+from slimgrad.synchronizer import Synchronizer
 from tests import launch
 from tests.models import (
     FRONTS,
@@ -61,6 +67,23 @@ def auto_patches_only_the_scaler_and_the_engines_shutdown(optimizer, engine):
     train(wrapped, model, engine.rank, range(3))
     seams = r"GradScaler\.|\.destroy_process_group$|\.shutdown$"
     assert [name for name in patches() if not re.search(seams, name)] == []
+
+
+@cases()
+def a_runners_patches_can_be_undone(engine):
+    name = {"DDP": "slimgrad.runners.torchrun", "Horovod": "hvd_compress.runner"}
+    runner = import_module(name.get(type(engine).__name__, "ds_plugins.__main__")).RUNNER
+    FRONTS.clear()
+    gc.collect()
+    before, flags = patches(), Flags(parse_spec("auto"), None, engine.folder / "state", 3)
+    with mock.patch.object(command.logs, "show"):
+        undo = command.start(runner, flags)
+    assert "torch.save" in patches()
+    undo()
+    assert patches() == before
+    model, stock = start(engine, None)
+    train(stock, model, engine.rank, [0])
+    assert (patches(), Synchronizer.on_attach) == (before, [])
 
 
 @cases(("float32",), ("bfloat16",), ("float64",))

@@ -291,6 +291,17 @@ def zero_init_and_frozen_layers_train(ranks):
     torch.testing.assert_close(*results, rtol=0, atol=1e-6)
 
 
+@cases((0,), (2,), (3,))
+def the_plugins_patches_can_be_undone(stage, ranks):
+    ours, stock = (build(Real(), entry, stage) for entry in (LOSSLESS, None))
+    train(ours, range(2))
+    ours.slimgrad_plugin.remove()
+    assert vars(ours).keys() - vars(stock).keys() == {"slimgrad_plugin"}
+    train(ours, range(2, 4))
+    train(stock, range(4))
+    torch.testing.assert_close(weights(ours), weights(stock), rtol=0, atol=1e-6)
+
+
 PLAN = launch.plan(CASES, {("deepspeed", 2): None, ("deepspeed", 3): launch.ALL})
 
 

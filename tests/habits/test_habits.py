@@ -3,10 +3,10 @@
 import pytest
 
 from tests import launch
-from tests.habits import optimizers, steps, weights
+from tests.habits import norms, optimizers, steps, weights
 from tests.habits.scripts import engines_of
 
-MODULES = {name: module for module in (optimizers, steps, weights) for name in module.CASES}
+MODULES = {name: each for each in (norms, optimizers, steps, weights) for name in each.CASES}
 ENGINES = {name: engines_of(module.CASES[name]) for name, module in MODULES.items()}
 
 
@@ -15,9 +15,13 @@ def under(engine, on_two, on_three=None):
     return launch.plan(serving, {(engine, 2): on_two, (engine, 3): on_three})
 
 
-PLAN = under("ddp", launch.ALL, "skips|not_given|replaced|(rollback|frozen).*auto")
-PLAN += under("horovod", r"auto|\[\]|liec|topk.*requires")
-PLAN += under("deepspeed", r"auto|\[\d?\]|topk.*requires")
+PLAN = under(
+    "ddp",
+    launch.ALL,
+    "skips|one_norm|round_trips|late_rank.*auto|not_given|replaced|(rollback|frozen).*auto",
+)
+PLAN += under("horovod", r"auto|\[\]|look_at|liec|topk.*requires")
+PLAN += under("deepspeed", r"auto|\[\d?\]|own_clipping|look_at|topk.*requires")
 
 
 @pytest.mark.parametrize(("engine", "ranks", "case"), PLAN)

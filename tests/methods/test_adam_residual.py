@@ -97,9 +97,9 @@ def test_two_nodes_send_one_way_and_all_rates_share_a_bucket(spec):
         train(wrapped, model, transport.rank, [5])
         moved = (flat(model.parameters()).view(5, -1) - before).abs().amax(1).flip(0)
         assert (moved / 0.1 ** torch.arange(5)).log().abs().max() < 1.5
-        return [name for name in transport.started[first:] if "roll" not in name]
+        return transport.started[first:]
 
-    assert run_strictly(2, rank)[0] == ["finite", "rates", "update.0.share"]
+    assert run_strictly(2, rank)[0] == ["summary", "steps", "rates", "update.0.share"]
 
 
 @both

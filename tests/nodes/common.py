@@ -1,6 +1,7 @@
 """What must hold over nodes under every engine. Each case takes the kind of job first."""
 
 import math
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -288,7 +289,21 @@ def one_node_is_stock(kind, ranks):
     assert ranks.rank or "there is one node, so nothing is compressed" in lines
 
 
+def local_gradients_are_clipped_by_the_mean_gradients_norm(kind, ranks):
+    """One rank's gradient is far larger. Its node's shards must all be scaled alike."""
+    moves, options = [], {"clip": 1.0, "optimizer": partial(sgd, momentum=0)}
+    for spec in LOSSLESS["drift"], None:
+        job = start(kind, ranks, spec, **options)
+        before = job.weights()
+        job.train([0], weight=300 if ranks.rank == 0 else 30)
+        assert_one_model(job)
+        moves.append(job.weights() - before)
+    assert torch.cosine_similarity(*moves, dim=0) > 1 - 1e-4
+    assert 0.7 < moves[0].norm() / moves[1].norm() < 1.3  # So small a model has a short sketch.
+
+
 CASES = [
+    local_gradients_are_clipped_by_the_mean_gradients_norm,
     a_lossless_spec_equals_stock,
     clipping_and_accumulation_equal_stock,
     each_shard_follows_the_method,

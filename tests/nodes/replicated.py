@@ -125,6 +125,8 @@ def part_of_the_job_has_nodes_of_its_own(ranks):
 
 
 # Horovod's waits spin, which is slow with more ranks than cores. DDP has the long cases.
-_HOROVOD = {("horovod", 4): "follows|an_inf|resumes|stats|one_node|narrow|branch|liec|began"}
+_HOROVOD = {
+    ("horovod", 4): "follows|are_clipped|an_inf|resumes|stats|one_node|narrow|branch|liec|began"
+}
 _HOROVOD["horovod", 6] = None
 PLAN = plan(CASES, common.on_four_or_six("ddp", f"{common.ON_SIX}|part_of") | _HOROVOD)

@@ -38,7 +38,7 @@ def real_run(spec, job, steps, first=1):
 def test_bytes_include_every_rank_and_the_dense_rounds():
     assert cost("topk", Job(SIZE, 9)).sent == 8 * cost("topk", Job(SIZE, 2)).sent
     liec = cost("liec:period=10,density=0.001", Job(100_000, 2))
-    assert liec.sent == pytest.approx(80_000, rel=0.01)
+    assert liec.sent == pytest.approx(80_000 + 4 * 256, rel=0.01)  # With the sketch.
 
 
 @pytest.mark.parametrize("spec", ["threshold", "threshold:density=0.05,bucket_size=10000"])

@@ -101,7 +101,7 @@ def main(args):
                 torch.save(content, args.folder / f"step{step}.pt")
         if step == args.kill_after:
             barrier()
-            time.sleep(0.5)
+            time.sleep(2)
             os.kill(os.getpid(), signal.SIGKILL)
     if rank == 0:
         torch.save(content[0], args.folder / f"{args.name}.pt")

@@ -75,13 +75,18 @@ def test_state_of_other_weights_is_set_aside_and_found_again(folder, caplog):
     assert all(restart(folder))
 
 
-def test_a_missing_file_is_told_and_what_nobody_saved_is_dropped(folder, caplog):
+def test_a_missing_file_costs_only_its_rank_and_what_nobody_saved_is_dropped(folder, caplog):
     unsaved = shutil.copytree(folder / ENTRY, folder / "model-0/run-1-step-9")
     next(unsaved.glob("weights-*")).unlink()
     (folder / ENTRY / "rank-1-of-2.pt").unlink()
     with caplog.at_level(logging.WARNING):
-        assert restart(folder) == [None, None]
-    assert caplog.text.count("Not every rank's file") == 1
+        kept, lost = (entry["state"] for entry in restart(folder))
+    assert_same(
+        kept["state"], state_folder.read(folder / ENTRY / "rank-0-of-2.pt")["state"]["state"]
+    )
+    assert not any(own.any() for own in lost["state"].get("residual", {}).values())
+    assert kept["stats"]["steps"] == lost["stats"]["steps"] == 3
+    assert caplog.text.count("the files of ranks [1] are missing") == 1
     assert not unsaved.exists()
 
 

@@ -1,0 +1,93 @@
+"""Hosts that die, ranks that skip alone, and disks that fill up, under the runner."""
+
+import json
+import signal
+import sys
+from itertools import cycle, product
+
+import pytest
+import torch
+
+from tests.launch import FULL
+from tests.runners.faults import POINTS
+from tests.runners.running import HERE, saving, succeed
+
+# Host 0 has the store. With four ranks, the hosts are nodes.
+_WHO = list(product("24", "01"))
+_PAIRS = product(POINTS, _WHO) if FULL else zip(POINTS, cycle(_WHO))
+DEATHS = [f"host_dies/{ranks}/{point}/{host}" for point, (ranks, host) in _PAIRS]
+STATE_DEATHS = [each[:-1] + str(1 - int(each[-1])) for each in DEATHS]
+DEADLOCKS = [
+    "skips_into_a_collective/2/before zero_grad",
+    "skips_into_a_collective/2/leaves one out",
+]
+ENDINGS = ["skips_the_last_step/2/exits", "skips_the_last_step/2/destroys the group"]
+UNUSUAL = ["meets_through_a_file/2", "first_pass_inside_step/2"]
+
+
+class Ending:
+    def __init__(self, folder, scenario):
+        self.folder = folder / scenario.replace("/", "-")
+        self.log = (self.folder / "log").read_text()
+        vars(self).update(json.loads((self.folder / "end").read_text()))
+
+    def assert_trained(self):
+        assert self.statuses == [0, 0], self.log
+        assert (self.folder / "weights0").read_text() == (self.folder / "weights1").read_text()
+
+    def assert_prompt(self):
+        died = [float(path.read_text()) for path in self.folder.glob("died*")]
+        assert -signal.SIGKILL in self.statuses, self.log
+        assert all(self.statuses), (self.statuses, self.log)  # None hung, and none ended well.
+        assert self.time - min(died) < 20
+
+
+def launch(folder, scenarios, *flags, **env):
+    runner = [sys.executable, "-m", "slimgrad", "--compression", "auto", *flags]
+    succeed([*runner, HERE / "faults.py", *scenarios], cwd=folder, timeout=580, **env)
+    return lambda scenario: Ending(folder, scenario)
+
+
+@pytest.fixture(scope="module")
+def ending(tmp_path_factory):
+    return launch(tmp_path_factory.mktemp("faults"), DEATHS + DEADLOCKS + ENDINGS + UNUSUAL)
+
+
+@pytest.fixture(scope="module")
+def ending_with_state(tmp_path_factory):
+    state = str((folder := tmp_path_factory.mktemp("faults")) / "state")
+    return launch(folder, [*STATE_DEATHS, "disk_is_full/2"], "--state", state, STATE=state)
+
+
+@pytest.mark.parametrize("scenario", DEATHS)
+def test_a_host_that_dies_ends_the_job(scenario, ending):
+    ending(scenario).assert_prompt()
+
+
+@pytest.mark.parametrize("scenario", STATE_DEATHS)
+def test_so_it_does_while_state_is_kept(scenario, ending_with_state):
+    ending_with_state(scenario).assert_prompt()
+
+
+@pytest.mark.parametrize("scenario", DEADLOCKS)
+def test_a_deadlock_is_an_error_that_names_the_fix(scenario, ending):
+    found = ending(scenario)
+    assert all(found.statuses), found.log
+    assert "call optimizer.zero_grad() at once" in found.log
+
+
+@pytest.mark.parametrize("scenario", ENDINGS)
+def test_a_rank_may_skip_the_last_step_alone(scenario, ending):
+    assert (found := ending(scenario)).statuses == [0, 0], found.log
+
+
+@pytest.mark.parametrize("scenario", UNUSUAL)
+def test_every_step_is_exchanged(scenario, ending):
+    (found := ending(scenario)).assert_trained()
+    assert saving(found.log) > 1
+
+
+def test_a_full_disk_costs_a_warning_and_not_the_scripts_checkpoint(ending_with_state):
+    (found := ending_with_state("disk_is_full/2")).assert_trained()
+    assert "warning: rank 0 cannot keep its state" in found.log
+    assert "0.weight" in torch.load(found.folder / "model.pt")
