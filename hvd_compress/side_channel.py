@@ -31,6 +31,9 @@ class _Rendezvous:
         waits = mpi_ops.synchronize.__code__, mpi_ops.barrier.__code__
         return {"waiting": any(frame.f_code in waits for frame in frames[:2])}
 
+    def may_be_waiting(self) -> bool:
+        return True
+
     def _request(self, verb: str, key: str, body: str | None = None) -> str | None:
         with closing(HTTPConnection(self._host, self._port, timeout=10)) as connection:
             connection.request(verb, f"/{self._scope}/{key}", body)

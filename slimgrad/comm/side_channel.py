@@ -1,5 +1,6 @@
 """Reaching ranks that are blocked in a collective. An ordinary step never uses it."""
 
+import sys
 import threading
 import uuid
 import weakref
@@ -15,6 +16,8 @@ from slimgrad.comm.agreement import gather_bytes
 from slimgrad.comm.transport import Transport
 from slimgrad.patching import Undo
 
+_COMMUNICATING = "torch.distributed", "torch.nn.parallel"
+
 
 class SideChannel(Protocol):
     """Any thread may call it. It raises RuntimeError or OSError once its host is gone."""
@@ -25,10 +28,14 @@ class SideChannel(Protocol):
     def collectives(self) -> dict[str, int]:
         """Give counts that are higher on a rank that waits in a collective which others lack."""
 
+    def may_be_waiting(self) -> bool:
+        """Say whether the script may be in a collective, so that the counts mean that."""
+
 
 class StoreChannel:
     def __init__(self, name: str) -> None:
         self._store = dist.PrefixStore(f"slimgrad/{name}", _get_default_store())
+        self._script = threading.get_ident()
 
     def post(self, key: str, text: str) -> None:
         self._store.set(key, text)
@@ -42,6 +49,14 @@ class StoreChannel:
             with suppress(RuntimeError):  # Not every backend counts.
                 counts[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
         return counts
+
+    def may_be_waiting(self) -> bool:
+        """Gloo also counts sends and receives, in which ranks differ. But it blocks its caller."""
+        if dist.get_backend() != "gloo" or not (top := sys._current_frames().get(self._script)):
+            return True
+        in_torch = top.f_globals.get("__name__", "").startswith(_COMMUNICATING)
+        waits = in_torch or "wait" in top.f_code.co_names
+        return waits and top.f_code.co_name not in ("send", "recv")
 
 
 def over_store(transport: Transport, device: torch.device) -> SideChannel | None:

@@ -54,7 +54,8 @@ class Watchdog:
 
     def _post(self) -> None:
         since, now = self._expected_since, time.monotonic()
-        if since is not None and now - since > _PATIENCE * _PERIOD:
+        overdue = since is not None and now - since > _PATIENCE * _PERIOD
+        if overdue and self._channel.may_be_waiting():
             self._channel.post(f"started.{self._rank}", json.dumps([now, self._started()]))
 
     def _ranks_ahead(self) -> dict[int, float]:

@@ -37,7 +37,7 @@ class Participation:
         if self.pending and not self._watchdog and (channel := self._context.engine.side_channel):
             self._watchdog = Watchdog(channel, self._context.everyone)
         if self._watchdog:
-            if self.pending and not self.have_disagreed:
+            if self.pending:
                 self._watchdog.start_counting()
             self._watchdog.expect(self.is_needed or self.have_disagreed)
 

@@ -46,9 +46,8 @@ def assert_one_norm(script, wanted):
 
 @cases(*product(["auto", "drift:lead=0", "cser"], [1, 30]))
 def all_ranks_see_one_norm_near_that_of_the_mean(spec, heaviest, ranks):
-    weights = [heaviest, *[1] * (ranks.size - 1)]
     for make in serving(ranks, spec):
-        script = make(spec)
+        script, weights = make(spec), [heaviest, *[1] * (ranks.size - 1)]
         for step in range(6):
             script.weights()
             script.backward(step, weights[ranks.rank])
@@ -56,11 +55,11 @@ def all_ranks_see_one_norm_near_that_of_the_mean(spec, heaviest, ranks):
             script.step()
 
 
-@cases(("adam",), ("sgd",))
-def to_look_at_the_norm_changes_nothing(optimizer, ranks):
+@cases(("auto",), ("drift:lead=0",))
+def to_look_at_the_norm_changes_nothing(spec, ranks):
     """The optimizer gets the rank's own gradient back, however unlike the others' it is."""
     for make in scripts(ranks):
-        script = make("auto", {"adam": adam, "sgd": sgd}[optimizer])
+        script = make(spec)
         seen = []
         own = getattr(script.front, "basic_optimizer", script.optimizer)
         own.register_step_post_hook(lambda *_, s=script, seen=seen: seen.append(gradient(s)))
@@ -73,13 +72,12 @@ def to_look_at_the_norm_changes_nothing(optimizer, ranks):
 @cases()
 def clipping_scales_every_rank_alike(ranks):
     """Were each to clip by its own norm, the one with the largest gradient would lose its say."""
-    weight = 100 if ranks.rank == 0 else 5
     for make in scripts(ranks, "ddp", "fsdp", "horovod"):
         moves = []
         for spec in LOSSLESS, None:
             script = make(spec, plain)
             before = script.weights()
-            script.backward(0, weight)
+            script.backward(0, 100 if ranks.rank == 0 else 5)
             script.clip()
             script.step()
             moves.append(script.weights() - before)

@@ -90,7 +90,7 @@ def an_optimizer_that_slimgrad_was_not_given_is_followed(spec, ranks):
         head, start = adam(script.model.head), script.score()
         for step in range(30):
             script.backward(step, weight=100)
-            script.clip()  # By a norm that differs by rank.
+            script.clip()
             if script.kind == "zero0":  # The engine drops all gradients after its step.
                 head.step()
             script.step()
@@ -98,7 +98,7 @@ def an_optimizer_that_slimgrad_was_not_given_is_followed(spec, ranks):
             head.zero_grad()
         script.assert_in_step()
         assert script.score() < 0.8 * start
-        assert script.saving() > 6
+        assert script.saving() > 5  # The head alone is a fifth of the model.
 
 
 @cases()

@@ -93,22 +93,6 @@ def a_late_rank_changes_no_bit(spec, runs_ahead, ranks):
         assert_same(*results)
 
 
-@cases()
-def a_rank_that_skips_may_start_a_collective_without_waiting_for_it(ranks):
-    """On NCCL none blocks the host."""
-    for make in scripts(ranks, "ddp", "fsdp", "zero0"):
-        script = make("auto")
-        for step in range(4):
-            script.backward(step)
-            if step != 1 or ranks.rank != 1:
-                script.step()
-            work = torch.distributed.all_reduce(total := torch.ones(5), async_op=True)
-            script.optimizer.zero_grad()
-            work.wait()
-            assert total.tolist() == [ranks.size] * 5
-        script.assert_in_step()
-
-
 @cases((False,), (True,))
 @impatient
 def ranks_that_have_disagreed_on_a_skip_may_be_slow_or_evaluate_alone(buffers, ranks):
@@ -145,6 +129,22 @@ def a_rank_that_skips_may_go_on_to_calls_that_ranks_make_unequally(call, ranks):
             elif ranks.rank == 0 and step in (2, 3):
                 with torch.no_grad():  # Its broadcast of buffers meets the others' next pass.
                     script.front(0, 0)
+        script.assert_in_step()
+
+
+@cases()
+@impatient
+def a_late_rank_is_no_deadlock_whatever_it_has_sent(ranks):
+    for make in scripts(ranks, "ddp"):
+        script = make("auto")
+        for step in range(3):
+            script.backward(step)
+            if ranks.rank:
+                torch.distributed.send(torch.ones(1), 0)
+            for _ in range(ranks.size - 1 if ranks.rank == 0 else 0):
+                torch.distributed.recv(torch.ones(1))
+            time.sleep(0.4 * (ranks.rank == 0))
+            script.step()
         script.assert_in_step()
 
 

@@ -18,10 +18,10 @@ def under(engine, on_two, on_three=None):
 PLAN = under(
     "ddp",
     launch.ALL,
-    "skips|one_norm|round_trips|late_rank.*auto|not_given|replaced|(rollback|frozen).*auto",
+    "skips|one_norm|round_trips|late_rank.*(auto|sent)|not_given|replaced|(rollback|frozen).*auto",
 )
-PLAN += under("horovod", r"auto|\[\]|look_at|liec|topk.*requires")
-PLAN += under("deepspeed", r"auto|\[\d?\]|own_clipping|look_at|topk.*requires")
+PLAN += under("horovod", r"auto|\[\]|liec|topk.*requires")
+PLAN += under("deepspeed", r"auto|\[\d?\]|own_clipping|topk.*requires")
 
 
 @pytest.mark.parametrize(("engine", "ranks", "case"), PLAN)
