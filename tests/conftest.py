@@ -11,7 +11,7 @@ from tests import launch
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=80, database=None)
 settings.load_profile("quick")
-os.environ["DS_ACCELERATOR"] = "cpu"
+os.environ.update(DS_ACCELERATOR="cpu", CXX=str(launch.ROOT / "tests/startup/g++"))
 torch.set_num_threads(1)
 
 
@@ -47,7 +47,7 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(items):
     only = os.environ.get("SLIMGRAD_CASES", "")
     items[:] = [item for item in items if not _triple(item) or re.search(only, _triple(item)[2])]
-    items.sort(key=_launch)
+    items.sort(key=lambda item: (_launch(item), not item.get_closest_marker("first")))
     for item in items:
         # The other tests go by file, since they share fixtures and compiled kernels.
         item.add_marker(pytest.mark.xdist_group(_launch(item) or item.module.__name__))

@@ -1,6 +1,8 @@
 """One interface to each way of running ranks, so that a test is written once."""
 
 import gc
+import sys
+import weakref
 from functools import partial
 from types import SimpleNamespace
 
@@ -11,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import slimgrad
 from benchmarks.in_process import Compressed
 from slimgrad.comm.transport import TorchTransport
+from slimgrad.synchronizer import Synchronizer
 from tests.models import FRONTS, Stream, sgd
 
 CALLS = "stats", "state_dict", "load_state_dict", "save", "load", "average_parameters", "remove"
@@ -120,3 +123,18 @@ class DeepSpeed(Gloo):
 
 
 ENGINES = {"horovod": Horovod, "ddp": DDP, "deepspeed": DeepSpeed}
+
+
+def cleaner(engine):
+    """Return a function that takes away what a case has left, without a word to other ranks."""
+    attached = weakref.WeakSet()
+    Synchronizer.on_attach.append(attached.add)
+
+    def clean_up():
+        FRONTS.clear()
+        while attached:
+            attached.pop().step.close()
+        if isinstance(engine, DeepSpeed):  # It keeps a pipeline's.
+            sys.modules["deepspeed.utils.groups"].mpu = None
+
+    return clean_up

@@ -264,6 +264,7 @@ def _serve(engine_name, folder):
     if engine_name != "horovod":  # It matches collectives by name, and puts them in order itself.
         journal.record()
     engine = engines.ENGINES[engine_name]()
+    clean_up = engines.cleaner(engine)
     Path(folder, f"{engine.rank}.started").touch()
     keep_alive()
     with Path(folder, f"{engine.rank}.cases").open() as pipe:
@@ -281,6 +282,8 @@ def _serve(engine_name, folder):
                 failure = ""
             except BaseException:
                 failure = traceback.format_exc()
+            else:
+                clean_up()
             draft = Path(folder, f"{engine.rank}.draft")
             draft.write_bytes(pickle.dumps((failure, journal.CALLS)))
             journal.CALLS.clear()

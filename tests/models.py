@@ -1,7 +1,11 @@
 """Small models whose gradients a test can foresee."""
 
+from unittest import mock
+
 import torch
 from torch import nn
+
+from slimgrad.drivers.common_norm import CommonNorm
 
 
 def seeded(*key):
@@ -110,3 +114,8 @@ def assert_replicas_identical(engine, model):
     first, *others = engine.gather(flat(model.parameters()))
     for other in others:
         assert torch.equal(first, other)
+
+
+def unscaled():
+    """Leave each rank its own norm. The common one costs a rounding, which these checks see."""
+    return mock.patch.object(CommonNorm, "scale")

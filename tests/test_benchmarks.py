@@ -4,6 +4,7 @@ import re
 import sys
 import time
 from argparse import Namespace
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -18,10 +19,18 @@ from benchmarks.gpu.ranks import Case, Finding
 from benchmarks.in_process import Compressed, run_ranks
 from benchmarks.peers.powersgd import PowerSGD
 from tests import launch
-from tests.models import Stream, assert_same, flat, sgd, train
+from tests.models import Stream, assert_same, flat, sgd, train, unscaled
+
+pytestmark = pytest.mark.slow
 
 
 def equals_real_ranks(spec, engine):
+    # A ring adds the sketches in another order, and a selection magnifies the last bit.
+    with unscaled() if engine.size > 2 else nullcontext():
+        assert_equals_real_ranks(spec, engine)
+
+
+def assert_equals_real_ranks(spec, engine):
     run = training.Run("gpt", spec, 0.003, 0.5, seed=1, steps=8, ranks=engine.size)
     model, optimizer = training.prepare(run)
     wrapped = engine.wrap(spec, model, optimizer)

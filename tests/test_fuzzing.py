@@ -6,6 +6,8 @@ import pytest
 from tests import fuzzing
 from tests.launch import run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("target", fuzzing.TARGETS)
 def test_any_bytes_are_read_or_refused(target):

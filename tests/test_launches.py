@@ -3,6 +3,7 @@
 import sys
 
 import numpy as np
+import pytest
 import torch
 import triton.language as tl
 
@@ -11,6 +12,8 @@ from benchmarks.launches.device import Device
 from benchmarks.launches.rank import Wire
 from slimgrad.kernels.cuda import launch
 from tests.launch import FULL, run
+
+pytestmark = pytest.mark.slow
 
 
 @launch.kernel

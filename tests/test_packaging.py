@@ -10,6 +10,8 @@ from packaging.requirements import Requirement
 
 from tests.launch import ROOT, launcher, run
 
+pytestmark = pytest.mark.slow
+
 PIP = [sys.executable, "-m", "pip"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 

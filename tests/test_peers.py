@@ -131,7 +131,7 @@ def test_no_peer_gets_fewer_bytes_than_its_class_and_slimgrad_no_more(name):
     (run,) = contest.wanted(entrant, tuned=False)
     settled = run.spec.replace("ramp=100", "ramp=0")  # A ramp would outlast these few steps.
     stats = training.train(run._replace(spec=settled))[1]
-    saving = stats["dense_bytes"] / stats["bytes_sent"] / entrant.saving
+    saving = stats["dense_bytes"] / training.message_bytes(run, stats) / entrant.saving
     assert 0.7 < saving <= 1 if peers.is_peer(run.spec) else 0.99 < saving < 1.1
 
 
@@ -146,6 +146,7 @@ def test_the_search_ends_at_a_best_with_worse_neighbours_or_at_its_budget():
     assert search(knobs, lambda _: None, 3) == ({"a": 2, "b": 1}, 0, {"a": 2, "b": 1})
 
 
+@pytest.mark.slow
 def test_the_contest_trains_and_then_redraws_its_tables(tmp_path):
     command = [sys.executable, "-m", "benchmarks.contest", "--journal", tmp_path / "runs.jsonl"]
     command += ["--steps=1", "--budget=1", "--seeds=1", "--workers=1", "--only=DeMo at 100x"]

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -14,6 +15,8 @@ from benchmarks.in_process import run_ranks
 from benchmarks.peers.diloco import DiLoCo
 from tests import launch
 from tests.models import adam, flat, seeded
+
+pytestmark = pytest.mark.slow
 
 RANKS, PERIOD, STEPS, HERE = 2, 6, 20, "127.0.0.1"
 

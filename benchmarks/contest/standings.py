@@ -23,9 +23,10 @@ def scores(found: Mapping[str, list[Result]]) -> dict[str, list[str]]:
     rows = {}
     for name, own in losses.items():
         loss, first = mean(own), found[name][0]
+        sent = first.get("message_bytes", first["bytes_sent"])
         rows[name] = [
             name,
-            f"{first['dense_bytes'] / first['bytes_sent']:,.0f}x" if first["bytes_sent"] else "",
+            f"{first['dense_bytes'] / sent:,.0f}x" if sent else "",
             f"{loss:.3f}" + (f" ± {stdev(own):.3f}" if own[1:] and loss == loss else ""),
             gap_closed(loss, dense, alone),
         ]

@@ -64,7 +64,7 @@ def _operations_by_owner(stage: int) -> Result:
 def _waits(spec: str) -> Result:
     before, whole = steps.waits(spec, ranks=8)
     details = [*(f"before: {each}" for each in before), *(f"in all: {each}" for each in whole)]
-    met = not before and len(whole) <= 1
+    met = not before and len(whole) <= 2  # For who has stepped, and for the exchange.
     return Result(f"{len(before)} before, {len(whole)} in all", met, details)
 
 
@@ -141,7 +141,7 @@ def table(shrink: int) -> list[Row]:
         ),
         *_pass_rows(ENCODING, ENCODING, 20, shrink),
         *(
-            Row(f"host waits in a step: {spec}", "0 before the optimizer, 1", partial(_waits, spec))
+            Row(f"host waits in a step: {spec}", "0 before the optimizer, 2", partial(_waits, spec))
             for spec in ("auto", "auto" + steps.IN_BF16)
         ),
         *(

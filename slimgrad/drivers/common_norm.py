@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from slimgrad.drivers.driver import Context
+from slimgrad.kernels.readback import Readback
 from slimgrad.layout.buckets import Parameter
 from slimgrad.layout.shards import ParameterShard
 
@@ -21,6 +22,7 @@ class CommonNorm:
         self._context = context
         self._scaled: list[Parameter] = []
         self._probes: dict[Parameter, torch.Tensor] = {}
+        self._findings: list[Readback] = []
 
     @torch.no_grad()
     def scale(
@@ -53,21 +55,26 @@ class CommonNorm:
         return gone
 
     @torch.no_grad()
-    def restore(self, held: Collection[torch.Tensor] | None = None) -> bool:
-        """Undo the scaling. Return False if the script has added to what was scaled."""
+    def restore(self, held: Collection[torch.Tensor] | None = None) -> None:
+        """Undo the scaling, for these tensors or for all."""
         found = {p: g for p in self.forget(held) if (g := _gradient_of(p)) is not None}
-        probed = [p for p in found if p in self._probes and not found[p].is_sparse]
-        added = probed and _was_added_to([(self._probes[p], _probe(found[p])) for p in probed])
+        if probed := [p for p in found if p in self._probes and not found[p].is_sparse]:
+            pairs = [(self._probes[p], _probe(found[p])) for p in probed]
+            self._findings.append(Readback(_was_added_to(pairs)))
         self._apply(
             torch._foreach_div_, [g._values() if g.is_sparse else g for g in found.values()]
         )
-        if added:
+
+    def saw_addition(self) -> bool:
+        """Say, once, if the script has added to what was scaled. It may wait for the device."""
+        findings, self._findings = self._findings, []
+        if added := any(finding.get() for finding in findings):
             self._context.everyone.log.warning(
-                "the script adds to its gradients before the step, so from now on each "
-                "rank's keeps its own norm. If the script also clips or skips by the norm, use "
+                "the script adds to its gradients before the step, so from now on each rank's "
+                "keeps its own norm. If the script also clips or skips by the norm, use "
                 "auto:common_gradients=true, or move the added term into the loss."
             )
-        return not added
+        return added
 
     @torch.no_grad()
     def restore_copies(self, optimizer: Optimizer) -> None:
@@ -99,7 +106,7 @@ def _probe(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.reshape(-1)[:: (tensor.numel() - 1) // 2][:3]
 
 
-def _was_added_to(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
+def _was_added_to(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:
     """Scaling, masking and clamping all leave two of any three entries alike in ratio or size."""
     device = pairs[0][0].device
     given, now = (
@@ -112,4 +119,4 @@ def _was_added_to(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> bool:
 
     ratios = differ(now * given.roll(1, 1), given * now.roll(1, 1))
     sizes = differ(now.abs(), now.abs().roll(1, 1)) & (now.abs() > kind.tiny)
-    return bool((ratios & sizes).all(1).any())
+    return (ratios & sizes).all(1).any()

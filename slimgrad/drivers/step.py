@@ -220,7 +220,7 @@ class Step:
             observer.after_reduction(gradients if finite else None)
         if self._is_late and self.updating:
             self.before_update(self.updating)
-        elif finite and summary and not driver.method.scalars.own_norm:
+        elif finite and summary and not self._keeps_own_norm():
             local = {p: gradients.tensors[p.name] for p in self._local_parameters}
             self._norm.scale(local, summary.factor, probe=context.health.is_due(age))
 
@@ -383,6 +383,7 @@ class Step:
         return told
 
     def _updated(self, exchanged: bool) -> None:
+        self._keeps_own_norm()  # Now, so that a checkpoint has it.
         if self.reduced:
             self.phase = Phase.IDLE
         for observer in self.observers:
@@ -407,8 +408,13 @@ class Step:
         if optimizer is self._optimizers.members[0] and self._context.has_masters:
             if not self._context.engine.steps_in_parts:
                 self._norm.restore_copies(optimizer)
-        elif not self._norm.restore(set(held_by(optimizer)) if optimizer else None):
+        else:
+            self._norm.restore(set(held_by(optimizer)) if optimizer else None)
+
+    def _keeps_own_norm(self) -> bool:
+        if self._norm.saw_addition():
             self.driver.method.scalars.own_norm = True
+        return self.driver.method.scalars.own_norm
 
     # Going on, with or without an update.
 

@@ -10,6 +10,8 @@ from tests.compatibility.released import METHODS
 from tests.compatibility.script import NAME
 from tests.launch import launcher, run
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = Path(__file__).with_name("script.py")
 COMPRESSION = ["--compression", METHODS[NAME].spec]
 DROPIT = ["--dropit", "0.9,other_layers=quantize,values=bf16"]

@@ -5,6 +5,8 @@ import pytest
 from tests.compatibility import calls, resuming
 from tests.launch import check
 
+pytestmark = pytest.mark.slow
+
 CASES, PLAN = {}, []
 for engine in ("ddp", "horovod", "deepspeed"):
     for ranks, name, function in (*resuming.cases(engine), *calls.cases(engine)):

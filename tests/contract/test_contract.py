@@ -434,6 +434,7 @@ PLAN = launch.plan(
 )
 
 
+@pytest.mark.quick(r"-2-|ddp-3")
 @pytest.mark.parametrize(("engine", "ranks", "case"), PLAN)
 def test_contract(engine, ranks, case):
     launch.check(__name__, case, engine, ranks)

@@ -295,6 +295,7 @@ PLAN = launch.plan(
 )
 
 
+@pytest.mark.quick(r"ddp-3")
 @pytest.mark.parametrize(("engine", "ranks", "case"), PLAN)
 def test_on_real_ranks(engine, ranks, case):
     launch.check(__name__, case, engine, ranks)

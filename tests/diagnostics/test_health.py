@@ -67,7 +67,9 @@ def test_a_step_allocates_nothing_of_the_models_size(spec):
         rank.step(noise(step, 10**6))
     with Allocations() as allocations:
         rank.step(gradient)
-    assert 0 < allocations.total < gradient.nbytes / 4
+    assert (
+        0 < allocations.total < gradient.nbytes * (1 / 4 + 1 / 32)
+    )  # With a sketch's partial sums.
 
 
 def test_past_the_limits_the_refusal_names_the_fix():

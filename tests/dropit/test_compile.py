@@ -18,6 +18,8 @@ from tests.dropit.equations import backward, distance, loss_and_gradients
 from tests.dropit.test_use import Model, X, ours
 from tests.launch import FULL
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def forget_compiled_code():

@@ -38,6 +38,8 @@ from tests.ds_plugins.running import (
 )
 from tests.models import assert_same, flat, seeded, sgd
 
+pytestmark = pytest.mark.slow
+
 LOSSLESS = "topk:density=1,values=fp32"
 FIXTURES = launch.ROOT / "tests/fixtures"
 CASES = {}

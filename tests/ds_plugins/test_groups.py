@@ -21,6 +21,8 @@ from tests.ds_plugins.running import (
 )
 from tests.models import assert_same, seeded
 
+pytestmark = pytest.mark.slow
+
 LOSSLESS = "topk:density=1,values=fp32"
 CASES = {}
 cases = partial(launch.register, CASES)

@@ -1,5 +1,6 @@
 """Each ZeRO stage and precision, on real ranks."""
 
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 
@@ -27,7 +28,7 @@ from tests.ds_plugins.running import (
     weights,
 )
 from tests.engines import OverTransport
-from tests.models import assert_same, flat, sgd
+from tests.models import assert_same, flat, sgd, unscaled
 from tests.models import train as train_plainly
 
 LOSSLESS = "topk:density=1,values=fp32,bucket_size=200"
@@ -121,7 +122,8 @@ def lossy_equals_its_equations(stage, dtype, text, ranks):
         spec, rates = parse_spec(text), [0.05] * steps
         replicas = equations.simulate(spec, cuts, start[mask], gradients, rates, 0.9, kind)
         expected[mask] = replicas[ranks.rank]
-    train(engine, range(steps))
+    with nullcontext() if dtype == "fp32" else unscaled():
+        train(engine, range(steps))
     torch.testing.assert_close(masters(engine), expected, rtol=0, atol=1e-5)
 
 
@@ -168,7 +170,8 @@ def auto_follows_its_equations_with_each_adam(kind, dtype, decoupled, ranks):
         held["step"] *= 0
     own = [p.weights for p in synchronizer(engine).context.trained]
     expected = blockwise.simulate(spec, SHAPES[::-1], flat(own), gradients, settings)
-    train(engine, range(6))
+    with nullcontext() if dtype == "fp32" else unscaled():
+        train(engine, range(6))
     found = flat(own)
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
     assert_same(weights(engine), found.to(narrow).float())
@@ -391,6 +394,7 @@ PLAN = launch.plan(
 )
 
 
+@pytest.mark.quick(r"deepspeed-2-(?!.*(Fused|CPU)Adam)")
 @pytest.mark.parametrize(("engine", "ranks", "case"), PLAN)
 def test_on_real_ranks(engine, ranks, case):
     launch.check(__name__, case, engine, ranks)

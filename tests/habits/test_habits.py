@@ -24,6 +24,7 @@ PLAN += under("horovod", r"auto|\[\]|liec|topk.*requires")
 PLAN += under("deepspeed", r"auto|\[\d?\]|own_clipping|topk.*requires")
 
 
+@pytest.mark.quick(r"ddp-2|one_norm|skips_takes.*auto")
 @pytest.mark.parametrize(("engine", "ranks", "case"), PLAN)
 def test_on_real_ranks(engine, ranks, case):
     launch.check(MODULES[case].__name__, case, engine, ranks)

@@ -1,8 +1,11 @@
 import sys
 
+import pytest
 import torch
 
 from tests.launch import BIN, ROOT, run
+
+pytestmark = pytest.mark.slow
 
 
 def test_training_goes_on_and_only_the_dead_ranks_share_is_lost(tmp_path):

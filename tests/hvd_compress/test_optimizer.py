@@ -29,6 +29,8 @@ from tests.models import (
     train,
 )
 
+pytestmark = pytest.mark.slow
+
 LOSSLESS = "topk:density=1,values=fp32,bucket_size=200"
 CASES = {}
 
@@ -129,12 +131,11 @@ def drift_follows_clipping_and_accumulation(engine):
             for half in (0, 10):
                 network.loss(engine.rank, step + half).backward()
         optimizer.synchronize()
-        for network in (model, plain):
-            nn.utils.clip_grad_norm_(network.parameters(), 0.5)
+        norm = nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         with optimizer.skip_synchronize():
             optimizer.step()
         for p in plain.parameters():
-            p.data -= 0.05 * hvd.allreduce(p.grad)
+            p.data -= 0.05 * hvd.allreduce(p.grad) * min(0.5 / norm, 1)
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=2e-6)
 
 

@@ -14,6 +14,8 @@ RUNNER = ["-m", "hvd_compress", "--compression"]
 TRAINING = """
 import horovod.torch as hvd, torch
 from horovod.torch import DistributedOptimizer
+
+pytestmark = pytest.mark.slow
 hvd.init()
 torch.manual_seed(0)
 model = torch.nn.Linear(100, 10)

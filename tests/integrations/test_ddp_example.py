@@ -1,6 +1,10 @@
 import re
 
+import pytest
+
 from tests.launch import ROOT, launcher, run
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_example_trains_with_its_own_method():

@@ -41,6 +41,8 @@ from tests.kernels.test_thinning import assert_equal_over_chunks, case, round_tr
 from tests.launch import run
 from tests.models import assert_same, seeded
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 
 

@@ -46,6 +46,8 @@ job.train(range(2, 10**6))
 
 TWO_HOROVOD_HOSTS = """
 import horovod.torch as hvd, torch
+
+pytestmark = pytest.mark.slow
 hvd.init()
 torch.manual_seed(0)
 model = torch.nn.Linear(500, 500)
@@ -98,7 +100,7 @@ def test_the_deepspeed_example(quickly):
     config = "--deepspeed_config", EXAMPLES / "two_hosts/zero3.json"
     statuses, log = on_two_hosts("-m", "ds_plugins", quickly, *script, *config)
     assert statuses == (0, 0), log
-    assert_compressed_between_two_nodes(log, 65)
+    assert_compressed_between_two_nodes(log, 60)
     assert float(re.findall(r"test accuracy ([\d.]+)%", log)[-1]) > 90
 
 

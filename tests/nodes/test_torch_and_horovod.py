@@ -8,6 +8,7 @@ from tests.nodes import fsdp, replicated
 CASES, PLAN = joined(fsdp, replicated)
 
 
+@pytest.mark.quick(r"ddp-4.*(lossless|are_clipped|an_inf)")
 @pytest.mark.parametrize(("engine", "ranks", "name"), PLAN)
 def test_on_real_ranks(engine, ranks, name):
     check(__name__, name, engine, ranks)

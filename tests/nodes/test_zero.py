@@ -5,6 +5,8 @@ import pytest
 from tests.launch import check, joined
 from tests.nodes import zero, zero_checkpoints
 
+pytestmark = pytest.mark.slow
+
 CASES, PLAN = joined(zero, zero_checkpoints)
 
 

@@ -176,7 +176,6 @@ def auto_keeps_working_where_nodes_cannot(ranks):
         ds_plugins.initialize(
             model=layers, optimizer=sgd(layers), config=configure("topk:node_size=2", 0)
         )
-    deepspeed.utils.groups.mpu = None  # DeepSpeed keeps the pipeline's.
 
 
 _LAUNCHES = common.on_four_or_six(

@@ -418,6 +418,7 @@ _RARELY = (  # Other tests have them, or they leave the gradients' path alone.
 PLAN = plan(CASES, "ddp", {3: f"^(?!{_COMPILED}|{_RARELY})"}, over_nodes=f"^(?!{_COMPILED})")
 
 
+@pytest.mark.quick(r"ddp-3")
 @pytest.mark.parametrize(("engine", "ranks", "case"), PLAN)
 def test_on_real_ranks(engine, ranks, case):
     launch.check(__name__, case, engine, ranks)

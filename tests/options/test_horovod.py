@@ -27,6 +27,8 @@ from tests.options.sweep import (
     plan,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @dataclass(frozen=True)
 class Row:

@@ -41,6 +41,8 @@ from tests.options.sweep import (
     plan,
 )
 
+pytestmark = pytest.mark.slow
+
 OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 PARAMETERS = {"offload_param": {"device": "cpu"}}
 WIDE = {"dtype": "bf16", "data_types": {"grad_accum_dtype": "fp32"}}

@@ -16,6 +16,7 @@ import torch._dynamo
 import torch.distributed as dist
 from torch import nn
 
+import slimgrad.kernels.cpu  # noqa: F401
 from slimgrad.comm import watchdog
 from slimgrad.work.pipeline import Pipeline
 from tests.launch import free_port

@@ -57,7 +57,7 @@ def test_a_bad_command_names_the_fix(arguments, message, capsys):
 def test_ranks_that_the_script_spawns_are_compressed(tmp_path):
     runner = [sys.executable, "-m", "slimgrad", "--compression", "auto:ramp=0"]
     log = succeed([*runner, SCRIPT, "spawn", tmp_path], MASTER_PORT=free_port())
-    assert saving(log) > 15  # Second moments weigh on so small a model.
+    assert saving(log) > 10  # Second moments and summaries weigh on so small a model.
     assert "warning" not in log
 
 

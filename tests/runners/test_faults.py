@@ -12,6 +12,8 @@ from tests.launch import FULL
 from tests.runners.faults import POINTS
 from tests.runners.running import HERE, saving, succeed
 
+pytestmark = pytest.mark.slow
+
 # Host 0 has the store. With four ranks, the hosts are nodes.
 _WHO = list(product("24", "01"))
 _PAIRS = product(POINTS, _WHO) if FULL else zip(POINTS, cycle(_WHO))

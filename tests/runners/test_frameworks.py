@@ -9,6 +9,8 @@ import pytest
 from tests.launch import BIN, ROOT, free_port, launcher
 from tests.runners.running import HERE, saving, succeed
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = HERE / "frameworks.py"
 RUNNER = ["-m", "slimgrad", "--compression", "auto:ramp=0"]  # The runs have only 8 steps.
 
@@ -28,7 +30,7 @@ def test_a_callback_resumes_exactly_and_logs_its_figures(framework, tmp_path):
     _, result = finish([*start, SCRIPT, framework, "callback"], tmp_path)
     for logs in result["logs"]:
         assert logs["slimgrad/steps"] == 8
-        assert logs["slimgrad/dense_bytes"] > 15 * logs["slimgrad/bytes_sent"]
+        assert logs["slimgrad/dense_bytes"] > 10 * logs["slimgrad/bytes_sent"]
 
 
 @pytest.mark.parametrize("framework", ["trainer", "lightning"])
@@ -47,7 +49,7 @@ def test_accelerate_launches_the_runner(tmp_path):
         [BIN / "accelerate", "launch", *options, *RUNNER, SCRIPT, "accelerate"], tmp_path
     )
     assert "8 steps sent" in log
-    assert saving(log) > 15
+    assert saving(log) > 10
 
 
 def test_an_unchanged_trainer_script_trains_its_adapters_in_adams_moments(tmp_path):

@@ -1,11 +1,15 @@
 """--state, through each runner."""
 
+import re
+
 import pytest
 import torch
 
 from tests.launch import FULL, launcher
 from tests.models import assert_same
 from tests.runners.running import HERE, saving, succeed, train, weights
+
+pytestmark = pytest.mark.slow
 
 USUAL = [("ddp", "auto", 3), ("fsdp", "auto:node_size=1", 2), ("horovod", "drift", 2)]
 USUAL += [("deepspeed", "auto", 2), ("ddp", "local_steps", 2)]
@@ -25,12 +29,12 @@ def test_a_restart_is_exact_and_old_state_is_pruned(engine, spec, ranks, tmp_pat
     log = train(engine, flags, tmp_path, "--name", "whole", ranks=ranks)
     assert saving(log) > 5
     assert "2 layers drop inputs" in log
-    assert "warning" not in log
+    assert not re.search("warning: (?!each compressed step|--compression)", log)
     assert ("overrides the configuration's fp16" in log) == (engine == "deepspeed")
     assert entries(state) == [f"model-0/run-1-step-{step}" for step in (12, 16, 20)]
     log = train(engine, flags, tmp_path, "--resume", "12", ranks=ranks)
     assert "resumed with the state in" in log
-    assert "warning" not in log
+    assert not re.search("warning: (?!each compressed step|--compression)", log)
     assert_same(weights(tmp_path), weights(tmp_path, "whole"))
 
 

@@ -14,6 +14,8 @@ from tests.launch import check, plan, register
 from tests.models import adam, assert_same
 from tests.streams.runs import Narrow, Spare, Sparse, run
 
+pytestmark = pytest.mark.slow
+
 CASES = {}
 KEYS = "warmup_steps=1,bucket_size=256"
 TOPK, AUTO = f"topk:density=0.1,{KEYS}", f"auto:{KEYS}"
