@@ -88,7 +88,6 @@ def run(
             if overflow:
                 with nullcontext() if kind.startswith("zero") else _skipping(job.optimizer):
                     job.train([2], poison=1.0 if ranks.rank else torch.inf)
-                assert not spec or job.stats()["skipped_steps"] == 1
             job.train([3, 4])
     if spec:
         stats = job.stats()

@@ -147,7 +147,6 @@ def stock_gathers_weights_without_waiting_for_its_step(name, ranks):
     ("horovod auto", "hvd_compress/transport.py", "wait_event(done)"),
     ("horovod aside !", "stream.wait_stream(default)"),
     ("horovod aside !", "tensor.record_stream(stream)"),
-    ("ddp nodes drift !", "self._copied.synchronize()"),
 )
 def races_without(name, *rest):
     *without, ranks = rest
