@@ -1,8 +1,10 @@
 """Joining the parts to one engine."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from ds_plugins.checkpoints import carry_state
@@ -15,6 +17,7 @@ from slimgrad.comm.nodes import split_job
 from slimgrad.config.names import matching
 from slimgrad.diagnostics.health import idle_stats
 from slimgrad.drivers.driver import Engine
+from slimgrad.drivers.step import Step
 from slimgrad.logs import log
 from slimgrad.methods.registry import method_type
 from slimgrad.patching import before_forward
@@ -64,7 +67,8 @@ class Plugin:
         for synchronizer in reduction.synchronizers.values():
             synchronizer.attach()
             if not backend.partitioned:
-                backend.installed.callback(before_forward(engine, synchronizer.step.before_forward))
+                call = partial(_before_forward, synchronizer.step)
+                backend.installed.callback(before_forward(engine, call))
         if dist.get_rank() == 0:
             self._announce(reduction, options)
 
@@ -112,6 +116,12 @@ class Plugin:
             log.info(
                 f"{', '.join(sorted(tied))} travel dense, so that their tied copies stay equal"
             )
+
+
+def _before_forward(step: Step) -> None:
+    if torch.is_grad_enabled():
+        step.before_accumulating()
+    step.before_forward()
 
 
 def _names_in_all_stages(names: list[str]) -> list[str]:

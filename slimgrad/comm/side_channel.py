@@ -16,7 +16,7 @@ from slimgrad.comm.agreement import gather_bytes
 from slimgrad.comm.transport import Transport
 from slimgrad.patching import Undo
 
-_COMMUNICATING = "torch.distributed", "torch.nn.parallel"
+_COMMUNICATING = "torch.distributed", "torch.nn.parallel", "slimgrad.comm"
 
 
 class SideChannel(Protocol):
@@ -54,6 +54,8 @@ class StoreChannel:
         """Gloo also counts sends and receives, in which ranks differ. But it blocks its caller."""
         if dist.get_backend() != "gloo" or not (top := sys._current_frames().get(self._script)):
             return True
+        while top.f_back and top.f_globals.get("__name__") == "torch._ops":
+            top = top.f_back
         in_torch = top.f_globals.get("__name__", "").startswith(_COMMUNICATING)
         waits = in_torch or "wait" in top.f_code.co_names
         return waits and top.f_code.co_name not in ("send", "recv")

@@ -18,7 +18,8 @@ _DEADLOCK = (
     "rank {} is in a collective of the script's, and this rank waits for it to step or to skip, "
     "so the job would hang. The ranks have disagreed on skipping a step. Decide by the gradient's "
     "norm, which all ranks share, or by an all-reduced number. A rank that does skip alone must "
-    "call optimizer.zero_grad() at once, and then leave out no collective."
+    "call optimizer.zero_grad() at once, for each optimizer in the order of their steps, and must "
+    "still join every collective."
 )
 
 

@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from slimgrad.drivers.driver import Context
+from slimgrad.drivers.summary import Summary
 from slimgrad.kernels.readback import Readback
 from slimgrad.layout.buckets import Parameter
 from slimgrad.layout.shards import ParameterShard
@@ -26,11 +27,12 @@ class CommonNorm:
 
     @torch.no_grad()
     def scale(
-        self, gradients: Mapping[Parameter, torch.Tensor], factor: torch.Tensor, probe: bool
+        self, gradients: Mapping[Parameter, torch.Tensor], summary: Summary, probe: bool
     ) -> None:
         """With `probe`, `restore` will look at what the script has done to them."""
         tensors = list(gradients.values())
         types = {tensor.dtype for tensor in tensors}
+        factor, is_zero = summary.factor, summary.factor.isinf()
         factor = factor.where((factor > 1e-30) & (factor < 1e30), 1)
         if torch.half in types:
             factor = factor.clamp(1 / _HALF_RANGE, _HALF_RANGE)
@@ -38,11 +40,22 @@ class CommonNorm:
             factor = factor.to(dtype)  # So that it is the same number in all of them.
         self._factor, self._scaled = factor, list(gradients)
         self._apply(torch._foreach_mul_, tensors)
+        self._stand_in(tensors, summary.norm, is_zero)
         if halves := [tensor for tensor in tensors if tensor.dtype is torch.half]:
             torch._foreach_clamp_max_(halves, most := torch.finfo(torch.half).max)
             torch._foreach_clamp_min_(halves, -most)
         probed = gradients.items() if probe and not self._context.has_masters else ()
         self._probes = {p: _probe(tensor).clone() for p, tensor in probed if tensor.numel() > 2}
+
+    def _stand_in(
+        self, tensors: list[torch.Tensor], norm: torch.Tensor, is_zero: torch.Tensor
+    ) -> None:
+        """A gradient of zero shows the norm in one entry, which a factor of inf takes out again."""
+        nodes = self._context.engine.nodes
+        entry = (norm / (nodes.inside.size if nodes else 1) ** 0.5).where(is_zero, 0)
+        if last := [tensor for tensor in tensors if tensor.numel()][-1:]:
+            last[0][(0,) * last[0].dim()].add_(entry.to(last[0].device))
+        self._factor = self._factor.masked_fill(is_zero, torch.inf)
 
     @property
     def is_applied(self) -> bool:
@@ -103,7 +116,8 @@ def _gradient_of(p: Parameter) -> torch.Tensor | None:
 
 
 def _probe(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.reshape(-1)[:: (tensor.numel() - 1) // 2][:3]
+    """Neighbours, so that a factor for each row is the same for all three."""
+    return tensor.reshape(-1)[:3]
 
 
 def _was_added_to(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> torch.Tensor:

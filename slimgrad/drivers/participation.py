@@ -14,11 +14,12 @@ from slimgrad.drivers.driver import Context
 
 # A rank that has stepped an optimizer sends its index.
 UNKNOWN = -1  # It is about to step one that is not followed yet.
-SKIP_ALL = -2
+NOT_YET = -2  # It is in a forward pass. If all ranks are, they may still step afterwards.
+SKIP_ALL = -3
 
 
 def skip(optimizer: int) -> int:
-    return -3 - optimizer
+    return -4 - optimizer
 
 
 class Participation:
@@ -33,7 +34,9 @@ class Participation:
         """Gradients are waiting for these."""
         self.pending = set(optimizers)  # Some rank may yet step them.
         self.unstepped = set(self.pending)  # Not all ranks have.
-        self.is_needed, self.anyone, self.is_unanimous = bool(self.pending), False, True
+        self.is_needed = bool(self.pending)  # Whether this reduction has any words.
+        self.anyone = False  # Whether any rank has stepped.
+        self.is_unanimous = True  # Whether all have said the same so far.
         if self.pending and not self._watchdog and (channel := self._context.engine.side_channel):
             self._watchdog = Watchdog(channel, self._context.everyone)
         if self._watchdog:
@@ -86,7 +89,7 @@ class Participation:
             self.pending -= stepped
         elif alike and max(words) < SKIP_ALL:
             self.pending -= {skip(*words)}
-        else:
+        elif words != {NOT_YET}:
             self.pending = set()
         if self._watchdog:
             self._watchdog.expect(bool(self.pending) or self.have_disagreed)

@@ -5,17 +5,20 @@
     (the script clips, logs or skips)
     before_update               the optimizer gets the rank's own gradient, and the method's rates
     after_update                updates are exchanged, if the method sends those
-    before_zero_grad, or        a rank that has skipped the step alone joins that exchange
-    before_forward
+    before_zero_grad, or        a rank that has skipped the step alone joins that exchange. Ranks
+    before_forward              know who has stepped from `Participation`
+    before_accumulating         a further backward pass adds to the rank's own gradient
 
 Several reductions before one update count as one step. A driver does what is particular to a kind
 of method, and observers guard against what scripts do.
 """
 
 import sys
+import weakref
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from enum import Enum
+from itertools import count
 from typing import Any
 
 import torch
@@ -28,7 +31,7 @@ from slimgrad.drivers.common_norm import CommonNorm
 from slimgrad.drivers.driver import Context, Driver
 from slimgrad.drivers.gradient import GradientDriver
 from slimgrad.drivers.lead import LeadDriver
-from slimgrad.drivers.participation import SKIP_ALL, UNKNOWN, Participation, skip
+from slimgrad.drivers.participation import NOT_YET, SKIP_ALL, UNKNOWN, Participation, skip
 from slimgrad.drivers.streaming import StreamingDriver
 from slimgrad.drivers.summary import Summarizer, Summary
 from slimgrad.drivers.update import UpdateDriver
@@ -57,6 +60,8 @@ _DRIVERS: list[tuple[type, type[Driver[Any]]]] = [
     (Averaging, AveragingDriver),
     (GradientMethod, GradientDriver),
 ]
+_numbers = count()
+_steps: "weakref.WeakValueDictionary[int, Step]" = weakref.WeakValueDictionary()
 
 
 class Phase(Enum):
@@ -119,6 +124,7 @@ class Step:
         self._is_late = False  # The optimizer began its step before it had our hooks.
         self._summary: Summary | None = None
         self._agreed = False  # On the last change.
+        _steps[next(_numbers)] = self
 
     # The backward pass.
 
@@ -222,7 +228,7 @@ class Step:
             self.before_update(self.updating)
         elif finite and summary and not self._keeps_own_norm():
             local = {p: gradients.tensors[p.name] for p in self._local_parameters}
-            self._norm.scale(local, summary.factor, probe=context.health.is_due(age))
+            self._norm.scale(local, summary, probe=context.health.is_due(age))
 
     def abandon(self) -> None:
         """Forget the gradients under way, and restore the state that they found."""
@@ -347,6 +353,7 @@ class Step:
         if self._context.engine.steps_in_parts:
             self._norm.forget()
         self.settle()
+        # A step that no rank has taken yet goes on.
         self._is_counted &= participation.is_needed and not participation.anyone
         exchanged, self._is_prepared = self._is_prepared, False
         self.updating, self._is_late = None, False
@@ -428,8 +435,6 @@ class Step:
 
     def before_forward(self, communicates: bool = False) -> None:
         """`communicates` says that the engine may start a collective in this pass."""
-        if torch.is_grad_enabled():
-            self.before_accumulating()
         # One rank may evaluate alone, and must not wait for the others unless the engine does.
         if self.updating is None and (communicates or torch.is_grad_enabled()):
             self.catch_up()
@@ -448,8 +453,18 @@ class Step:
 
         `closing` says that no rank will bring an unknown optimizer for these gradients any more.
         """
+        if not self._participation.pending:
+            return
+        members = set(self._optimizers.members)
+        # Models that share an optimizer are exchanged in the order of their hooks on it.
+        for step in reversed(list(_steps.values())):
+            if step is self or members.intersection(step._optimizers.members):
+                step._join(closing and step is self)
+
+    def _join(self, closing: bool) -> None:
         while self._participation.pending - (set() if closing else {UNKNOWN}):
-            self._exchange(SKIP_ALL)
+            if self._exchange(SKIP_ALL if closing else NOT_YET) == {NOT_YET}:
+                return
 
     def end(self) -> None:
         """The reduced gradients are used up, or were dropped without an update."""
@@ -560,7 +575,8 @@ class Step:
 
     def leave(self) -> None:
         """The script is ending. If it has skipped the last step alone, the others wait for it."""
-        if self.updating is None and not hasattr(sys, "last_value"):
+        failed = hasattr(sys, "last_value") or not isinstance(sys.exc_info()[1], SystemExit | None)
+        if self.updating is None and not failed:
             with suppress(RuntimeError):  # They may have gone.
                 self.catch_up()
         self.driver.leave()
@@ -575,6 +591,11 @@ class Step:
     @property
     def reduced(self) -> bool:
         return self.phase is Phase.REDUCED
+
+    @property
+    def is_scaled(self) -> bool:
+        """Whether the gradients show the common norm."""
+        return self._norm.is_applied
 
     @property
     def in_flight(self) -> bool:

@@ -34,8 +34,11 @@ def summary_bytes(entries: int) -> int:
 class Summary:
     """What one reduction has told. Every rank has the same, but for `factor`."""
 
-    def __init__(self, verdict: torch.Tensor, factor: torch.Tensor, flags: torch.Tensor) -> None:
+    def __init__(
+        self, verdict: torch.Tensor, norm: torch.Tensor, factor: torch.Tensor, flags: torch.Tensor
+    ) -> None:
         self.verdict = verdict
+        self.norm = norm  # Of the mean gradient.
         self.factor = factor  # From the norm of this rank's gradient to that of the mean.
         self._readback = Readback(flags)
 
@@ -91,13 +94,13 @@ class Summarizer:
         )
         # Dividing by the sketches' error on the ranks' own norms cancels part of that on the mean.
         of_sum = sketch.square().sum()
-        factor = (of_sum / sketched[0] * all_squares / square).sqrt() / nodes
+        norm = (of_sum / sketched[0] * all_squares).sqrt() / nodes
         finite = of_sum < torch.inf
         if context.engine.skips_huge_gradients:
             finite &= all_squares < torch.finfo(torch.float32).max / 2
         verdict = (~finite).byte().masked_fill_(damaged > 0, Verdict.DAMAGED).view(1)
         differ = (digits.square() != nodes * digits_squared).any()
-        return Summary(verdict, factor, torch.stack([saved > 0, differ]))
+        return Summary(verdict, norm, norm / square.sqrt(), torch.stack([saved > 0, differ]))
 
     def exchange_saved(self) -> bool:
         """With no summary, say whether any rank has saved. It is not counted as traffic."""

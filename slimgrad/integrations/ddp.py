@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
 from slimgrad.comm.agreement import agree
@@ -98,6 +99,9 @@ class Hook(Handle):
         self._installed.callback(self._scale.remove)
         step = self._synchronizer.step
         self._installed.callback(before_forward(ddp, partial(_on_forward, self._ddp, step)))
+        on_backward = partial(_before_accumulating, weakref.ref(step), self._home)
+        for p in filter(lambda p: p.requires_grad, trained):  # DDP keeps these nodes alive.
+            self._installed.callback(get_gradient_edge(p).node.register_prehook(on_backward).remove)
         self._synchronizer.attach()
 
     def _on_bucket(self, _: None, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
@@ -156,6 +160,12 @@ def _on_forward(wrapper: Callable[[], Any], step: Step) -> None:
     settled = ddp._has_rebuilt_buckets or ddp.find_unused_parameters
     rebuilds = torch.is_grad_enabled() and not settled
     step.before_forward(communicates=rebuilds or ddp.will_sync_module_buffers())
+
+
+def _before_accumulating(step: Callable[[], Step | None], home: HomeStreams, _: object) -> None:
+    if (alive := step()) and alive.is_scaled:
+        with home.entered():
+            alive.before_accumulating()
 
 
 def _laid_out_like(weights: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:

@@ -71,7 +71,10 @@ class Hook(Handle):
         self._waiting = False  # Gradients have been reduced inside the node, and no further.
         self._scale = LossScale(self._synchronizer.optimizers, self._reduce)
         self._installed.callback(self._scale.remove)
-        self._installed.callback(sharded.take_over(self._on_gather, self._on_scatter, self._on_end))
+        calls = self._on_gather, self._on_scatter, self._on_end
+        self._installed.callback(
+            sharded.take_over(*calls, self._synchronizer.step.before_accumulating)
+        )
         self._installed.callback(before_forward(sharded.model, self._on_forward))
         self._synchronizer.attach()
 

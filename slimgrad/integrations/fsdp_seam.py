@@ -85,6 +85,7 @@ class Sharded:
         on_gather: Callable[[int], None],
         on_scatter: Callable[[int, bool], None],
         on_end: Callable[[bool], None],
+        before_accumulating: Callable[[], None],
     ) -> Undo:
         """Stop the all-reduce between nodes, and report what FSDP does.
 
@@ -98,6 +99,7 @@ class Sharded:
             stock()
 
         def post_backward(group: Any, stock: Callable[..., None], *unused: Any) -> None:
+            before_accumulating()
             # With no all-reduce, FSDP would free a reduced shard while the hook's stream reads it.
             with ExitStack() as during:
                 stream = group.comm_ctx.reduce_scatter_stream

@@ -48,7 +48,7 @@ def test_it_is_within_a_tenth_of_the_mean_gradients(name, ranks, nodes):
     torch.testing.assert_close(shown[0], torch.stack(means).double().norm(dim=1), rtol=0.1, atol=0)
 
 
-@pytest.mark.parametrize("weights", [(0, 1), (0, 0), (1e-25, 1), (1e15, 1e15)])
+@pytest.mark.parametrize("weights", [(0, 1), (0, 0), (1e-15, 1), (1e-25, 1e-25), (1e15, 1e15)])
 def test_extreme_gradients_come_back_whole(weights):
     def rank(transport):
         model, wrapped = start("auto", transport, adam)

@@ -15,7 +15,7 @@ from tests import launch
 from tests.habits.scripts import Regression, scripts
 from tests.habits.steps import serving
 from tests.habits.weights import local
-from tests.models import adam, flat, sgd
+from tests.models import adam, assert_same, flat, sgd
 from tests.nodes.jobs import logged
 
 CASES = {}
@@ -44,7 +44,7 @@ def assert_one_norm(script, wanted):
     assert 0.7 < norms[0] / wanted.norm() < 1.3
 
 
-@cases(*product(["auto", "drift:lead=0", "cser"], [1, 30]))
+@cases(*product(["auto", "drift:lead=0", "cser"], [0, 1, 30]))
 def all_ranks_see_one_norm_near_that_of_the_mean(spec, heaviest, ranks):
     for make in serving(ranks, spec):
         script, weights = make(spec), [heaviest, *[1] * (ranks.size - 1)]
@@ -128,6 +128,40 @@ def gradients_that_accumulate_over_several_reductions_keep_their_weights(ranks):
 
 
 @cases()
+def so_do_they_with_no_forward_pass_seen_in_between(ranks):
+    for make in scripts(ranks, "ddp", "fsdp"):
+        ours, stock = make(LOSSLESS, plain), make(None, plain)
+        for script in ours, stock:
+            script.train(range(2))  # DDP rebuilds its buckets.
+            passes = [(ranks.rank, part, 1 if part == ranks.rank else 0.1) for part in range(2)]
+            if script.kind == "ddp":  # No hook of the wrapper's sees these.
+                losses = (script.front.forward(*each) for each in passes)
+            else:
+                losses = [script.front(*each) for each in passes]
+            for loss in losses:
+                loss.backward()
+            script.step()
+        torch.testing.assert_close(ours.weights(), stock.weights(), rtol=0, atol=1e-6)
+
+
+@cases((False,), (True,))
+def a_forward_pass_before_the_step_changes_nothing(buffers, ranks):
+    for make in scripts(ranks, "ddp", "horovod"):
+        results = []
+        for looks in False, True:
+            script = make("auto", buffers=buffers)
+            for step in range(6):
+                script.backward(step, weight=1 + 30 * ranks.rank)
+                if looks:
+                    script.front(ranks.rank, -1).item()
+                script.clip()
+                script.optimizer.zero_grad() if (step, ranks.rank) == (3, 1) else script.step()
+            assert script.hook.stats()["steps"] == 6
+            results.append(script.weights())
+        assert_same(*results)
+
+
+@cases()
 def a_script_that_adds_to_its_gradients_gets_its_own_norm_back(ranks):
     """As for weight decay by hand, which the rank's factor would distort."""
 
@@ -146,7 +180,7 @@ def a_script_that_adds_to_its_gradients_gets_its_own_norm_back(ranks):
         torch.testing.assert_close(ours.weights(), stock.weights(), rtol=0, atol=1e-6)
 
 
-@cases(("masks",), ("clamps",), ("scales by layer",))
+@cases(("masks",), ("clamps",), ("scales by layer",), ("scales by row",))
 def other_edits_leave_the_norm_common(edit, ranks):
     for make in scripts(ranks, "ddp"):
         script = make("auto")
@@ -156,6 +190,8 @@ def other_edits_leave_the_norm_common(edit, ranks):
             for index, p in enumerate(script.model.parameters()):
                 if edit == "masks":
                     p.grad.view(-1)[step::2] = 0
+                elif edit == "scales by row":
+                    p.grad.div_(p.grad.norm(dim=-1, keepdim=True))
                 else:
                     p.grad.clamp_(-0.002, 0.002) if edit == "clamps" else p.grad.mul_(index / 3)
             script.step()

@@ -9,12 +9,14 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
+import slimgrad
 from slimgrad.checkpoint import saver
 from slimgrad.comm import watchdog
 from slimgrad.kernels import readback
 from tests import launch
-from tests.habits.scripts import scripts
+from tests.habits.scripts import Regression, scripts
 from tests.models import assert_same, flat, sgd
 from tests.nodes.jobs import logged
 
@@ -146,6 +148,23 @@ def a_late_rank_is_no_deadlock_whatever_it_has_sent(ranks):
             time.sleep(0.4 * (ranks.rank == 0))
             script.step()
         script.assert_in_step()
+
+
+@cases()
+@impatient
+def a_rank_that_skips_catches_up_on_all_models_of_its_optimizer(ranks):
+    for _ in scripts(ranks, "ddp"):
+        models = torch.nn.ModuleList(DistributedDataParallel(Regression()) for _ in range(2))
+        optimizer = torch.optim.AdamW(models.parameters())
+        hooks = [slimgrad.register_ddp_hook(model, optimizer, "auto") for model in models]
+        for step in range(5):
+            loss = sum(model(ranks.rank, step) for model in models)
+            optimizer.zero_grad()
+            loss.backward()
+            if (step, ranks.rank) != (2, 1):
+                optimizer.step()
+        assert [hook.stats()["steps"] for hook in hooks] == [5, 5]
+        assert_same(*ranks.gather(flat(models.parameters()))[:2])
 
 
 @cases()

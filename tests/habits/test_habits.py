@@ -20,7 +20,7 @@ PLAN = under(
     launch.ALL,
     "skips|one_norm|round_trips|late_rank.*(auto|sent)|not_given|replaced|(rollback|frozen).*auto",
 )
-PLAN += under("horovod", r"auto|\[\]|liec|topk.*requires")
+PLAN += under("horovod", r"auto|\[\]|pass_before|liec|topk.*requires")
 PLAN += under("deepspeed", r"auto|\[\d?\]|own_clipping|topk.*requires")
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 import torch._dynamo
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from torch import nn
 
 import slimgrad.kernels.cpu  # noqa: F401
@@ -27,9 +28,9 @@ POINTS = "forward", "backward", "before step", "update", "exchange", "after step
 
 class Job:
     def __init__(self, rank, meeting="env://"):
-        dist.init_process_group(
-            "gloo", meeting, rank=rank, world_size=int(os.environ["WORLD_SIZE"])
-        )
+        if not dist.is_initialized():
+            size = int(os.environ["WORLD_SIZE"])
+            dist.init_process_group("gloo", meeting, rank=rank, world_size=size)
         torch.manual_seed(0)
         self.model = nn.Sequential(nn.Linear(24, 96), nn.Tanh(), nn.Linear(96, 6))
         self.front = nn.parallel.DistributedDataParallel(self.model)
@@ -74,26 +75,40 @@ def host_dies(rank, point, host):
         reach("save")
 
 
-def skips_into_a_collective(rank, where):
-    watchdog._PERIOD = 0.2
+def skipped_by_rank_1(rank):
     job = Job(rank)
     job.train(3)
     job.backward()
     if rank != 1:
         job.optimizer.step()
-    elif where == "leaves one out":
+    return job
+
+
+def skips_into_a_collective(rank, where):
+    watchdog._PERIOD = 0.2
+    job = skipped_by_rank_1(rank)
+    if rank == 1 and where == "leaves one out":
         job.train(1)
-    if rank != 1 or where == "before zero_grad":
+    if where == "functional":
+        funcol.all_reduce(torch.ones(1), "sum", dist.group.WORLD).sum().item()
+    elif rank != 1 or where == "before zero_grad":
         dist.all_reduce(torch.ones(1))
     job.train(2)
 
 
+def clears_in_another_order(rank):
+    watchdog._PERIOD = 0.2
+    jobs = Job(rank), Job(rank)
+    for job in jobs:
+        job.train(3)
+    for job in jobs:
+        job.backward()
+    for job in reversed(jobs) if rank == 1 else jobs:
+        job.optimizer.zero_grad() if rank == 1 else job.optimizer.step()
+
+
 def skips_the_last_step(rank, ending):
-    job = Job(rank)
-    job.train(3)
-    job.backward()
-    if rank != 1:
-        job.optimizer.step()
+    _job = skipped_by_rank_1(rank)
     if ending == "destroys the group":
         dist.destroy_process_group()
 
