@@ -12,13 +12,13 @@ from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 from tests.launch import BIN, ROOT, launcher, run
 from tests.models import assert_same
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples/deepspeed"
 
 # Runs each example file in one launch, without the compile of an op that training does not need.
 EVERY_FILE = """
 import deepspeed, json, runpy, sys
-
-pytestmark = pytest.mark.slow
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 print("ARGV", json.dumps([__name__, sys.argv]))
 local_rank, script, *configs = sys.argv[1:]

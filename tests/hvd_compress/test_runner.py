@@ -5,17 +5,18 @@ import re
 import sys
 import textwrap
 
+import pytest
 import torch
 
 from tests.launch import ROOT, launcher, run
+
+pytestmark = pytest.mark.slow
 
 RUNNER = ["-m", "hvd_compress", "--compression"]
 
 TRAINING = """
 import horovod.torch as hvd, torch
 from horovod.torch import DistributedOptimizer
-
-pytestmark = pytest.mark.slow
 hvd.init()
 torch.manual_seed(0)
 model = torch.nn.Linear(100, 10)

@@ -15,6 +15,8 @@ from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 from tests.launch import BIN, ROOT, run
 from tests.models import assert_same
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = ROOT / "examples"
 
 # Runs a script without the compile of an op that training does not need.
@@ -46,8 +48,6 @@ job.train(range(2, 10**6))
 
 TWO_HOROVOD_HOSTS = """
 import horovod.torch as hvd, torch
-
-pytestmark = pytest.mark.slow
 hvd.init()
 torch.manual_seed(0)
 model = torch.nn.Linear(500, 500)
