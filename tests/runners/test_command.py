@@ -105,10 +105,11 @@ def test_a_script_may_wrap_again_compile_and_bring_a_hook(tmp_path):
         ("", "made no DistributedDataParallel model"),
         (
             """
-            import torch, torch.distributed as dist
+            import time, torch, torch.distributed as dist
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
             model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
             model(torch.ones(2)).sum().backward()
+            time.sleep(0.2)  # Gloo's threads may abort a stock script that ends at once.
             """,
             "no torch optimizer held",
         ),
