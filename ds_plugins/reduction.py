@@ -174,9 +174,8 @@ class Reduction:
         for member in self.frozen if finite else ():  # A residual must not move it.
             results[member].zero_()
         for member in results:
-            if (
-                member.experts
-            ):  # An expert has seen the tokens of more ranks than hold a copy of it.
+            # An expert has seen the tokens of more ranks than hold a copy of it.
+            if member.experts:
                 results[member].mul_(dist.get_world_size(member.ranks) / self._replicas)
 
     def end_step(self) -> None:

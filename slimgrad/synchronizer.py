@@ -260,4 +260,4 @@ class Synchronizer(Observer):
             engine.hosts.warn_if_unequal()
         self.step.overrides.announce(spec)
         if spec is given and (better := advice(spec, self.optimizers, engine.sharded)):
-            log.warning(f"{better}")
+            log.warning(better)

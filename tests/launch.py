@@ -272,9 +272,8 @@ def _serve(engine_name, folder):
             keep_alive()
             engine.folder = Path(folder, module)
             engine.folder.mkdir(exist_ok=True)
-            if (
-                engine_name == "deepspeed"
-            ):  # It collects often, and keeps much of each engine alive.
+            # DeepSpeed collects often, and keeps much of each engine alive.
+            if engine_name == "deepspeed":
                 gc.collect()
                 gc.freeze()
             try:

@@ -308,9 +308,8 @@ class Stage3(Sharded):
                     add_results()
 
         self.patch(o, **{self._SCATTER: take}, independent_gradient_partition_epilogue=end_backward)
-        self.patch(
-            o, reduce_scatter=True
-        )  # Or ZeRO would all-reduce whole buckets by another path.
+        # Or ZeRO would all-reduce whole buckets by another path.
+        self.patch(o, reduce_scatter=True)
         self.count_gathers()
 
     def count_gathers(self) -> None:

@@ -100,9 +100,12 @@ class Outliers(Observer):
             now = checksums(self._context.trained)
             if now.shape == self._weights.shape and (now != self._weights).float().mean() > 0.5:
                 self._shrink(0.0)
-        self.on_load()
+        self._forget()
 
     def on_load(self) -> None:
+        self._forget()
+
+    def _forget(self) -> None:
         self._method = self._norm = self._weights = None
 
     def _see_clipping(self, method: MomentumDelta, gradients: Gradients) -> None:
@@ -119,7 +122,7 @@ class Outliers(Observer):
         repeated = self._method.traits.has_momentum and self._excess < math.inf
         factor = 0.0 if repeated else max(kept, 1 / self._excess)
         self._context.store.scale(self._method.shrink(), factor)
-        self.on_load()
+        self._forget()
         return True
 
 

@@ -291,10 +291,8 @@ class Step:
         context, driver = self._context, self.current
         for each in self._drivers:
             each.commit()
-        if (
-            driver.method.traits.local and self.rewrites_gradients
-        ):  # Only now are they the script's.
-            self._summarize()
+        if driver.method.traits.local and self.rewrites_gradients:
+            self._summarize()  # Only now are the gradients those that the script will see.
         self._own_part = {}
         if context.replica and (self.rewrites_gradients or context.unoptimized):
             with context.health.timing("wait"):
@@ -410,7 +408,7 @@ class Step:
                 participation.anyone = anyone
 
     def _restore_gradients(self, optimizer: Optimizer | None = None) -> None:
-        if not self._norm.is_applied:
+        if not self.is_scaled:
             return
         if optimizer is self._optimizers.members[0] and self._context.has_masters:
             if not self._context.engine.steps_in_parts:
@@ -426,7 +424,7 @@ class Step:
     # Going on, with or without an update.
 
     def before_zero_grad(self, optimizer: Optimizer) -> None:
-        if self._norm.is_applied:
+        if self.is_scaled:
             self._norm.forget(set(held_by(optimizer)))
         if self.updating is None:
             while (index := self._index(optimizer)) in self._participation.pending - {UNKNOWN}:

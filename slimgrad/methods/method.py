@@ -199,7 +199,7 @@ class Averaging(GradientMethod[S, State]):
 
     @classmethod
     def why_not_over_nodes(cls, spec: S, whole_model: bool) -> str | None:
-        if cls.traits.over_nodes and not whole_model:
+        if not whole_model:
             return f"{spec.method}'s nodes hold different weights, which sharding would not average"
         return super().why_not_over_nodes(spec, whole_model)
 

@@ -89,7 +89,7 @@ def warn_at_exit(cause: Callable[[], str | None]) -> Undo:
         ranks = map(os.environ.get, ("RANK", "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK"))
         first = next(filter(None, ranks), "0") == "0"
         if first and not hasattr(sys, "last_value") and (text := cause()):
-            log.warning(f"{text}")
+            log.warning(text)
 
     return partial(atexit.unregister, atexit.register(warn))
 
