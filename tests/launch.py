@@ -87,7 +87,7 @@ def run(command, timeout=300, cwd=ROOT, **env):
         return process.returncode, log.read()
 
 
-def _starter(engine, ranks):
+def starter(engine, ranks):
     """The words before a module. `deepspeed` would import itself once more, only to run these."""
     if engine != "deepspeed":
         return [*launcher(engine, ranks), "-m"]
@@ -106,7 +106,7 @@ class _Launch:
         for rank in range(ranks):
             os.mkfifo(pipe := self.folder / f"{rank}.cases")
             self._pipes.append(pipe.open("r+b", buffering=0))  # To write alone would block.
-        command = [*_starter(engine, ranks), "tests.launch", engine, self.folder]
+        command = [*starter(engine, ranks), "tests.launch", engine, self.folder]
         with (self.folder / "log").open("w") as log:
             self._process = _start(command, log)
 

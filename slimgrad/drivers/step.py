@@ -316,15 +316,18 @@ class Step:
             observer.before_update(last)
         self.overrides.put_back()
         is_member, participation = optimizer in self._optimizers.members, self._participation
-        stepper, unsettled = self._stepper(optimizer), bool(participation.unstepped)
-        if self._is_prepared or (
-            self._is_local and (is_member or unsettled or not participation.is_needed)
-        ):
+        awaited = is_member or bool(participation.unstepped) or not participation.is_needed
+        exchanges = self._is_prepared or (self._is_local and awaited)
+        overrides = is_member and self.reducer is not self._dense
+        if not (exchanges or overrides):
+            return
+        stepper = self._stepper(optimizer)
+        if exchanges:
             self.driver.see_optimizer(stepper)
             if not self._is_prepared:
                 self._is_prepared = True
                 self.driver.before_update(self._buckets_of(optimizer))
-        if self.reducer is not self._dense and is_member:
+        if overrides:
             method = self.driver.method
             changes = method.overrides if self._is_prepared else method.unexchanged_overrides
             self.overrides.apply(stepper, method.spec, method.amplification, changes)

@@ -102,7 +102,7 @@ class Discovery:
         self._waiting[args[0]] = lambda: None
 
     def _on_step(self, optimizer: Optimizer, has_closure: bool) -> None:
-        """Lightning's first forward pass runs inside this step, whose hooks it would miss."""
+        """Lightning's first pass runs in a closure. Attached there, it would get no common norm."""
         for model in list(self._waiting) if has_closure else ():
             if holds_any(optimizer, set(model.parameters())):
                 is_ddp = isinstance(model, DistributedDataParallel)

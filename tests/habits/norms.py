@@ -241,8 +241,10 @@ def masks_from_each_ranks_own_gradient_stop_the_job_and_name_the_spec(ranks):
 @cases()
 def an_ordinary_step_starts_no_thread_patches_nothing_and_needs_no_store(ranks):
     for make in scripts(ranks):
-        script = make("auto")
+        before, script = {*threading.enumerate()}, make("auto")
         script.train(range(4))
+        # The watchdog's, which sleeps.
+        assert [thread.name for thread in {*threading.enumerate()} - before] == ["slimgrad"]
         synchronizer = _synchronizer(script)
         channel = type(synchronizer.context.engine.side_channel)
         unused = [(threading.Thread, "start"), (patching._Patch, "__init__")]

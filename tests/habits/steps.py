@@ -168,6 +168,21 @@ def a_rank_that_skips_catches_up_on_all_models_of_its_optimizer(ranks):
 
 
 @cases()
+def a_hook_that_is_registered_in_a_closure_exchanges_that_step(ranks):
+    for make in scripts(ranks, "ddp"):
+        early, late = make("auto"), make(None)
+
+        def closure(script=late):
+            script.hook = slimgrad.register_ddp_hook(script.front, script.optimizer, "auto")
+            script.backward(0)
+
+        late.optimizer.step(closure)
+        early.train([0])
+        late.assert_in_step()
+        torch.testing.assert_close(late.weights(), early.weights())
+
+
+@cases()
 def auto_keeps_nothing_of_gradients_that_are_dropped_as_a_habit(ranks):
     """As a GAN's discriminator drops those of the generator's loss."""
     for make in scripts(ranks, "ddp", "horovod"):

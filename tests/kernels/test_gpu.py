@@ -122,6 +122,14 @@ def test_what_is_not_finite(values):
     assert_agrees(action)
 
 
+@pytest.mark.parametrize("odd", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("place", [0, 69, 70, 300_069])
+def test_a_sketch_shows_what_is_not_finite(place, odd):
+    x = torch.ones(300_070, device=GPU)
+    x[place] = odd
+    assert not kernels.sketch(Vector(x.split([70, 0, 300_000])), 0)[:, 0].isfinite().all()
+
+
 def test_forged_messages_meet_the_same_fate():
     for seed in range(200):
         message, shards = forge(200 + seed, (0.04, 0.6)[seed // 100], VALUES[seed % 4], seed)

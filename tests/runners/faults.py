@@ -15,7 +15,9 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
+import torch.distributed.fsdp
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 import slimgrad.kernels.cpu  # noqa: F401
 from slimgrad.comm import watchdog
@@ -27,13 +29,17 @@ POINTS = "forward", "backward", "before step", "update", "exchange", "after step
 
 
 class Job:
-    def __init__(self, rank, meeting="env://"):
+    def __init__(self, rank, meeting="env://", sharded=False):
         if not dist.is_initialized():
             size = int(os.environ["WORLD_SIZE"])
             dist.init_process_group("gloo", meeting, rank=rank, world_size=size)
         torch.manual_seed(0)
         self.model = nn.Sequential(nn.Linear(24, 96), nn.Tanh(), nn.Linear(96, 6))
-        self.front = nn.parallel.DistributedDataParallel(self.model)
+        if sharded:
+            mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+            self.front = dist.fsdp.fully_shard(self.model, mesh=mesh)
+        else:
+            self.front = nn.parallel.DistributedDataParallel(self.model)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.01)
         torch.manual_seed(rank)
 
@@ -75,8 +81,8 @@ def host_dies(rank, point, host):
         reach("save")
 
 
-def skipped_by_rank_1(rank):
-    job = Job(rank)
+def skipped_by_rank_1(rank, sharded=False):
+    job = Job(rank, sharded=sharded)
     job.train(3)
     job.backward()
     if rank != 1:
@@ -84,9 +90,9 @@ def skipped_by_rank_1(rank):
     return job
 
 
-def skips_into_a_collective(rank, where):
+def skips_into_a_collective(rank, where, engine="ddp"):
     watchdog._PERIOD = 0.2
-    job = skipped_by_rank_1(rank)
+    job = skipped_by_rank_1(rank, sharded=engine == "fsdp")
     if rank == 1 and where == "leaves one out":
         job.train(1)
     if where == "functional":
@@ -110,6 +116,18 @@ def clears_in_another_order(rank):
 def skips_the_last_step(rank, ending):
     _job = skipped_by_rank_1(rank)
     if ending == "destroys the group":
+        dist.destroy_process_group()
+
+
+def raises_and_cleans_up(rank):
+    """The other rank is in a collective of the script's, and would never take the step."""
+    try:
+        (job := Job(rank)).train(3)
+        job.backward()
+        if rank == 1:
+            raise ValueError("a bad batch")
+        dist.all_reduce(torch.ones(1))
+    finally:
         dist.destroy_process_group()
 
 

@@ -8,7 +8,7 @@ from itertools import cycle, product
 import pytest
 import torch
 
-from tests.launch import FULL
+from tests.launch import FULL, run, starter
 from tests.runners.faults import POINTS
 from tests.runners.running import HERE, saving, succeed
 
@@ -21,11 +21,15 @@ DEATHS = [f"host_dies/{ranks}/{point}/{host}" for point, (ranks, host) in _PAIRS
 STATE_DEATHS = [each[:-1] + str(1 - int(each[-1])) for each in DEATHS]
 DEADLOCKS = [
     "skips_into_a_collective/2/before zero_grad",
+    "skips_into_a_collective/2/before zero_grad/fsdp",
     "skips_into_a_collective/2/leaves one out",
+    "skips_into_a_collective/2/functional",
+    "clears_in_another_order/2",
 ]
-DEADLOCKS += ["skips_into_a_collective/2/functional", "clears_in_another_order/2"]
 ENDINGS = ["skips_the_last_step/2/exits", "skips_the_last_step/2/destroys the group"]
 UNUSUAL = ["meets_through_a_file/2", "first_pass_inside_step/2"]
+RAISING = "raises_and_cleans_up/2"
+FIX = "call optimizer.zero_grad() at once"
 
 
 class Ending:
@@ -53,7 +57,8 @@ def launch(folder, scenarios, *flags, **env):
 
 @pytest.fixture(scope="module")
 def ending(tmp_path_factory):
-    return launch(tmp_path_factory.mktemp("faults"), DEATHS + DEADLOCKS + ENDINGS + UNUSUAL)
+    scenarios = *DEATHS, *DEADLOCKS, *ENDINGS, *UNUSUAL, RAISING
+    return launch(tmp_path_factory.mktemp("faults"), scenarios)
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +81,20 @@ def test_so_it_does_while_state_is_kept(scenario, ending_with_state):
 def test_a_deadlock_is_an_error_that_names_the_fix(scenario, ending):
     found = ending(scenario)
     assert all(found.statuses), found.log
-    assert "call optimizer.zero_grad() at once" in found.log
+    assert FIX in found.log
+
+
+@pytest.mark.parametrize("engine", ["horovod", "deepspeed"])
+def test_so_it_is_under_the_other_engines(engine):
+    status, log = run([*starter(engine, 2), "tests.runners.deadlock", engine], timeout=120)
+    assert status
+    assert FIX in log
+
+
+def test_a_rank_that_raises_waits_for_nobody_as_it_destroys_the_group(ending):
+    assert (found := ending(RAISING)).statuses == [1, 1], found.log
+    assert "ValueError: a bad batch" in found.log
+    assert FIX not in found.log
 
 
 @pytest.mark.parametrize("scenario", ENDINGS)
