@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from unittest import mock
@@ -54,6 +55,10 @@ def pytest_collection_modifyitems(items):
         quick = item.get_closest_marker("quick")
         if quick and not re.search(quick.args[0], _label(_triple(item))):
             item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection would go through all that the tests have imported.
 
 
 @pytest.hookimpl(trylast=True)

@@ -12,7 +12,6 @@ import contextlib
 import faulthandler
 import functools
 import gc
-import importlib
 import json
 import os
 import pickle
@@ -24,6 +23,7 @@ import sys
 import tempfile
 import time
 import traceback
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -249,18 +249,10 @@ def keep_alive(seconds=90):
     faulthandler.dump_traceback_later(seconds, exit=True)
 
 
-def _import(name):
-    gc.disable()  # Collecting takes half the time of these imports.
-    try:
-        return importlib.import_module(name)
-    finally:
-        gc.enable()
-
-
 def _serve(engine_name, folder):
-    journal, engines = _import("tests.comm.journal"), _import("tests.engines")
+    journal, engines = import_module("tests.comm.journal"), import_module("tests.engines")
     for name in "torch._dynamo", *["ds_plugins"] * (engine_name == "deepspeed"):
-        _import(name)
+        import_module(name)
     if engine_name != "horovod":  # It matches collectives by name, and puts them in order itself.
         journal.record()
     engine = engines.ENGINES[engine_name]()
@@ -277,7 +269,7 @@ def _serve(engine_name, folder):
                 gc.collect()
                 gc.freeze()
             try:
-                _import(module).CASES[case](engine)
+                import_module(module).CASES[case](engine)
                 failure = ""
             except BaseException:
                 failure = traceback.format_exc()

@@ -151,6 +151,8 @@ def test_the_contest_trains_and_then_redraws_its_tables(tmp_path):
     command = [sys.executable, "-m", "benchmarks.contest", "--journal", tmp_path / "runs.jsonl"]
     command += ["--steps=1", "--budget=1", "--seeds=1", "--workers=1", "--only=DeMo at 100x"]
     command += ["--out", tmp_path, "--times", tmp_path / "times.json"]
+    if not launch.FULL:  # To score the larger model takes a minute.
+        command += ["--table=tuned", "--table=untuned", "--table=race"]
     status, log = launch.run([*command, "--train"])
     assert status == 0, log
     status, again = launch.run(command)

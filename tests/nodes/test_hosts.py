@@ -21,11 +21,7 @@ EXAMPLES = ROOT / "examples"
 
 # Runs a script without the compile of an op that training does not need.
 QUICKLY = """
-import gc, runpy, sys
-gc.disable()
-import deepspeed, torch._dynamo
-gc.freeze()
-gc.enable()
+import deepspeed, runpy, sys
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 sys.argv.pop(0)
 runpy.run_path(sys.argv[0], run_name="__main__")
