@@ -84,10 +84,10 @@ class Reduction:
         return next(iter(self.synchronizers.values())).method.spec.node_size
 
     @property
-    def _is_one_verdict(self) -> bool:
-        """Whether the method has left no rank of the job with another verdict."""
+    def _is_verdict_final(self) -> bool:
+        """Whether the summary has told it to all ranks, or each skips its local step for itself."""
         whole = self._replicas == dist.get_world_size() and not any(m.experts for m in self.members)
-        return whole and self._steps[""].verdict_is_common
+        return whole and not self._steps[""].rewrites_gradients
 
     def refresh(self) -> None:
         """Take in members that were unfrozen, before a step's first `submit`. None ever leaves."""
@@ -153,7 +153,7 @@ class Reduction:
         if overflowed or not all(all_finite(gradients[member]) for member in alone):
             verdict = max(verdict, Verdict.NOT_FINITE)
         # An owner sees only its own slices, and a pipeline stage only its own layers.
-        if not (self._over_nodes or self._is_one_verdict):
+        if not (self._over_nodes or self._is_verdict_final):
             flag = torch.tensor([float(verdict)], device=self.members[0].core.weights.device)
             dist.all_reduce(flag, dist.ReduceOp.MAX)
             verdict = Verdict(int(flag))

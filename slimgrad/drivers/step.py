@@ -269,13 +269,14 @@ class Step:
     def _verdict(self, tell: bool) -> torch.Tensor:
         """A NaN reaches all who share a bucket. But only a message's receiver sees damage."""
         context, (driver, *others) = self._context, self._drivers
-        verdict = self._summarize().verdict if self.verdict_is_common else driver.wait()
+        summarized = not (self.rewrites_gradients or driver.keeps_own_time)
+        verdict = self._summarize().verdict if summarized else driver.wait()
         for other in others:
             verdict = verdict.maximum(other.wait().to(verdict.device))
         checked = self.rewrites_gradients and not driver.method.traits.linear
         # It is not counted as traffic.
         transport = context.everyone.transport if checked and tell else context.inside
-        if not transport or (self.verdict_is_common and not others):
+        if not transport or (summarized and not others):
             return verdict
         with context.health.timing("wait"):
             return worst(transport, "verdict", verdict, context.device)
@@ -623,11 +624,6 @@ class Step:
     def rewrites_gradients(self) -> bool:
         """Whether the coming reduction does, as all do in the warm-up. Otherwise weights travel."""
         return isinstance(self.current, GradientDriver)
-
-    @property
-    def verdict_is_common(self) -> bool:
-        """Whether the summary decides it, so that ranks need not `tell`."""
-        return not (self.rewrites_gradients or self.current.keeps_own_time)
 
     @property
     def _drivers(self) -> list[Driver[Any]]:

@@ -12,6 +12,7 @@ from torch import nn
 
 from slimgrad import ConfigError, patching
 from tests import launch
+from tests.comm import journal
 from tests.habits.scripts import Regression, scripts
 from tests.habits.steps import serving
 from tests.habits.weights import local
@@ -260,7 +261,7 @@ def an_ordinary_step_starts_no_thread_patches_nothing_and_needs_no_store(ranks):
 @cases()
 def a_step_waits_for_three_round_trips_or_for_two_on_two_nodes(ranks):
     """Collectives that are all under way before the first is awaited take one between them."""
-    for make in scripts(ranks, "ddp"):
+    for make in scripts(ranks):
         script = make("auto")
         script.train(range(4))
         transport, trips, started = _synchronizer(script).meter.transport, [0], []
@@ -275,12 +276,25 @@ def a_step_waits_for_three_round_trips_or_for_two_on_two_nodes(ranks):
 
             return wait
 
-        names = "all_reduce", "all_gather", "all_to_all"
+        names, before = ("all_reduce", "all_gather", "all_to_all"), len(journal.CALLS)
         with mock.patch.multiple(
             transport, **{name: partial(noting, getattr(transport, name)) for name in names}
         ):
             script.train([4])
         assert trips[0] == (2 if ranks.size == 2 else 3), started
+        assert len(journal.CALLS) - before <= len(started)  # The engine's adapter adds none.
+
+
+@cases()
+def a_local_step_waits_for_no_other_rank(ranks):
+    for make in scripts(ranks, "ddp", "horovod", "zero0"):
+        script = make("local_steps:period=12")
+        script.train(range(3))
+        for turn in range(ranks.size):  # All but one wait in the collective meanwhile.
+            if turn == ranks.rank:
+                script.train(range(3, 8))
+            script.collective()
+        assert script.hook.stats()["steps"] == 8
 
 
 def _synchronizer(script):
