@@ -10,7 +10,6 @@ from http.client import HTTPConnection
 
 from horovod.torch import mpi_ops
 
-from hvd_compress.transport import wait
 from slimgrad.comm.side_channel import SideChannel
 
 
@@ -29,7 +28,7 @@ class _Rendezvous:
         """Horovod keeps no count, but its waits show in the stack."""
         top = sys._current_frames().get(self._script)
         frames = [frame for frame, _ in traceback.walk_stack(top)] if top else []
-        waits = mpi_ops.synchronize.__code__, mpi_ops.barrier.__code__, wait.__code__
+        waits = mpi_ops.synchronize.__code__, mpi_ops.barrier.__code__
         return {"waiting": any(frame.f_code in waits for frame in frames[:2])}
 
     def may_be_waiting(self) -> bool:

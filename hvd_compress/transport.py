@@ -14,16 +14,8 @@ from slimgrad.comm.transport import Pending, size_of
 from slimgrad.errors import ConfigError, MessageError
 
 
-def wait(handle: int, pause: float) -> Any:
-    """Horovod's own wait spins, and so competes for a core with the thread that it waits for."""
-    while not hvd.poll(handle):
-        time.sleep(pause)
-    return hvd.synchronize(handle)
-
-
 class HorovodTransport:
     sends_ragged_at_once = True
-    _pause = 2e-4  # Seconds. Horovod's own cycle is a millisecond.
 
     def __init__(self, prefix: str, process_set: hvd.ProcessSet) -> None:
         self.prefix, self.process_set = prefix, process_set
@@ -68,9 +60,12 @@ class HorovodTransport:
         return {"name": f"{self.prefix}.{name}", "process_set": self.process_set}
 
     def _result(self, handle: int) -> torch.Tensor:
-        result = wait(handle, self._pause)  # That of an all-to-all comes with its sizes.
+        result = self._wait(handle)  # That of an all-to-all comes with its sizes.
         # Horovod's thread allocates on the default stream, and makes only that one wait.
         return from_default_stream(result[0] if isinstance(result, tuple) else result)
+
+    def _wait(self, handle: int) -> Any:
+        return hvd.synchronize(handle)
 
     def _separate(self, joined: torch.Tensor) -> list[torch.Tensor]:
         messages = []
@@ -84,6 +79,9 @@ class HorovodTransport:
 
 
 class BackgroundTransport(HorovodTransport):
-    """For a thread beside the training, from which each look takes the GIL."""
+    """For a thread beside the training. Horovod's own wait spins, which would slow that down."""
 
-    _pause = 2e-3
+    def _wait(self, handle: int) -> Any:
+        while not hvd.poll(handle):
+            time.sleep(0.002)
+        return hvd.synchronize(handle)

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import time
 import weakref
 from functools import partial
 from types import SimpleNamespace
@@ -60,12 +61,26 @@ class DDP(Gloo):
         )
 
 
+def sleep_while_waiting(hvd):
+    """Horovod spins. With more ranks than cores, that slows those that it waits for."""
+    library = hvd.mpi_ops.mpi_lib
+    stock = library.horovod_torch_wait_and_clear
+
+    def wait(handle):
+        while not library.horovod_torch_poll(handle):
+            time.sleep(3e-4)
+        stock(handle)
+
+    library.horovod_torch_wait_and_clear = wait
+
+
 class Horovod:
     def __init__(self):
         import horovod.torch as hvd
 
         self.hvd = hvd
         hvd.init(process_sets="dynamic")
+        sleep_while_waiting(hvd)
         self.rank, self.size = hvd.rank(), hvd.size()
 
     def wrap(self, spec, model, optimizer, **options):

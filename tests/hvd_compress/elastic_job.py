@@ -13,9 +13,11 @@ import torch
 
 import hvd_compress
 from tests.contract.test_contract import held_back
+from tests.engines import sleep_while_waiting
 from tests.models import Stream, flat, sgd
 
 hvd.init()
+sleep_while_waiting(hvd)
 models, parts, compressions = [], {}, []
 specs = "topk:two_way=true,density=0.05", "liec:period=7", "drift:lead=1", "drift:lead=0,decay=1"
 for i, spec in enumerate(specs):
