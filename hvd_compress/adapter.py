@@ -136,7 +136,7 @@ class Adapter:
         return parameters, list(self._trained.values())
 
     def _before_accumulating(self, _: object) -> None:
-        if self._latest is None and self._step.is_scaled:
+        if self._latest is None:
             with self._lock, self._home.entered():
                 self._step.before_accumulating()
 

@@ -255,6 +255,7 @@ def _serve(engine_name, folder):
         import_module(name)
     if engine_name != "horovod":  # It matches collectives by name, and puts them in order itself.
         journal.record()
+    gc.callbacks.clear()  # That of tests/startup/ would freeze a case's objects too.
     engine = engines.ENGINES[engine_name]()
     clean_up = engines.cleaner(engine)
     Path(folder, f"{engine.rank}.started").touch()

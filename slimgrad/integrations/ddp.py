@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 from itertools import compress
+from threading import Lock
 from typing import Any, NamedTuple
 
 import torch
@@ -99,7 +100,7 @@ class Hook(Handle):
         self._installed.callback(self._scale.remove)
         step = self._synchronizer.step
         self._installed.callback(before_forward(ddp, partial(_on_forward, self._ddp, step)))
-        on_backward = partial(_before_accumulating, weakref.ref(step), self._home)
+        on_backward = partial(_before_accumulating, weakref.ref(step), self._home, Lock())
         for p in filter(lambda p: p.requires_grad, trained):  # DDP keeps these nodes alive.
             self._installed.callback(get_gradient_edge(p).node.register_prehook(on_backward).remove)
         self._synchronizer.attach()
@@ -162,10 +163,13 @@ def _on_forward(wrapper: Callable[[], Any], step: Step) -> None:
     step.before_forward(communicates=rebuilds or ddp.will_sync_module_buffers())
 
 
-def _before_accumulating(step: Callable[[], Step | None], home: HomeStreams, _: object) -> None:
-    if (alive := step()) and alive.is_scaled:
-        with home.entered():
-            alive.before_accumulating()
+def _before_accumulating(
+    step: Callable[[], Step | None], home: HomeStreams, lock: Lock, _: object
+) -> None:
+    with lock:  # Autograd has a thread for each device, and all must wait for the first.
+        if (alive := step()) and alive.is_scaled:
+            with home.entered():
+                alive.before_accumulating()
 
 
 def _laid_out_like(weights: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,8 @@
 """Cases about what a script does with its gradients: their norm, and their entries."""
 
+import copy
 import threading
+import time
 from contextlib import ExitStack
 from functools import partial
 from itertools import product
@@ -11,6 +13,7 @@ import torch
 from torch import nn
 
 from slimgrad import ConfigError, patching
+from slimgrad.drivers.common_norm import CommonNorm
 from tests import launch
 from tests.comm import journal
 from tests.habits.scripts import Regression, scripts
@@ -276,13 +279,14 @@ def a_step_waits_for_three_round_trips_or_for_two_on_two_nodes(ranks):
 
             return wait
 
-        names, before = ("all_reduce", "all_gather", "all_to_all"), len(journal.CALLS)
+        names, before = ("all_reduce", "all_gather", "all_to_all"), _collectives(script)
         with mock.patch.multiple(
             transport, **{name: partial(noting, getattr(transport, name)) for name in names}
         ):
             script.train([4])
         assert trips[0] == (2 if ranks.size == 2 else 3), started
-        assert len(journal.CALLS) - before <= len(started)  # The engine's adapter adds none.
+        # The adapter adds none. One is for the count, and a gather may go as an all-to-all.
+        assert _collectives(script) - before == len(set(started)) + 1, started
 
 
 @cases()
@@ -295,6 +299,42 @@ def a_local_step_waits_for_no_other_rank(ranks):
                 script.train(range(3, 8))
             script.collective()
         assert script.hook.stats()["steps"] == 8
+
+
+@cases()
+def a_second_thread_of_backward_waits_until_the_gradients_are_the_ranks_own(ranks):
+    """Autograd has a thread for each device."""
+    for make in scripts(ranks, "ddp", "horovod"):
+        script, inside, stock = make("auto"), threading.Event(), CommonNorm._apply
+        script.train(range(3))
+        first, second = script.model.body.bias, script.model.head.bias
+        twin = copy.deepcopy(script.model)
+        twin(ranks.rank, 3, weight := 1 + 9 * ranks.rank).backward()
+        script.backward(3, weight)
+
+        def slowly(*args, inside=inside, stock=stock):
+            inside.set()
+            time.sleep(0.2)
+            stock(*args)
+
+        with mock.patch.object(CommonNorm, "_apply", slowly):
+            (thread := threading.Thread(target=first.sum().backward)).start()
+            assert inside.wait(10)
+            second.sum().backward()
+            thread.join()
+        torch.testing.assert_close(second.grad, twin.head.bias.grad + 1)
+        if script.kind == "horovod":
+            script.optimizer.synchronize()
+        script.step()
+
+
+def _collectives(script):
+    """Start one more, and count all so far. Horovod numbers its handles."""
+    if script.kind != "horovod":
+        script.collective()
+        return len(journal.CALLS)
+    script.ranks.hvd.synchronize(handle := script.ranks.hvd.allreduce_async(torch.ones(1)))
+    return handle
 
 
 def _synchronizer(script):
