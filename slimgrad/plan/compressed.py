@@ -84,7 +84,8 @@ def _of_one_rank(spec: Spec, job: Job, device: str) -> Cost:
     if job.sharded:  # A rank sends all slices but its own.
         sent *= (1 - 1 / job.nodes) / (1 - 1 / echo.size)
     buckets, state = ceil_div(job.entries, spec.bucket_size), rank.synchronizer.state_bytes()
-    told = not method.traits.linear  # One more collective carries the verdict or the summary.
+    # One more collective carries the verdict or the summary. Some methods need both, in turn.
+    told = (not method.traits.linear) + (method.traits.local and not late)
     hops = (rounds * buckets + told) * (job.nodes - 1)
     return Cost(work, sent, early, buckets, hops, state=state * scale)
 
