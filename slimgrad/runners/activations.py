@@ -13,7 +13,7 @@ def drop_in_models_of(optimizer: torch.optim.Optimizer, options: Options, tell: 
     """Apply DropIT to the models that hold its parameters, and say whether there are any."""
     from slimgrad.dropit import apply
 
-    if not (models := _models_with(set(map(id, held_by(optimizer))))):
+    if not (models := _models_of(optimizer)):
         return False
     apply.check(options, {k: v for model in models for k, v in apply.survey(model).items()})
     for model in models:
@@ -21,6 +21,16 @@ def drop_in_models_of(optimizer: torch.optim.Optimizer, options: Options, tell: 
         if tell:
             apply.announce(model, options)
     return True
+
+
+def _models_of(optimizer: torch.optim.Optimizer) -> list[torch.nn.Module]:
+    models = _models_with(parameters := set(map(id, held_by(optimizer))))
+    unowned = parameters - {id(weights) for model in models for weights in model.parameters()}
+    if unowned and gc.get_freeze_count():  # The collector does not list what a script has frozen.
+        gc.unfreeze()
+        models = _models_with(parameters)
+        gc.freeze()
+    return models
 
 
 def _models_with(parameters: Collection[int]) -> list[torch.nn.Module]:
