@@ -34,6 +34,9 @@ class _Rendezvous:
     def may_be_waiting(self) -> bool:
         return True
 
+    def abandon(self) -> None:
+        """Horovod's shutdown fails whatever is under way."""
+
     def _request(self, verb: str, key: str, body: str | None = None) -> str | None:
         with closing(HTTPConnection(self._host, self._port, timeout=10)) as connection:
             connection.request(verb, f"/{self._scope}/{key}", body)

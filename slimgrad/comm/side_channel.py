@@ -1,5 +1,6 @@
 """Reaching ranks that are blocked in a collective. An ordinary step never uses it."""
 
+import ctypes
 import sys
 import threading
 import uuid
@@ -31,6 +32,9 @@ class SideChannel(Protocol):
     def may_be_waiting(self) -> bool:
         """Say whether the script may be in a collective, so that the counts mean that."""
 
+    def abandon(self) -> None:
+        """Let the process end, though a collective of its own never will."""
+
 
 class StoreChannel:
     def __init__(self, name: str) -> None:
@@ -59,6 +63,11 @@ class StoreChannel:
         in_torch = top.f_globals.get("__name__", "").startswith(_COMMUNICATING)
         waits = in_torch or "wait" in top.f_code.co_names
         return waits and top.f_code.co_name not in ("send", "recv")
+
+    def abandon(self) -> None:
+        """To free a Gloo group is to wait for its collectives, so none is ever freed."""
+        for group in list(_world.pg_names):
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
 
 
 def over_store(transport: Transport, device: torch.device) -> SideChannel | None:

@@ -48,6 +48,7 @@ class Watchdog:
                 look, before, ahead = now + _PERIOD, ahead, self._ranks_ahead()
                 for rank in ahead.keys() & before.keys():
                     if ahead[rank] != before[rank]:
+                        self._channel.abandon()
                         raise RuntimeError(_DEADLOCK.format(rank))
 
     def _started(self) -> dict[str, int]:

@@ -4,6 +4,7 @@ Each job's ranks are forked from this process, which saves their imports. No lau
 them, so a rank that is left alone must end by itself.
 """
 
+import gc
 import json
 import os
 import signal
@@ -100,6 +101,16 @@ def skips_into_a_collective(rank, where, engine="ddp"):
     elif rank != 1 or where == "before zero_grad":
         dist.all_reduce(torch.ones(1))
     job.train(2)
+
+
+def deadlocks_and_cleans_up(rank):
+    try:
+        skips_into_a_collective(rank, "before zero_grad")
+    except RuntimeError as error:
+        print(error, file=sys.stderr)
+    gc.collect()
+    dist.destroy_process_group()
+    sys.exit(1)
 
 
 def clears_in_another_order(rank):

@@ -25,6 +25,7 @@ DEADLOCKS = [
     "skips_into_a_collective/2/leaves one out",
     "skips_into_a_collective/2/functional",
     "clears_in_another_order/2",
+    "deadlocks_and_cleans_up/2",
 ]
 ENDINGS = ["skips_the_last_step/2/exits", "skips_the_last_step/2/destroys the group"]
 UNUSUAL = ["meets_through_a_file/2", "first_pass_inside_step/2"]
