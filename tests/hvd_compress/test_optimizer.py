@@ -8,6 +8,7 @@ import warnings
 from contextlib import contextmanager
 from functools import partial
 from logging.handlers import BufferingHandler
+from unittest import mock
 
 import horovod.torch as hvd
 import pytest
@@ -17,6 +18,7 @@ from torch import nn
 
 import hvd_compress
 from slimgrad import ConfigError
+from slimgrad.drivers.common_norm import CommonNorm
 from tests import launch
 from tests.models import (
     Network,
@@ -458,6 +460,31 @@ def liec_warns_once_when_averaging_undoes_the_saving(engine):
             model.eval()
     logging.getLogger("slimgrad").removeHandler(handler)
     assert sum("averaged after every step" in r.getMessage() for r in handler.buffer) == 1
+
+
+@case
+def a_step_that_synchronizes_scales_the_gradients_only_for_a_hook(engine):
+    model = Stream()
+    optimizer, norms = (
+        engine.wrap("auto", model, torch.optim.Adam(model.parameters())).optimizer,
+        [],
+    )
+
+    def scalings(step):
+        with mock.patch.object(CommonNorm, "scale", autospec=True, side_effect=stock) as scale:
+            optimizer.zero_grad()
+            model.backward([g * 3**engine.rank for g in model.gradients(engine.rank, step)])
+            optimizer.step()
+        return scale.call_count
+
+    stock = CommonNorm.scale
+    assert scalings(0) == 0
+    optimizer.register_step_pre_hook(
+        lambda *_: norms.append(flat(p.grad for p in model.parameters()).norm())
+    )
+    assert scalings(1) == 1
+    seen = hvd.allgather(norms[-1][None])
+    assert seen.max() / seen.min() < 1 + 1e-5
 
 
 PLAN = launch.plan(CASES, {("horovod", 2): None, ("horovod", 3): launch.ALL})
