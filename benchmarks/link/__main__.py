@@ -56,7 +56,7 @@ def main() -> None:
     parser.add_argument("--part", choices=PARTS, action="append", help="default: all")
     parser.add_argument("--engine", choices=ENGINES, action="append", help="default: all")
     parser.add_argument("--rounds", type=int, default=7, help="steps of each contender on a link")
-    parser.add_argument("--turns", type=int, default=4, help="of each contender with AdamW")
+    parser.add_argument("--turns", type=int, default=8, help="of each contender with AdamW")
     parser.add_argument("--out", type=Path, default=Path("benchmarks/results/link"))
     args = parser.parse_args()
     some, args.engine = bool(args.engine), args.engine or ENGINES
