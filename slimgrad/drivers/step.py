@@ -122,7 +122,6 @@ class Step:
         self._is_local = False  # The gradients differ by rank, so an update must be exchanged.
         self._is_prepared = False  # For that exchange.
         self._is_late = False  # The optimizer began its step before it had our hooks.
-        self._is_hidden = False  # It began before the reduction, and the script has no say in it.
         self._summary: Summary | None = None
         self._agreed = False  # On the last change.
         _steps[next(_numbers)] = self
@@ -227,7 +226,7 @@ class Step:
             observer.after_reduction(gradients if finite else None)
         if self._is_late and self.updating:
             self.before_update(self.updating)
-        elif finite and summary and self._shows_common_norm():
+        elif finite and summary and not self._keeps_own_norm():
             local = {p: gradients.tensors[p.name] for p in self._local_parameters}
             self._norm.scale(local, summary, probe=context.health.is_due(age))
 
@@ -311,7 +310,7 @@ class Step:
             context.engine.before_update()
             if optimizer not in self._optimizers.members:
                 self._take_in(optimizer)
-            self.updating, self._is_hidden = optimizer, last and self.phase is Phase.BACKWARD
+            self.updating = optimizer
         if last:
             self._restore_gradients(optimizer)
         for observer in self.observers:
@@ -420,10 +419,6 @@ class Step:
                 self._norm.restore_copies(optimizer)
         else:
             self._norm.restore(set(held_by(optimizer)) if optimizer else None)
-
-    def _shows_common_norm(self) -> bool:
-        """Horovod's `step` reduces and updates in one call. Then nobody would see the scaling."""
-        return not (self.updating and self._is_hidden) and not self._keeps_own_norm()
 
     def _keeps_own_norm(self) -> bool:
         if self._norm.saw_addition():

@@ -15,10 +15,10 @@ import pytest
 import torch
 from horovod.torch.compression import Compressor
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import hvd_compress
 from slimgrad import ConfigError
-from slimgrad.drivers.common_norm import CommonNorm
 from tests import launch
 from tests.models import (
     Network,
@@ -463,28 +463,26 @@ def liec_warns_once_when_averaging_undoes_the_saving(engine):
 
 
 @case
-def a_step_that_synchronizes_scales_the_gradients_only_for_a_hook(engine):
-    model = Stream()
-    optimizer, norms = (
-        engine.wrap("auto", model, torch.optim.Adam(model.parameters())).optimizer,
-        [],
-    )
+def code_within_a_step_that_synchronizes_sees_one_norm(engine):
+    model, norms = Stream(), []
+    optimizer = engine.wrap("auto", model, torch.optim.Adam(model.parameters())).optimizer
 
-    def scalings(step):
-        with mock.patch.object(CommonNorm, "scale", autospec=True, side_effect=stock) as scale:
-            optimizer.zero_grad()
-            model.backward([g * 3**engine.rank for g in model.gradients(engine.rank, step)])
+    def look(*_):
+        norms.append(flat(p.grad for p in model.parameters()).norm())
+
+    def wrap_synchronize(look):
+        stock = optimizer.synchronize
+        return mock.patch.object(optimizer, "synchronize", lambda: (stock(), look()))
+
+    ways = optimizer.register_step_pre_hook, register_optimizer_step_pre_hook, wrap_synchronize
+    for step, install in enumerate(ways):
+        optimizer.zero_grad()
+        model.backward([g * 3**engine.rank for g in model.gradients(engine.rank, step)])
+        norms.clear()
+        with install(look):
             optimizer.step()
-        return scale.call_count
-
-    stock = CommonNorm.scale
-    assert scalings(0) == 0
-    optimizer.register_step_pre_hook(
-        lambda *_: norms.append(flat(p.grad for p in model.parameters()).norm())
-    )
-    assert scalings(1) == 1
-    seen = hvd.allgather(norms[-1][None])
-    assert seen.max() / seen.min() < 1 + 1e-5
+        seen = hvd.allgather(norms[-1][None])
+        assert seen.max() / seen.min() < 1 + 1e-5, install
 
 
 PLAN = launch.plan(CASES, {("horovod", 2): None, ("horovod", 3): launch.ALL})
