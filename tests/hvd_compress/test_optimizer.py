@@ -472,7 +472,7 @@ def code_within_a_step_that_synchronizes_sees_one_norm(engine):
 
     def wrap_synchronize(look):
         stock = optimizer.synchronize
-        return mock.patch.object(optimizer, "synchronize", lambda: (stock(), look()))
+        return mock.patch.object(optimizer, "synchronize", side_effect=lambda: (stock(), look()))
 
     ways = optimizer.register_step_pre_hook, register_optimizer_step_pre_hook, wrap_synchronize
     for step, install in enumerate(ways):
