@@ -481,7 +481,7 @@ def code_within_a_step_that_synchronizes_sees_one_norm(engine):
         norms.clear()
         with install(look):
             optimizer.step()
-        seen = hvd.allgather(norms[-1][None])
+        seen = torch.stack(engine.gather(norms[-1]))
         assert seen.max() / seen.min() < 1 + 1e-5, install
 
 
