@@ -33,7 +33,7 @@ def _saved(
 
 
 def _with_means(device: str, shrink: int) -> Callable[[], object]:
-    form = partial(forms.quantized, bits=4, channels=1, means=torch.zeros(64, device=device))
+    form = partial(forms.quantized, bits=4, channels=1, offsets=torch.zeros(64, device=device))
     return _saved(form, _IMAGES, device, shrink)
 
 
@@ -56,7 +56,7 @@ def _largest(drop: float, fair: bool, features: int = -1) -> Callable[..., objec
 ENCODING = "top-k's encoding"
 FORMS: dict[str, Pass] = {
     "4 bits": partial(_saved, partial(forms.quantized, bits=4, dithered=True), _TOKENS),
-    "8 bits, centered": partial(_saved, partial(forms.quantized, bits=8, centered=True), _TOKENS),
+    "8 bits": partial(_saved, partial(forms.quantized, bits=8), _TOKENS),
     "4 bits, BatchNorm's": _with_means,
     "dropout's mask": _noise,
     "max-pool's indices": _maxima,

@@ -1,5 +1,6 @@
-"""The rule for scaled_dot_product_attention, with a fused kernel or without."""
+"""Rules for attention: with a fused kernel, without one, or written out as matrix products."""
 
+from collections.abc import Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -7,13 +8,24 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from slimgrad.dropit.call import Call, is_large_activation
-from slimgrad.dropit.ledger import Estimate
+from slimgrad.dropit import forms
+from slimgrad.dropit.ancestry import is_weight, nearest
+from slimgrad.dropit.call import (
+    FINE,
+    Call,
+    autocast_type,
+    is_large_activation,
+    is_plain,
+    spellings,
+)
+from slimgrad.dropit.chains import note_copy
+from slimgrad.dropit.ledger import PROBABILITIES, Value
 from slimgrad.dropit.lossless import store_noise, with_noise
-from slimgrad.dropit.quantize import FINE, keep
-from slimgrad.dropit.saving import Slot, saving
+from slimgrad.dropit.saving import Saving, Slot
 from slimgrad.dropit.stored import stored
 
+_SCORES = "what may be attention's scores"
+_BY_TOKEN: dict[str, Any] = {"tokens": -2, "offsets": "typical"}
 _KERNELS = {
     "Flash": SDPBackend.FLASH_ATTENTION,
     "Efficient": SDPBackend.EFFICIENT_ATTENTION,
@@ -25,29 +37,39 @@ def attention(call: Call) -> Any:
     """It also serves `lossless`: without a fused kernel, attention saves its dropout's noise."""
     query, key, value = call.leading("query", "key", "value")
     mask, p = call.argument(3, "attn_mask"), call.argument(4, "dropout_p", 0)
-    rebuilds = call.role.level == "rebuild"
-    with saving() as slots:
-        result = call.run()
-        fused, noise = result.grad_fn is not None and "Attention" in result.grad_fn.name(), None
-        if p and not fused and all(x.requires_grad for x in (query, key, value)):
-            scores = query.shape[-2], key.shape[-2]
-            for slot in slots:
-                if not slot.tensor.requires_grad and slot.tensor.shape[-2:] == scores:
-                    store_noise(call, noise := slot, p)
-        if not call.role.quantizes or (fused and getattr(mask, "requires_grad", False)):
-            return result
-        if rebuilds and fused and not p and _rebuild_fused(call, slots, result):
-            return result
-        bits = min(call.role.options.bits + 2, FINE) if rebuilds and not fused else FINE
-        for slot in slots:
-            if slot.form is None:
-                keep(call, slot, bits, tokens=-2)
-            if slot is noise and rebuilds:
-                _rebuild_dropped(slots, slot, p)
+    rebuilds, result = call.role.level == "rebuild", call.saving()
+    fused, noise = result.grad_fn is not None and "Attention" in result.grad_fn.name(), None
+    if p and not fused and all(x.requires_grad for x in (query, key, value)):
+        scores = query.shape[-2], key.shape[-2]
+        for slot in call.slots:
+            if not slot.tensor.requires_grad and slot.tensor.shape[-2:] == scores:
+                store_noise(call, noise := slot, p)
+    if not call.may_round() or (fused and getattr(mask, "requires_grad", False)):
+        return result
+    if rebuilds and fused and not p and _rebuild_fused(call, result):
+        return result
+    bits = min(call.role.options.bits + 2, FINE) if rebuilds and not fused else FINE
+    for slot in call.slots:
+        if slot.form is None and is_large_activation(x := slot.tensor):
+            if "Softmax" in x.grad_fn.name() if x.grad_fn else False:
+                form = forms.quantized(x, bits, tokens=-2, offsets=None)
+                slot.form = form and stored(_normalized, sources=[form])
+                if slot.form:
+                    call.ledger.note(x, Value.of(slot.form, bits))
+            else:
+                slot.form = call.ledger.rounded(x, bits, **_BY_TOKEN)
+        if slot is noise and rebuilds:
+            _rebuild_dropped(call.slots, slot, p)
     return result
 
 
-def _rebuild_fused(call: Call, slots: list[Slot], result: torch.Tensor) -> bool:
+def _normalized(probabilities: torch.Tensor) -> torch.Tensor:
+    """If they did not add up to 1, what all values share would move the scores' gradient."""
+    sums = probabilities.sum(-1, keepdim=True)
+    return probabilities.div_(sums.masked_fill_(sums == 0, 1))
+
+
+def _rebuild_fused(call: Call, result: torch.Tensor) -> bool:
     """Keep the query, key and value, and run the kernel again for all else that it saves.
 
     The saved normalizer would not fit a rounded query and key. The error would go through an
@@ -61,16 +83,16 @@ def _rebuild_fused(call: Call, slots: list[Slot], result: torch.Tensor) -> bool:
     for x, more in zip(call.args[:3], (2, 2, 1), strict=True):
         if not x.requires_grad or x.dim() != 4:
             return False
-        if not (form := call.ledger.quantized(x, min(bits + more, FINE), tokens=-2, centered=True)):
+        if not (form := call.ledger.rounded(x, min(bits + more, FINE), **_BY_TOKEN)):
             return False
         sources.append(form)
     mask = call.argument(3, "attn_mask")
     options = {k: v for k, v in call.kwargs.items() if k != "attn_mask"}
     run = partial(_run_again, call.function, call.args[4:], options, kernel, result.dtype)
     again = stored(run, *[mask] * (mask is not None), sources=sources)
-    for at, slot in enumerate(slots):
-        slot.form = again.then(itemgetter(at))
-    call.ledger.note(result, Estimate(again.then(itemgetter(-1)), bits))
+    for at, slot in enumerate(call.slots):
+        slot.form, slot.borrowed = again.then(itemgetter(at)), mask
+    call.ledger.note(result, Value.of(again.then(itemgetter(-1)), bits))
     return True
 
 
@@ -85,13 +107,15 @@ def _run_again(
     """Return what the kernel saves, and then its result."""
     query, key, value, *mask = (x.to(dtype) if x.is_floating_point() else x for x in operands)
     exact = torch.autocast(query.device.type, enabled=False)
-    with torch.enable_grad(), exact, sdpa_kernel(kernel), saving(outer=False) as slots:
+    with torch.enable_grad(), exact, sdpa_kernel(kernel), Saving() as slots:
         inputs = (x.detach().requires_grad_() for x in (query, key, value))
         result = function(*inputs, mask[0] if mask else None, *later, **options)
-        return [*(slot.tensor.detach() for slot in slots), result.detach()]
+    for slot in slots:
+        slot.seal(None)
+    return [*(slot.tensor.detach() for slot in slots), result.detach()]
 
 
-def _rebuild_dropped(slots: list[Slot], noise: Slot, p: float) -> None:
+def _rebuild_dropped(slots: Sequence[Slot], noise: Slot, p: float) -> None:
     """The probabilities are saved just before their noise, and their product after it."""
     at = slots.index(noise)
     if not (at and (probabilities := slots[at - 1].form) and noise.form):
@@ -102,3 +126,56 @@ def _rebuild_dropped(slots: list[Slot], noise: Slot, p: float) -> None:
             node is slots[at - 1].tensor.grad_fn for node, _ in origin.next_functions
         ):
             slot.form = stored(with_noise(p), sources=[probabilities, noise.form])
+
+
+def _matrix_product(call: Call) -> Any:
+    """With a weight it is a layer. Otherwise it is exact, unless it proves to be attention's."""
+    given = [x for x in (*call.args, *call.kwargs.values()) if isinstance(x, torch.Tensor)]
+    if not (all(map(is_plain, given)) and call.may_round()):
+        return call.run()
+    ledger, activations = call.ledger, [x for x in given if not is_weight(x)]
+    activations = [x for x in activations if not is_weight(x, or_computed=True)] or activations
+    is_layer = len(activations) < len(given)
+    attends = any((v := ledger.find(x)) and v.kind == PROBABILITIES for x in activations)
+    if attends:  # Cast here what autocast would, so that the ledger knows the copies.
+        call.args = tuple(_cast(call, x) if is_plain(x) else x for x in call.args)
+    result = call.saving()
+    large = [slot for slot in call.slots if is_large_activation(slot.tensor)]
+    if is_layer or attends:
+        for x in activations:
+            ledger.take(x)
+        for slot in large:  # Beside a weight, a saved copy may be the weight's.
+            if not is_layer or any(map(slot.aliases, activations)):
+                slot.form = ledger.rounded(slot.tensor, FINE)
+    elif result.dim() > 2:
+        rounding = partial(forms.quantized, bits=FINE)
+        (scores := Value()).kind = _SCORES
+        call.defer(scores, result, [(slot, Value.source(rounding, FINE)) for slot in large])
+    return result
+
+
+def _cast(call: Call, x: torch.Tensor) -> torch.Tensor:
+    note_copy(call.ledger, x, copy := x.to(autocast_type(x)))
+    return copy
+
+
+def _softmax(call: Call) -> Any:
+    """Of a product's scores, it is attention's if another product takes it.
+
+    The script may get these probabilities too, and take their logarithm, so they stay floats.
+    """
+    (x,) = call.leading("input")
+    if not (is_large_activation(x) and call.argument(1, "dim") in (-1, x.dim() - 1)):
+        return call.run()
+    if not (call.may_round() and (uses := call.ledger.adopt(nearest(x.grad_fn, 12), _SCORES))):
+        return call.run()
+    result, value = call.saving(), Value.source(forms.narrowed, FINE, PROBABILITIES)
+    call.ledger.note(result, value)
+    call.defer(value, result, [*uses, *((s, value) for s in call.slots if s.tensor is result)])
+    return result
+
+
+WRITTEN_OUT = {
+    **spellings(_softmax, "softmax"),
+    **spellings(_matrix_product, "matmul", "__matmul__", "mm", "bmm", "baddbmm", "einsum"),
+}

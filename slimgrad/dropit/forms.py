@@ -1,8 +1,10 @@
 """The forms in which a saved tensor can be kept. Each comes back with its shape and its layout."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from operator import mul
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 
@@ -15,25 +17,48 @@ _FEW_ROWS = 8  # Fewer do not fill a word of codes.
 _FEW_CHANNELS = 128  # In a batch. Fewer do not fill a tile, so each is cut into several rows.
 
 Sizes = tuple[int, ...]
+Offsets = Literal["shared", "typical"] | torch.Tensor | None
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Order:
     """A tensor's dimensions in the order of its memory."""
 
-    def __init__(self, x: torch.Tensor) -> None:
-        self.dims = sorted(range(x.dim()), key=x.stride().__getitem__, reverse=True)
-        self.sizes: Sequence[int] = [x.shape[dim] for dim in self.dims]
+    def __init__(self, shape: Sequence[int], strides: Sequence[int]) -> None:
+        self.dims = sorted(range(len(shape)), key=strides.__getitem__, reverse=True)
+        self.sizes: Sequence[int] = [shape[dim] for dim in self.dims]
         self._plain = self.dims == sorted(self.dims)
+        self._back = [*map(self.dims.index, range(len(shape)))]
+        self.dense = all(
+            shape[dim] == 1 or strides[dim] == math.prod(self.sizes[at + 1 :])
+            for at, dim in enumerate(self.dims)
+        )
 
     def apply(self, x: torch.Tensor) -> torch.Tensor:
         return x if self._plain else x.permute(self.dims)
 
     def undo(self, entries: torch.Tensor) -> torch.Tensor:
         x = entries.view(self.sizes)
-        return x if self._plain else x.permute([*map(self.dims.index, range(len(self.dims)))])
+        return x if self._plain else x.permute(self._back)
 
     def place(self, dim: int) -> int:
         return self.dims.index(dim % len(self.dims))
+
+
+def _decided_once(decide: F) -> F:
+    """Shapes repeat from step to step. A compiler's may be symbols, which have no hash."""
+    cached = lru_cache(maxsize=4096)(decide)
+
+    def decided(*given: Any) -> Any:
+        try:
+            return cached(*given)
+        except TypeError:
+            return decide(*given)
+
+    return cast(F, decided)
+
+
+order_of = _decided_once(Order)
 
 
 def largest(x: torch.Tensor, features: int, drop: float, dtype: torch.dtype, fair: bool) -> Stored:
@@ -41,7 +66,7 @@ def largest(x: torch.Tensor, features: int, drop: float, dtype: torch.dtype, fai
 
     `features` counts from the end. A sample is all that lies along it and the later dimensions.
     """
-    order, width = Order(x), x.shape[features]
+    order, width = order_of(x.shape, x.stride()), x.shape[features]
     at = order.place(features)
     first = min(
         order.place(dim) for dim in range(features, 0) if x.shape[dim] > 1 or dim == features
@@ -67,7 +92,7 @@ def largest(x: torch.Tensor, features: int, drop: float, dtype: torch.dtype, fai
 
 def mask(x: torch.Tensor, value: float) -> Stored:
     """One bit an entry: `value` where it was positive or NaN, and zero elsewhere."""
-    order, size, dtype = Order(x), x.numel(), x.dtype
+    order, size, dtype = order_of(x.shape, x.stride()), x.numel(), x.dtype
     return stored(
         lambda words: order.undo(operators.unpack_mask(words, value, size, dtype)),
         operators.pack_mask(order.apply(x).contiguous().view(-1)),
@@ -98,60 +123,78 @@ def places(
     return stored(restore, operators.pack_places(planes, windows))
 
 
+class _Rounding:
+    """How tensors of one layout are rounded: as which matrix, and with which settings."""
+
+    def __init__(self, shape: Sizes, strides: Sizes, dtype: torch.dtype, *settings: Any) -> None:
+        self._bits, channels, tokens, self._has_means, self._dithered = settings
+        order, by_column, last = Order(shape, strides), True, len(shape) - 1
+        cut = last if tokens is None else min(order.place(tokens) + 1, last)
+        if channels is not None:
+            cut = order.place(channels)
+            if math.prod(order.sizes[cut + 1 :]) >= WORD // 2:
+                cut, by_column = cut + 1, False
+        rows, columns = math.prod(order.sizes[:cut]), math.prod(order.sizes[cut:])
+        while by_column and columns < WORD and rows % 2 == 0:
+            rows, columns = rows // 2, columns * 2
+        if not by_column and columns % WORD == 0 and rows < _FEW_CHANNELS:
+            rows, columns = rows * (columns // WORD), WORD
+        self._order, self._dtype, self._by_column = order, dtype, by_column
+        self._rows, self._columns = rows, columns
+
+    def store(self, x: torch.Tensor, offsets: Offsets) -> Stored | None:
+        if self._rows < _FEW_ROWS:
+            return None
+        matrix = self._order.apply(x.detach()).reshape(self._rows, self._columns)
+        if not self._order.dense and matrix.stride(1) != 1:
+            matrix = matrix.contiguous()
+        kept: tuple[torch.Tensor, ...] = ()
+        if isinstance(offsets, str):
+            kept = (operators.centers(matrix, self._by_column, offsets == "typical"),)
+        elif offsets is not None:
+            kept = (offsets.clone(),)
+        form = self._bits, self._centers(*kept), self._by_column, self._dithered
+        return stored(self._restore, *operators.quantize(matrix, *form), *kept, rounded=True)
+
+    def _restore(self, codes: Any, scales: Any, grids: Any, *kept: torch.Tensor) -> torch.Tensor:
+        form = self._bits, self._centers(*kept), self._by_column, self._dithered, self._dtype
+        return self._order.undo(operators.dequantize(codes, scales, grids, *form))
+
+    def _centers(self, kept: torch.Tensor | None = None) -> torch.Tensor | None:
+        if kept is None or not self._has_means:
+            return kept
+        run = math.prod(self._order.sizes[self._order.place(1) + 1 :])
+        run, lines = (run, self._columns) if self._by_column else (run // self._columns, self._rows)
+        return kept.float()[None, :, None].repeat(lines // (run * kept.shape[0]), 1, run).view(-1)
+
+
+_rounding = _decided_once(_Rounding)
+
+
 def quantized(
     x: torch.Tensor,
     bits: int,
     channels: int | None = None,
     tokens: int | None = None,
-    means: torch.Tensor | None = None,
-    centered: bool = False,
+    offsets: Offsets = "shared",
     dithered: bool = False,
 ) -> Stored | None:
     """A few bits an entry, or None for a shape at which that saves nothing.
 
-    The features are the dimension `channels`; if that is 1, they may have `means`. Or they are what
-    follows the dimension `tokens` in memory, or else the last dimension in memory. For these,
-    `centered` takes out an estimate of their means.
+    The features are the dimension `channels`. Or they are what follows the dimension `tokens` in
+    memory, or else the last dimension in memory. Their `offsets` are taken out first: the part that
+    all samples share, a typical entry, which would spoil a small sample, or given means.
     """
-    order, dtype, by_column = Order(x), x.dtype, True
-    cut = x.dim() - 1 if tokens is None else min(order.place(tokens) + 1, x.dim() - 1)
-    if channels is not None:
-        cut = order.place(channels)
-        if math.prod(order.sizes[cut + 1 :]) >= WORD // 2:
-            cut, by_column = cut + 1, False
-    rows, columns = math.prod(order.sizes[:cut]), math.prod(order.sizes[cut:])
-    while by_column and columns < WORD and rows % 2 == 0:
-        rows, columns = rows // 2, columns * 2
-    if not by_column and columns % WORD == 0 and rows < _FEW_CHANNELS:
-        rows, columns = rows * (columns // WORD), WORD
-    if rows < _FEW_ROWS:
-        return None
-    matrix = order.apply(x).reshape(rows, columns)
-    if matrix.stride(1) != 1:
-        matrix = matrix.contiguous()
-    has_means = means is not None
-    kept = (
-        [means.clone()]
-        if means is not None
-        else [operators.rough_means(matrix)]
-        if centered
-        else []
-    )
+    has_means = offsets is not None and not isinstance(offsets, str)
+    settings = bits, channels, tokens, has_means, dithered
+    return _rounding(x.shape, x.stride(), x.dtype, *settings).store(x, offsets)
 
-    def centers(given: torch.Tensor | None = None) -> torch.Tensor | None:
-        if given is None or not has_means:
-            return given
-        run = math.prod(order.sizes[order.place(1) + 1 :]) // (1 if by_column else columns)
-        times = (columns if by_column else rows) // (run * given.shape[0])
-        return given.float()[None, :, None].repeat(times, 1, run).view(-1)
 
-    def restore(*parts: torch.Tensor) -> torch.Tensor:
-        codes, scales, grids, *given = parts
-        form = bits, centers(*given), by_column, dithered, dtype
-        return order.undo(operators.dequantize(codes, scales, grids, *form))
-
-    packed = operators.quantize(matrix, bits, centers(*kept), by_column, dithered)
-    return stored(restore, *packed, *kept)
+def narrowed(x: torch.Tensor) -> Stored:
+    """In bf16, where the tiniest entries keep their relative precision."""
+    dtype = x.dtype
+    kept = operators.recast(x.detach(), torch.bfloat16) if dtype.itemsize > 2 else x.detach()
+    return stored(lambda y: y.to(dtype), kept, rounded=dtype.itemsize > 2)
 
 
 def recast(x: torch.Tensor, dtype: torch.dtype) -> Stored:

@@ -5,25 +5,28 @@ is running. Before the backend gets the graph, each call in it is wrapped in its
 then run while the backend traces forward and backward, and their kernels become operators.
 """
 
+import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.eval_frame import skip_code
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.utils.hooks import RemovableHandle
 
+from slimgrad.dropit.ancestry import note_weight, shows_gradient
 from slimgrad.dropit.call import Frame
-from slimgrad.dropit.head_graph import detach_logits, only_feeds_a_loss
+from slimgrad.dropit.head_graph import cut_at_the_head
+from slimgrad.dropit.internals import is_transformed, outer_hooks, stepping_aside
 from slimgrad.dropit.ledger import Ledger
+from slimgrad.dropit.replay import ADVICE, is_for_training
 from slimgrad.dropit.roles import Role, role_of
 from slimgrad.dropit.rules import Rules
-from slimgrad.dropit.saving import is_transformed, stepping_aside
-from slimgrad.dropit.weights import note_weight
 
 _ROLE = "slimgrad_role"
-_HOOK = -7451  # torch counts up from zero.
+_DIFFERENTIATING = "requires_grad_", torch.autograd.grad
+HOOK = -7451  # torch counts up from zero.
 
 
 def notice_hooks() -> None:
@@ -37,15 +40,9 @@ def renumbered(handle: RemovableHandle) -> RemovableHandle:
     """Dynamo guards on a hook's number, so like blocks share code only if theirs are alike."""
     for table in (ref() for ref in (handle.hooks_dict_ref, *handle.extra_dict_ref)):
         if table is not None and handle.id in table:
-            table[_HOOK] = table.pop(handle.id)
-    handle.id = _HOOK
+            table[HOOK] = table.pop(handle.id)
+    handle.id = HOOK
     return handle
-
-
-def only_inlined(function: Callable[..., Any]) -> Any:
-    """Dynamo may trace this as part of its caller. Called from plain Python, it is plain Python."""
-    skip_code(function.__code__)
-    return function
 
 
 class _Tracing:
@@ -67,11 +64,40 @@ class _Tracing:
             node.meta[_ROLE] = self.roles[-1] if self.roles else None
 
     def __call__(self, module: fx.GraphModule, inputs: Any, **options: Any) -> Any:
-        attach = detach_logits(module.graph, lambda node: node.meta.get(_ROLE) or self.outer)
-        _wrap(module, self.outer)
-        module.recompile()
+        def role(node: fx.Node) -> Role | None:
+            return node.meta.get(_ROLE) or self.outer
+
+        nodes = module.graph.nodes
+        exact = _show_gradients(inputs) or any(node.target in _DIFFERENTIATING for node in nodes)
+        rounds = not exact and any((own := role(node)) and own.quantizes for node in nodes)
+        tail = cut_at_the_head(module, role)
+        _wrap(module, self.outer, exact)
+        eager = fx.GraphModule(module, copy.deepcopy(module.graph))
         compiled = self._backend(module, inputs, **options)
-        return compiled if attach is None else lambda *args: attach(compiled(*args))
+        body = partial(_for_training, compiled, eager) if rounds else compiled
+        if tail is None:
+            return body
+        _wrap(tail, self.outer, exact)
+        return lambda *args: tail(*args, *body(*args))
+
+
+def _show_gradients(inputs: Any) -> bool:
+    return any(type(x) is torch.Tensor and x.requires_grad and shows_gradient(x) for x in inputs)
+
+
+def _for_training(compiled: Callable[..., Any], eager: Callable[..., Any], *args: Any) -> Any:
+    """Dynamo does not guard on where an input comes from, and a compiled pass is not repeated."""
+    if _show_gradients(args):
+        return eager(*args)
+    results = compiled(*args)
+    for node in {x.grad_fn for x in results if isinstance(x, torch.Tensor) and x.grad_fn}:
+        node.register_prehook(_refuse_other_passes)
+    return results
+
+
+def _refuse_other_passes(_: object) -> None:
+    if not is_for_training():
+        raise RuntimeError(ADVICE.format("A compiled model cannot make them again."))
 
 
 def _tracing() -> _Tracing:
@@ -101,19 +127,19 @@ def run_inside(role: Role) -> None:
     _tracing().outer = role
 
 
-def _wrap(module: fx.GraphModule, outer: Role | None) -> None:
-    run, last = _Run(), None
+def _wrap(module: fx.GraphModule, outer: Role | None, exact: bool) -> None:
+    run, last = _Run(exact), None
     for node in module.graph.nodes:
         role = node.meta.get(_ROLE) or outer
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             if node.target is torch.ops.higher_order.tag_activation_checkpoint:
-                _wrap(getattr(module, node.args[0].target), role)
+                _wrap(getattr(module, node.args[0].target), role, exact)
         elif role and node.op in ("call_function", "call_method") and _gives_tensors(node):
             last = _Ruled(node, role, run)
             node.op, node.target = "call_function", last.function()
     if last:
         last.ends = True
-        module.recompile()
+    module.recompile()
 
 
 def _gives_tensors(node: fx.Node) -> bool:
@@ -133,8 +159,20 @@ def _is_weight(argument: object) -> bool:
 class _Run:
     """What the calls of one graph share while it runs."""
 
-    def __init__(self) -> None:
-        self.rules, self.ledger = Rules(), Ledger()
+    def __init__(self, exact: bool) -> None:
+        self.rules, self._exact = Rules(), exact
+        self._ledger: Ledger | None = None
+
+    def ledger(self) -> Ledger:
+        if self._ledger is None:
+            self._ledger = Ledger(outer_hooks())
+            self._ledger.exact = self._exact
+        return self._ledger
+
+    def end(self) -> None:
+        ledger, self._ledger = self._ledger, None
+        if ledger:
+            ledger.close()
 
 
 class _Ruled:
@@ -143,17 +181,17 @@ class _Ruled:
     def __init__(self, node: fx.Node, role: Role, run: _Run) -> None:
         self._target, self._role, self._run, self.ends = node.target, role, run, False
         self._weights = [at for at, x in enumerate(node.args) if _is_weight(x)]
-        is_upcast = node.target == "float" and role.options.head == "sliced"
-        self._defers = is_upcast and only_feeds_a_loss(node)
 
     def function(self) -> Callable[..., Any]:
         def ruled(*args: Any, **kwargs: Any) -> Any:
             with stepping_aside(Rules):
+                ends = True  # A checkpoint stops its second run with an exception.
                 try:
-                    return self._call(args, kwargs)
+                    result, ends = self._call(args, kwargs), self.ends
+                    return result
                 finally:
-                    if self.ends:
-                        self._run.ledger = Ledger()
+                    if ends:
+                        self._run.end()
 
         return ruled
 
@@ -164,11 +202,9 @@ class _Ruled:
             target, given = getattr(args[0], target), args[1:]
         if not torch.is_grad_enabled() or is_transformed():
             return target(*given, **kwargs)
-        if self._defers:
-            return rules.upcasts.defer(args[0])
         for at in self._weights:
             note_weight(args[at])
-        rules.frames = [Frame(self._role, self._run.ledger)]
+        rules.frames = [Frame(self._role, self._run.ledger())]
         try:
             with rules:
                 return target(*given, **kwargs)

@@ -1,203 +1,175 @@
-"""A cross-entropy that makes no tensor of its logits' size, forward or backward."""
+"""A language model's last layer, whose logits are made on demand from its input and its weight."""
 
-import sys
 import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
-from torch.utils._pytree import tree_map_only
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from slimgrad.dropit.call import Call, is_plain
-from slimgrad.dropit.head_gradient import (
-    Gradient,
-    Terms,
-    exp_,
-    product_behind,
-    slices,
-    sum_in_place,
-    will_run,
+import slimgrad.dropit.logit_operators  # noqa: F401
+from slimgrad.dropit.ancestry import is_weight
+from slimgrad.dropit.formulas import Columns, Formula, Known, wide
+from slimgrad.dropit.internals import after_backward, below_autograd
+from slimgrad.dropit.logits import Logits
+from slimgrad.dropit.operators import REAL
+
+_LEAST = 1 << 16  # Entries. With fewer, slices would save nothing.
+_FEW_WORDS = 2048
+_MLP = 4  # A layer that widens by no more than this is taken for a hidden one.
+_SAMPLE = 61  # Rows of the weight by which a change is noticed.
+_CHANGED = (
+    "the head's weight has changed since these logits were due, and DropIT had not made them yet. "
+    'Run that forward pass under torch.no_grad(), or use the logits first, or use head="keep".'
 )
-from slimgrad.dropit.operators import REAL, operator
-from slimgrad.dropit.saving import is_batched
 
-LEAST = 1 << 16  # Entries. With fewer, slices would save nothing.
-VIEWS = {"view", "reshape", "flatten", "contiguous"}
-_LAYOUT = Tensor.device.__get__, Tensor.shape.__get__, Tensor.size, Tensor.dim  # type: ignore[attr-defined]
-_snapshots: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+_borrowing: "weakref.WeakSet[_Operands]" = weakref.WeakSet()
 
 
-def _wide(x: Tensor) -> torch.dtype:
-    return torch.promote_types(x.dtype, torch.float32)
+def is_wide(rows: Any, words: Any, width: Any) -> bool:
+    return bool(words >= _FEW_WORDS and words > _MLP * width and rows * words >= _LEAST)
 
 
-@operator(lambda x, *_: tuple(x.new_empty(x.shape[0], dtype=_wide(x)) for _ in range(3)))
-def row_losses(
-    logits: Tensor, target: Tensor, weight: Tensor | None, ignored: int, smoothing: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each row's loss, its largest logit, and its largest probability."""
-    losses, tops, peaks = (logits.new_empty(len(logits), dtype=_wide(logits)) for _ in range(3))
-    shares = losses.new_ones(logits.shape[1]) if weight is None else weight
-    for rows in slices(*logits.shape):
-        x, picked = logits[rows].to(losses.dtype, copy=True), target[rows]
-        x -= torch.amax(x, 1, out=tops[rows])[:, None]
-        # The loss is linear in the log-probabilities, so their normalizer can be added afterwards.
-        loss = functional.nll_loss(x, picked, weight, ignore_index=ignored, reduction="none")
-        share = shares[picked.where(picked != ignored, 0)]
-        if smoothing:
-            loss = (1 - smoothing) * loss - smoothing * (x * shares).mean(1)
-            share = (1 - smoothing) * share + smoothing * shares.mean()
-        total = exp_(x).sum(1)
-        losses[rows], peaks[rows] = (
-            (loss + share * total.log()).where(picked != ignored, 0),
-            1 / total,
+def serves(x: Any, weight: Any, bias: Any = None) -> bool:
+    """Anything else, wrong arguments too, is left to torch."""
+    given = (x, weight) if bias is None else (x, weight, bias)
+    if not all(type(y) in REAL and y.layout is torch.strided and not y.is_nested for y in given):
+        return False
+    if x.dim() < 2 or weight.dim() != 2 or x.shape[-1] != weight.shape[1] or not x.numel():
+        return False
+    if not is_wide(x.numel() // x.shape[-1], *weight.shape) or not is_weight(weight):
+        return False
+    casts = torch.is_autocast_enabled(x.device.type) if x.is_cpu or x.is_cuda else None
+    return (
+        casts is not None
+        and any(y.requires_grad for y in given)
+        and (bias is None or bias.shape == weight.shape[:1])
+        and all(y.is_floating_point() and y.device == x.device for y in given)
+        and all(
+            y.dtype is x.dtype or (casts and torch.double not in (x.dtype, y.dtype)) for y in given
         )
-    return losses, tops, peaks
+    )
 
 
-class _Losses(torch.autograd.Function):
+class _Operands:
+    """What the logits are made from. The weight is borrowed, until it is about to change."""
+
+    logits: Tensor | None = None  # In place of the weight, if they are smaller.
+
+    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
+        self.x = x.detach().reshape(-1, x.shape[-1]).to(dtype, copy=True)
+        self._bias = None if bias is None else bias.detach().to(dtype, copy=True)
+        self._weight, self.words = weight.detach(), len(weight)
+        self._marks: Any = weight._version, self._sample().clone()
+
+    def _sample(self) -> Tensor:
+        return self._weight[:: self.words // _SAMPLE].contiguous().view(torch.uint8)
+
+    def check(self) -> None:
+        if self._marks:
+            version, sample = self._marks
+            if self._weight._version != version:
+                raise RuntimeError(_CHANGED)
+            torch._assert_async(
+                (self._sample() == sample).all(), _CHANGED
+            )  # Written through .data.
+
+    def own(self) -> None:
+        """Take a copy of the weight, or make the logits if they are smaller."""
+        _borrowing.discard(self)
+        if not self._marks or self._weight._version != self._marks[0]:
+            return
+        with below_autograd(), torch.inference_mode(False):
+            self.check()
+            if len(self.x) < self.x.shape[1]:
+                self.logits = self.product(self.x, slice(None))
+                del self._weight
+            else:
+                self._weight = self._weight.to(self.x.dtype, copy=True)
+            self._marks = None
+
+    def product(self, x: Tensor, columns: Columns) -> Tensor:
+        if isinstance(columns, slice):
+            bias = None if self._bias is None else self._bias[columns]
+            return torch._C._nn.linear(x, self._weight[columns].to(x.dtype), bias)
+        rows = self._weight.index_select(0, columns[:, 0]).to(x.dtype).to(wide(x.dtype))
+        picked = rows.mul_(x).sum(1, keepdim=True)
+        return (picked if self._bias is None else picked + self._bias[columns]).to(x.dtype)
+
+
+class _Product(Formula):
+    def __init__(self, operands: _Operands, rows: Tensor | None = None) -> None:
+        self._operands, self._rows = operands, rows
+        self._x = operands.x if rows is None else operands.x[rows]
+        super().__init__(len(self._x), operands.words, self._x.dtype, self._x.device)
+
+    def compute(self, columns: Columns, known: Known) -> Tensor:
+        if (logits := self._operands.logits) is None:
+            if not (isinstance(columns, slice) and columns.start):  # Once for all slices.
+                self._operands.check()
+            return self._operands.product(self._x, columns)
+        rows = torch.arange(self.rows, device=self.device) if self._rows is None else self._rows
+        return logits[rows if isinstance(columns, slice) else rows[:, None], columns]
+
+    def take(self, rows: Tensor, taken: dict[Formula, Formula]) -> Formula:
+        return _Product(self._operands, rows if self._rows is None else self._rows[rows])
+
+
+@cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_own_all)
+
+
+def _own_all(*_: object) -> None:
+    if not torch.compiler.is_compiling():
+        for operands in list(_borrowing):
+            operands.own()
+
+
+def _own_if_alive(reference: "weakref.ref[_Operands]") -> None:
+    if operands := reference():
+        operands.own()
+
+
+def logits(
+    x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, is_transient: bool
+) -> Tensor:
+    """Return them with no graph. A transient weight's memory may be freed under its holders."""
+    operands = _Operands(x, weight, bias, dtype)
+    if is_transient:
+        operands.own()
+    elif weight.requires_grad:
+        _watch_optimizers()
+        _borrowing.add(operands)
+    return Logits.of(_Product(operands), (*x.shape[:-1], len(weight)))
+
+
+class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor, weight: Any, *settings: Any) -> Tensor:
-        losses, tops, peaks = row_losses(logits.detach(), target, weight, *settings[:2])
-        ctx.ignored, ctx.smoothing, ctx.product = settings
-        ctx.save_for_backward(logits, target, weight, tops, peaks)
-        return losses
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, *settings: Any) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        result: Any = logits(x, weight, bias, *settings)
+        ctx.operands = weakref.ref(result.cell.formula._operands)
+        return result
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        logits, target, weight, tops, peaks = ctx.saved_tensors
-        counted, classes = target != ctx.ignored, logits.shape[1]
-        upstream, target = upstream.where(counted, 0), target.where(counted, 0)
-        hit = upstream * (1 - ctx.smoothing) * (1 if weight is None else weight[target])
-        even = upstream * (ctx.smoothing / classes)
-        weight = tops.new_ones(classes) if weight is None else weight
-        total = hit + even * weight.sum()
-        if torch.is_grad_enabled() or is_batched(upstream):  # Only torch's operators serve these.
-            gradient = logits.softmax(1, dtype=tops.dtype) * total[:, None] - even.outer(weight)
-            gradient = gradient.scatter_add(1, target[:, None], -hit[:, None]).to(logits.dtype)
+    def backward(ctx: Any, gradient: Any) -> Any:
+        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        if needs[1]:  # By then the activations are gone, and the script is yet to take its step.
+            after_backward(partial(_own_if_alive, ctx.operands))
+        rows = x.reshape(-1, x.shape[-1]).to(gradient.dtype)
+        if type(gradient) is Logits and not torch.is_grad_enabled() and (g := gradient.formula()):
+            with below_autograd():
+                factors = weight if needs[0] else None, rows if needs[1] else None
+                of_x, of_weight, of_bias = g.products(*factors, weight.dtype, sums=needs[2])
         else:
-            smooth = even if ctx.smoothing else None
-            factors = tops, total * peaks, target, hit, smooth, weight
-            terms = Terms(logits.detach(), *factors, logits.dtype)
-            lazy = ctx.product is not None and will_run(ctx.product)
-            gradient = Gradient.of(terms) if lazy else terms.whole()
-        return gradient, None, None, None, None, None
+            gradient = gradient.reshape(-1, len(weight))
+            of_x = gradient @ weight.to(gradient.dtype) if needs[0] else None
+            of_weight = gradient.t() @ rows if needs[1] else None
+            of_bias = gradient.sum(0) if needs[2] else None
+        of_x = of_x.view(x.shape) if needs[0] else None
+        return of_x, of_weight, of_bias, None, None
 
 
-class _Snapshot(torch.autograd.Function):
-    """The same memory, which is copied only if the script writes into its logits."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor) -> Tensor:
-        storage = logits.untyped_storage()
-        if not storage.resizable():  # NumPy has the address, and can write there unseen.
-            return logits.clone()
-        snapshot = torch._lazy_clone(logits)
-        # A write moves the logits, so whoever else has their old address needs it to stay valid.
-        if not (logits if logits._base is None else logits._base).is_leaf:
-            _snapshots.setdefault(storage, snapshot)
-        return snapshot.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient
-
-
-class Loss(NamedTuple):
-    """The arguments of a cross-entropy."""
-
-    x: Any
-    target: Any
-    weight: Any
-    reduction: str
-    ignored: int
-    smoothing: float
-
-    def is_sliceable(self) -> bool:
-        """Anything else, wrong arguments too, is left to torch."""
-        x, target, weight = self[:3]
-        if not (is_plain(x) and x.requires_grad and x.dim() > 1 and x.numel() >= LEAST):
-            return False
-        if weight is not None and not (is_plain(weight) and not weight.requires_grad):
-            return False
-        return (
-            isinstance(target, Tensor)
-            and target.dtype is torch.int64
-            and target.shape == (x.shape[0], *x.shape[2:])
-            and (weight is None or weight.shape == x.shape[1:2])
-            and x.movedim(1, -1).is_contiguous()
-            and self.reduction in ("none", "sum", "mean")
-            and 0 <= self.smoothing <= 1
-        )
-
-    def sliced(self, widened: bool = False) -> Tensor:
-        x, target, weight, reduction, ignored, smoothing = self
-        logits = x if x.dim() == 2 else x.movedim(1, -1).view(-1, x.shape[1])
-        dtype = _wide(x) if widened or torch.is_autocast_enabled(x.device.type) else x.dtype
-        weight = weight if weight is None else weight.to(_wide(x))
-        if product := product_behind(logits):
-            sum_in_place(product)
-        settings = ignored, float(smoothing), product
-        logits = _Snapshot.apply(logits) if type(x) in REAL else logits
-        losses = _Losses.apply(logits, target.reshape(-1), weight, *settings)
-        if reduction == "none":
-            return losses.view(target.shape).to(dtype)
-        if reduction == "sum":
-            return losses.sum().to(dtype)
-        counted = target != ignored
-        counts = counted if weight is None else weight[target.where(counted, 0)] * counted
-        return (losses.sum() / counts.sum()).to(dtype)
-
-
-def cross_entropy(call: Call, widened: bool = False) -> Any:
-    """With `widened`, the logits stand for their fp32 copy."""
-    x, target = call.leading("input", "target")
-    names = "weight", "reduction", "ignore_index", "label_smoothing"
-    loss = Loss(x, target, *(call.kwargs[name] for name in names))
-    if call.kwargs["size_average"] is call.kwargs["reduce"] is None and loss.is_sliceable():
-        return loss.sliced(widened)
-    return call.function(x.float() if widened else x, *call.args[1:], **call.kwargs)
-
-
-class Upcasts:
-    """Leaves out ``logits.float()`` where the copy would go only into a cross-entropy.
-
-    An alias stands for the copy. Any other call that takes it gets a real one.
-    """
-
-    def __init__(self) -> None:
-        self.pending: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-
-    def defer(self, x: Tensor) -> Tensor:
-        if not (is_plain(x) and x.element_size() < 4):
-            return x.float()
-        return self._mark(x.view_as(x))
-
-    def take(self, call: Call, otherwise: Callable[[Call], Any]) -> Any:
-        name = getattr(call.function, "__name__", "")
-        if call.args and id(call.args[0]) in self.pending:
-            if call.function is functional.cross_entropy:
-                return cross_entropy(call, widened=True)
-            if call.function in _LAYOUT:
-                return call.run()
-            if name in VIEWS and not any(isinstance(x, torch.dtype) for x in call.args):
-                return self._mark(call.run())
-        call.args, call.kwargs = tree_map_only(Tensor, self._real, (call.args, call.kwargs))
-        return otherwise(call)
-
-    def _mark(self, x: Tensor) -> Tensor:
-        self.pending[id(x)] = x
-        return x
-
-    def _real(self, x: Tensor) -> Tensor:
-        return x.float() if id(x) in self.pending else x
-
-
-def is_in_a_library_loss() -> bool:
-    """Hugging Face's loss functions return only the loss, so an alias cannot get out of them."""
-    frame: Any = sys._getframe(1)
-    while frame.f_globals.get("__name__", "").startswith(("slimgrad.", "torch.")) and frame.f_back:
-        frame = frame.f_back
-    return bool(frame.f_globals.get("__name__") == "transformers.loss.loss_utils")
+linear = _Linear.apply

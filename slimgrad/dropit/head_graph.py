@@ -1,83 +1,65 @@
 """The head in a compiled graph.
 
-A compiled backward pass takes a gradient for every output, if only zeros. For returned logits that
-makes two more tensors of their size. So they leave the graph detached, and get a backward pass of
-their own, which runs only if the script has a use for it.
+A compiled graph returns real tensors, and takes a real gradient for each, if only zeros. So the
+head and the loss after it leave the graph, and run as they do without a compiler.
 """
 
+import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
+from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 
-from slimgrad.dropit import forms
-from slimgrad.dropit.call import is_large_activation
-from slimgrad.dropit.head import VIEWS
+from slimgrad.dropit import head
 from slimgrad.dropit.roles import Role
-from slimgrad.dropit.saving import saving
 
-Attach = Callable[[Any], Any]
-
-
-def only_feeds_a_loss(node: fx.Node) -> bool:
-    return len(node.users) == 1 and _feeds_a_loss(node, only_feeds_a_loss, VIEWS)
+_LONGEST_TAIL = 200  # Calls. If more follow a wide layer, it is a hidden one.
+_PRODUCTS = operator.matmul, torch.matmul, "matmul"
 
 
-def _feeds_a_loss(node: fx.Node, further: Callable[[fx.Node], bool], steps: set[str]) -> bool:
-    return any(
-        user.target is torch.nn.functional.cross_entropy or (user.target in steps and further(user))
-        for user in node.users
-        if user.args[:1] == (node,)
-    )
+def _is_head(node: fx.Node) -> bool:
+    is_product = node.target is torch._C._nn.linear or node.target in _PRODUCTS
+    if not (is_product and len(node.args) > 1 and isinstance(node.args[0], fx.Node)):
+        return False
+    x, logits = node.args[0].meta["example_value"], node.meta["example_value"]
+    if not (logits.requires_grad and logits.dim() > 1):
+        return False
+    sizes = math.prod(logits.shape[:-1]), logits.shape[-1], x.shape[-1]
+    # Comparing a symbol would add a guard.
+    return head.is_wide(*(n if isinstance(n, int) else n.node.hint or 0 for n in sizes))
 
 
-def _reaches_a_loss(node: fx.Node) -> bool:
-    return _feeds_a_loss(node, _reaches_a_loss, VIEWS | {"float"})
-
-
-class _Attached(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, x: Tensor, weight: Tensor, *bias: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return torch._lazy_clone(logits)  # The script may write into them.
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        x, weight = (each.to(gradient.dtype) for each in ctx.saved_tensors)
-        rows = gradient.flatten(0, -2)
-        found = None, gradient @ weight, rows.T @ x.flatten(0, -2), rows.sum(0)
-        return found[: len(ctx.needs_input_grad)]
-
-
-def detach_logits(graph: fx.Graph, role_of: Callable[[fx.Node], Role | None]) -> Attach | None:
-    """If the graph returns logits, change its outputs, and return what changes them back."""
-    end: Any = graph.output_node()
-    outputs, count = list(end.args[0]), len(end.args[0])
-    operands = {}
-    for at, node in enumerate(outputs[:count]):
-        is_linear = isinstance(node, fx.Node) and node.target is torch._C._nn.linear
-        role = role_of(node) if is_linear and not node.kwargs else None
-        if role and role.options.head == "sliced" and _reaches_a_loss(node):
-            value = node.meta["example_value"]
-            if value.requires_grad and not value._version:
-                with graph.inserting_before(end):
-                    outputs[at] = graph.call_function(torch.detach, (node,))
-                outputs[at].meta["example_value"] = value.detach()
-                given = [x for x in node.args if x is not None]
-                operands[at] = role, slice(len(outputs), len(outputs) + len(given))
-                outputs += given
-    if not operands:
+def cut_at_the_head(
+    module: fx.GraphModule, role_of: Callable[[fx.Node], Role | None]
+) -> fx.GraphModule | None:
+    """Take the head and all after it out of the module. They take its inputs, then its outputs."""
+    graph, nodes = module.graph, list(module.graph.nodes)
+    heads = (n for n in nodes[-_LONGEST_TAIL:] if (role := role_of(n)) and role.may_be_head)
+    if (first := next(filter(_is_head, heads), None)) is None:
         return None
-    end.args = (tuple(outputs),)
+    inputs = [node for node in nodes if node.op == "placeholder"]
+    after = [node for node in nodes[nodes.index(first) :] if node.op != "placeholder"]
+    weight: Any = first.args[1]
+    if first.target in _PRODUCTS and weight.op != "placeholder" and len(weight.users) == 1:
+        after.insert(0, weight)  # The transpose.
+    crossing = dict.fromkeys(x for node in after for x in node.all_input_nodes)
+    crossing = {x: None for x in crossing if x.op != "placeholder" and x not in after}
+    casts = [x for x in nodes if x in crossing and x.target is _enter_autocast]
+    outputs = [x for x in crossing if x not in casts and x.op != "get_attr"]
 
-    def attach(results: Any) -> Any:
-        returned = list(results[:count])
-        for at, (role, given) in operands.items():
-            with saving() as slots:
-                returned[at] = _Attached.apply(results[at], *results[given])
-                if role.quantizes and is_large_activation(x := slots[0].tensor):
-                    slots[0].form = forms.quantized(x.detach(), role.options.bits)
-        return tuple(returned)
-
-    return attach
+    tail = fx.Graph()
+    twins = {x: tail.placeholder(x.name) for x in (*inputs, *outputs)}
+    for node in (*casts, *(x for x in crossing if x.op == "get_attr"), *after):
+        twins[node] = tail.node_copy(node, twins.__getitem__)
+    for x in inputs:
+        twins[x].meta = x.meta
+    result = fx.GraphModule(module, tail)
+    for node in reversed(after):
+        graph.erase_node(node)
+    for node in reversed(casts):
+        graph.call_function(_exit_autocast, (node,))
+    graph.output(tuple(outputs))
+    return result

@@ -4,6 +4,7 @@ A linear or convolution layer needs its input only for the weight's gradient, so
 largest entries. The output and the other gradients stay exact.
 """
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,38 +13,62 @@ from typing import Any
 import torch
 from torch import nn
 
-from slimgrad.dropit import forms
+from slimgrad.dropit import forms, head
+from slimgrad.dropit.ancestry import is_weight
 from slimgrad.dropit.call import (
+    FINE,
     Call,
     Frame,
     Padding,
+    Rule,
     autocast_type,
     is_large_activation,
     is_plain,
     spellings,
 )
-from slimgrad.dropit.forms import Order
-from slimgrad.dropit.ledger import viewed
-from slimgrad.dropit.quantize import FINE
-from slimgrad.dropit.saving import Slot, linear_is_replaced, saving
+from slimgrad.dropit.internals import linear_is_replaced, outer_hooks
+from slimgrad.dropit.ledger import viewing
+from slimgrad.dropit.saving import Saving, Slot
 from slimgrad.dropit.stored import Stored
-from slimgrad.dropit.weights import is_weight
 
 
-def _form(frame: Frame, x: torch.Tensor, weight: torch.Tensor) -> Stored | None:
+def _form(frame: Frame, x: torch.Tensor, weight: torch.Tensor, rounds: bool) -> Stored | None:
+    """Return how to keep a layer's input, if its weight needs it."""
     role, features = frame.role, -max(weight.dim() - 1, 1)
-    if role.drops and not isinstance(x, nn.Parameter):
-        dtype = autocast_type(x)
-        if role.options.values == "bf16" and dtype.itemsize > 2:
-            dtype = torch.bfloat16
-        fair = role.options.select == "fair"
-        return frame.ledger.copy(x, forms.largest, features, role.options.drop, dtype, fair)
-    # The script holds its data anyway, but not autocast's copy of it.
-    is_copied = role.level == "rebuild" and autocast_type(x) is not x.dtype
-    if role.quantizes and is_large_activation(x, or_data=is_copied) and is_weight(weight):
-        bits = role.options.bits if role.level == "rebuild" else FINE
-        return frame.ledger.quantized(x, bits, channels=features)
-    return None
+    if rounds and weight.requires_grad and not role.drops:
+        # The script holds its data anyway, but not autocast's copy of it.
+        rebuilds = role.level == "rebuild"
+        if is_large_activation(x, or_data=rebuilds and autocast_type(x) is not x.dtype):
+            bits = role.options.bits if rebuilds else FINE
+            return frame.ledger.rounded(x, bits, channels=features)
+    if rounds:
+        frame.ledger.take(x)
+    if not (role.drops and weight.requires_grad) or isinstance(x, nn.Parameter):
+        return None
+    dtype = autocast_type(x)
+    if role.options.values == "bf16" and dtype.itemsize > 2:
+        dtype = torch.bfloat16
+    fair = role.options.select == "fair"
+    return frame.ledger.copy(x, forms.largest, features, role.options.drop, dtype, fair)
+
+
+def _linear(call: Call) -> Any:
+    x, weight, bias = call.leading("input", "weight", "bias")
+    if not (call.role.may_be_head and head.serves(x, weight, bias)):
+        return _weighted(("input", "weight"), call)
+    # The logits are made from the exact input, so a rounded copy would only add to it.
+    form = _form(call.frame, x, weight if call.role.drops else weight.detach(), call.may_round())
+    with Saving() as call.slots:
+        logits = head.linear(x, weight, bias, autocast_type(x), _is_under_fsdp(call.frame))
+    if form:
+        call.slots[0].form = form
+    return logits
+
+
+def _is_under_fsdp(frame: Frame) -> bool:
+    if frame.module is None:  # A compiled graph knows no modules.
+        return "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()
+    return any(hasattr(module, "_is_fsdp_managed_module") for module in frame.module.modules())
 
 
 def _weighted(names: tuple[str, ...], call: Call) -> Any:
@@ -52,36 +77,38 @@ def _weighted(names: tuple[str, ...], call: Call) -> Any:
     if not ((role.drops or role.level != "keep") and is_plain(x) and is_plain(weight)):
         return call.run()
     padding = padding if padding and padding.after is x else None
-    dtype, form = autocast_type(weight), None
-    recasts = role.level == "rebuild" and dtype is not weight.dtype and is_weight(weight)
-    if weight.requires_grad:
-        form = _form(call.frame, padding.before if padding else x, weight)
-        if form is None and not recasts:
-            return call.run()
+    rounds = (role.is_layer or is_weight(weight, or_computed=True)) and call.may_round()
+    form, dtype = _form(call.frame, padding.before if padding else x, weight, rounds), weight.dtype
+    narrow = autocast_type(weight)
+    recasts = role.level == "rebuild" and narrow is not dtype and is_weight(weight)
+    if weight.requires_grad and form is None and not recasts:
+        return call.run()
     # Cast here what autocast would, so that the saved weight can be told from the saved input.
     # A trained weight whose copy is saved is left to autocast, which shares it between calls.
-    cached = weight.is_leaf and weight.requires_grad and not recasts
-    cast = x.to(autocast_type(x)), weight if cached else weight.to(dtype)
-    call.args = (*call.args[: len(names) - 2], *cast, *call.args[len(names) :])
-    with saving() as slots:
-        result = call.run()
-        for slot in slots:
-            if _holds(slot, cast[1]):
-                if recasts and slot.aliases(cast[1]):
-                    slot.form = viewed(forms.recast(weight, dtype), Order(cast[1]), slot.tensor)
-            elif form:
-                slot.form = form.then(padding.redo) if padding else form
-                if slot.tensor.numel() != x.numel():
-                    slot.form = slot.form.then(partial(_pad_ends, slot.tensor.shape))
-            elif not weight.requires_grad:  # A convolution saves its input even when it is frozen.
-                slot.form = forms.layout(slot.tensor, zeros=True)
+    copy = weight
+    if narrow is not dtype and (recasts or not (weight.is_leaf and weight.requires_grad)):
+        copy = weight.to(narrow)
+    if copy is not weight or x.dtype is not narrow:
+        before, after = call.args[: len(names) - 2], call.args[len(names) :]
+        call.args = *before, x.to(autocast_type(x)), copy, *after
+    result = call.saving()
+    for slot in call.slots:
+        if slot.aliases(copy):
+            if recasts:
+                view = viewing(forms.order_of(copy.shape, copy.stride()), slot.tensor)
+                slot.form, slot.borrowed = forms.recast(weight, narrow).then(view), weight
+        elif copy.dtype is not narrow and _is_cast_of(slot, copy):
+            continue
+        elif form:
+            slot.form = form.then(padding.redo) if padding else form
+            if slot.tensor.numel() != x.numel():
+                slot.form = slot.form.then(partial(_pad_ends, slot.tensor.shape))
+        elif not weight.requires_grad:  # A convolution saves its input even when it is frozen.
+            slot.form = forms.layout(slot.tensor, zeros=True)
     return result
 
 
-def _holds(slot: Slot, weight: torch.Tensor) -> bool:
-    """Say whether a saved tensor is the weight, or a view or a cast of it."""
-    if slot.aliases(weight):
-        return True
+def _is_cast_of(slot: Slot, weight: torch.Tensor) -> bool:
     node: Any = slot.tensor.grad_fn
     for _ in range(6):
         if node is not None and len(node.next_functions) == 1:
@@ -100,10 +127,9 @@ def _pad(call: Call) -> Any:
     (x,) = call.leading("input")
     if not (call.role.drops and is_plain(x)):
         return call.run()
-    with saving() as slots:
-        result = call.run()
-        for slot in slots:
-            slot.form = forms.layout(slot.tensor)
+    result = call.saving()
+    for slot in call.slots:
+        slot.form = forms.layout(slot.tensor)
     pad, args, kwargs = call.function, call.args[1:], call.kwargs
     call.frame.padding = Padding(x, result, lambda restored: pad(restored, *args, **kwargs))
     return result
@@ -111,21 +137,43 @@ def _pad(call: Call) -> Any:
 
 def has_opaque_linear(module: nn.Module) -> bool:
     """zero.Init swaps F.linear for an autograd Function, whose saving is no torch call."""
-    return type(module).forward is nn.Linear.forward and linear_is_replaced()
+    return linear_is_replaced() and type(module).forward is nn.Linear.forward
 
 
 @contextmanager
 def around_opaque_linear(frame: Frame, x: torch.Tensor) -> Iterator[None]:
-    with saving() as slots:
+    rounds = frame.role.quantizes and frame.ledger.may_round([x])
+    with Saving() as slots:
+        frame.hooks, frame.opaque = outer_hooks(), True
         yield
-        if len(slots) > 1 and slots[0].aliases(x) and slots[0].tensor.shape == x.shape:
-            weight = slots[1].tensor
-            frozen = not weight.requires_grad
-            slots[0].form = forms.layout(x) if frozen else _form(frame, x, weight)
+    if len(slots) > 1 and slots[0].aliases(x) and slots[0].tensor.shape == x.shape:
+        form = _form(frame, x, weight := slots[1].tensor, rounds)
+        slots[0].form = form if weight.requires_grad else forms.layout(x)
+    frame.ledger.seal(slots)
+
+
+def inside_opaque_linear(call: Call) -> Any:
+    """The Function's own product, which has no graph. It may be the head's."""
+    if call.function in (torch.addmm, torch.Tensor.matmul) and call.role.may_be_head:
+        *bias, x, transposed = call.args
+        if head.serves(x, weight := transposed.t(), *bias):
+            return head.logits(x, weight, bias[0] if bias else None, autocast_type(x), False)
+    return call.run()
+
+
+def tied_head(otherwise: Rule, call: Call) -> Any:
+    """A head that is written as ``x @ embedding.weight.T``."""
+    if call.role.may_be_head and len(call.args) == 2 and not call.kwargs:
+        x, other = call.args
+        if is_plain(other) and other.dim() == 2 and head.serves(x, other.t()):
+            call.args = x, other.t()
+            return _linear(call)
+    return otherwise(call)
 
 
 RULES = {
-    **spellings(partial(_weighted, ("input", "weight")), "linear", "conv1d", "conv2d", "conv3d"),
+    **spellings(_linear, "linear"),
+    **spellings(partial(_weighted, ("input", "weight")), "conv1d", "conv2d", "conv3d"),
     **spellings(partial(_weighted, ("input", "mat1", "mat2")), "addmm"),
     nn.functional.pad: _pad,
 }

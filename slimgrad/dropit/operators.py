@@ -85,10 +85,11 @@ def dequantize(
     return kernels.dequantize(packed, bits, centers, by_column, dithered, dtype)
 
 
-@operator(lambda matrix: matrix.new_empty(matrix.shape[1], dtype=torch.float32))
-def rough_means(matrix: Tensor) -> Tensor:
-    """Of each column, from a few dozen rows. An odd step avoids one place in each sequence."""
-    return matrix[:: len(matrix) // 32 | 1].mean(0, dtype=torch.float32)
+@operator(lambda x, by_column, _: x.new_empty(x.shape[by_column], dtype=torch.float32))
+def centers(matrix: Tensor, by_column: bool, typical: bool) -> Tensor:
+    if not by_column:  # An odd step avoids one place in each row of an image.
+        matrix = matrix[:, :: matrix.shape[1] // 27 | 1].T.contiguous()
+    return kernels.centers(matrix, typical)
 
 
 def _code(size: int, drop: float) -> IndexCode:

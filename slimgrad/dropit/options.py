@@ -33,6 +33,10 @@ class Options:
     bits: int = setting(4, Whole(2, 8))
     head: str = setting("keep", Choice("keep", "sliced"))
 
+    @property
+    def rounds(self) -> bool:
+        return self.other_layers in ("quantize", "rebuild")
+
     def __str__(self) -> str:
         return spell(self, fields(self))
 

@@ -8,8 +8,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from slimgrad.dropit.internals import TRACED, running_node, untraced
 from slimgrad.dropit.operators import REAL
-from slimgrad.dropit.saving import TRACED, untraced
 
 _LARGE = 1 << 20  # Bytes. Smaller saved tensors are really kept.
 
@@ -41,7 +41,7 @@ class Meter(TorchDispatchMode):
         given = [x.untyped_storage() for x in tree_leaves(args) if _has_memory(x)]
         for storage in (x.untyped_storage() for x in tree_leaves(result) if _has_memory(x)):
             if storage not in self._charges and not any(storage is each for each in given):
-                shares = func is torch.ops.aten._lazy_clone.default or _accumulates(func, args)
+                shares = _accumulates(func, args)
                 charge = self._charges.get(given[0]) if shares else _Charge(self, storage.nbytes())
                 self._charges[storage] = charge
         return result
@@ -72,8 +72,8 @@ def _accumulates(func: Any, args: Any) -> bool:
     if func is not torch.ops.aten.add.Tensor or torch.is_grad_enabled():
         return False
     alike = all(_has_memory(x) and x.shape == args[0].shape for x in args)
-    return alike and args[0]._base is None and torch._C._current_autograd_node() is not None
+    return alike and args[0]._base is None and running_node() is not None
 
 
 def _has_memory(x: object) -> bool:
-    return type(x) in REAL and x.layout is torch.strided  # type: ignore[attr-defined]
+    return type(x) in REAL and x.layout is torch.strided and not x.is_meta  # type: ignore[attr-defined]

@@ -14,9 +14,10 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from slimgrad.dropit import watch
+from slimgrad.dropit import ancestry, watch
 from slimgrad.dropit.apply import DropIT
 from slimgrad.dropit.checkpointing import checkpoint_blocks
+from slimgrad.dropit.logits import Logits
 from slimgrad.dropit.options import Options, parse_options
 from slimgrad.dropit.peak import Meter
 from slimgrad.errors import ConfigError
@@ -100,7 +101,12 @@ def _settings(column: str, applied: Options) -> Options | None:
 
 def _apart(x: torch.Tensor) -> torch.Tensor:
     """The backward pass must not reach the script's own graph."""
-    return x.detach().requires_grad_() if x.requires_grad else x
+    if not x.requires_grad:
+        return x
+    twin = x.detach().requires_grad_()
+    if not ancestry.shows_gradient(x):
+        ancestry.note_activation(twin)
+    return twin
 
 
 def _is_sharded(weights: nn.Parameter) -> bool:
@@ -155,7 +161,7 @@ def count_saved(model: nn.Module, forward: Forward) -> dict[str, int]:
     running = ["loss"]
 
     def count(x: torch.Tensor) -> None:
-        if x.layout is not torch.strided or isinstance(x, nn.Parameter) or not x.numel():
+        if x.layout is not torch.strided or isinstance(x, nn.Parameter | Logits) or not x.numel():
             return
         if x.untyped_storage() not in seen:
             seen.add(x.untyped_storage())

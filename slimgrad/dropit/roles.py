@@ -15,13 +15,12 @@ _LAYERS = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention
 @dataclass(frozen=True)
 class Role:
     options: Options
+    is_layer: bool
     drops: bool  # It is a layer whose inputs DropIT thins.
     level: str  # Its own value of `other_layers`.
+    quantizes: bool  # That level rounds.
+    may_be_head: bool  # A wide product in it gives logits that are made on demand.
     projection: "Role | None" = None  # Of a MultiheadAttention's out_proj, which is never called.
-
-    @property
-    def quantizes(self) -> bool:
-        return self.level in ("quantize", "rebuild")
 
 
 def is_layer(kind: type) -> bool:
@@ -37,7 +36,8 @@ def key_of(options: Options, name: str) -> str:
         (matches(options.exclude, each), not options.include or matches(options.include, each))
         for each in (name, f"{name}.out_proj")
     ]
-    return json.dumps([str(replace(options, include=(), exclude=())), *flags])
+    in_a_block = any(map(str.isdigit, name.split(".")[:-1]))
+    return json.dumps([str(replace(options, include=(), exclude=())), in_a_block, *flags])
 
 
 def role_of(key: str, kind: type) -> Role:
@@ -46,14 +46,16 @@ def role_of(key: str, kind: type) -> Role:
 
 @lru_cache(maxsize=1024)
 def _role_of(key: str, kind: type) -> Role:
-    text, own, projection = json.loads(key)
-    options = parse_options(text)
+    text, in_a_block, own, projection = json.loads(key)
+    options, layer = parse_options(text), is_layer(kind)
+    may_be_head = options.head == "sliced" and not in_a_block
 
     def role(excluded: bool, included: bool) -> Role:
+        level, drops = options.other_layers, included and options.drop > 0 and layer
         if excluded or issubclass(kind, nn.modules.loss._Loss):
-            return Role(options, False, "keep" if options.other_layers == "keep" else "lossless")
-        drops = included and options.drop > 0 and is_layer(kind)
-        return Role(options, drops, options.other_layers)
+            level = "keep" if level == "keep" else "lossless"
+            return Role(options, layer, False, level, False, may_be_head)
+        return Role(options, layer, drops, level, options.rounds, may_be_head)
 
     if issubclass(kind, nn.MultiheadAttention):
         return replace(role(*own), projection=role(*projection))

@@ -5,31 +5,38 @@ Modules get hooks and nothing else, so their classes, `forward` and `state_dict`
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
+from torch._dynamo import OptimizedModule
 
-from slimgrad.dropit import graphs, head_output, layers
-from slimgrad.dropit.call import Frame, is_plain
-from slimgrad.dropit.ledger import Ledger
-from slimgrad.dropit.options import Options
-from slimgrad.dropit.roles import key_of, role_of
-from slimgrad.dropit.rules import Rules
-from slimgrad.dropit.saving import (
+from slimgrad.dropit import ancestry, graphs, layers
+from slimgrad.dropit.call import Call, Frame, is_plain
+from slimgrad.dropit.internals import (
     calling_frame,
     is_entered,
     is_transformed,
+    only_inlined,
     outer_hooks,
+    running_node,
     stepping_aside,
 )
-from slimgrad.dropit.weights import has_storage
+from slimgrad.dropit.ledger import Ledger
+from slimgrad.dropit.options import Options
+from slimgrad.dropit.replay import Recorder, Replay
+from slimgrad.dropit.roles import key_of, role_of
+from slimgrad.dropit.rules import RULED, Rules
 
 # Whoever gets a tensor's memory in these ways can change it without a trace.
-_BACK_DOORS = torch.Tensor.data.__get__, torch.Tensor.data_ptr, torch.Tensor.numpy  # type: ignore[attr-defined]
+_BACK_DOORS = {torch.Tensor.data.__get__, torch.Tensor.data_ptr, torch.Tensor.numpy}  # type: ignore[attr-defined]
+_WATCHED = RULED | _BACK_DOORS
+# A second forward pass must not go through these.
+_WRAPPERS = nn.parallel.DistributedDataParallel, nn.DataParallel, OptimizedModule
 
 
 @dataclass
@@ -42,29 +49,30 @@ class Policy:
 class _Pass(Rules):
     """The forward pass that a thread is in."""
 
-    def __init__(self) -> None:
+    def __init__(self, recorder: Recorder | None = None) -> None:
         super().__init__()
+        self.recorder = recorder  # If this pass repeats another.
         self.caller: FrameType | None = None
         self.key = ""  # Of the innermost frame, for torch.compile to guard its code with.
-        self.keys: list[str] = []
 
-    @graphs.only_inlined
+    @only_inlined
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             _trace_inside(self.key)
-            return func(*args, **(kwargs or {}))
-        return self._watch(func, types, args, kwargs or {})
-
-    @torch.compiler.disable
-    def _watch(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            return func(*args, **kwargs)
+        if func not in _WATCHED:
+            return func(*args, **kwargs)
         frame = self.frames[-1]
-        if func in _BACK_DOORS and has_storage(args[0]):
+        if func in _BACK_DOORS and ancestry.has_storage(args[0]):
             frame.ledger.forget(args[0])
+        if is_transformed() or torch.compiler.is_compiling() or self.was_interrupted():
+            return func(*args, **kwargs)
+        if frame.opaque:
+            return layers.inside_opaque_linear(Call(func, args, kwargs, frame))
         # Other hooks mean that a checkpoint began in this module's own code. When that is run
         # again, only the modules inside it will be watched, and both runs must save alike.
         if not torch.is_grad_enabled() or outer_hooks() != frame.hooks:
-            return func(*args, **kwargs)
-        if is_transformed() or torch.compiler.is_compiling() or self.was_interrupted():
             return func(*args, **kwargs)
         return self.apply(func, types, args, kwargs)
 
@@ -77,16 +85,17 @@ class _Pass(Rules):
             return False
         return self.caller is not None
 
-    def leave(self, depth: int) -> None:
-        if depth == 0:
-            self.caller = None
-        del self.keys[depth:]
-        self.key = self.keys[-1] if self.keys else ""
-        while len(self.frames) > depth:
-            try:
-                self.frames[-1].cleanup.close()
-            finally:
-                self.frames.pop()
+    def leave(self) -> None:
+        frames = self.frames
+        try:
+            if cleanup := frames[-1].cleanup:
+                cleanup.close()
+        finally:
+            frames.pop()
+            if frames:
+                self.key = frames[-1].key
+            else:
+                self.key, self.caller = "", None
 
 
 class _Threads(threading.local):
@@ -98,7 +107,8 @@ _threads = _Threads()
 
 
 def end_pass() -> None:
-    _threads.current.leave(0)
+    while _threads.current.frames:
+        _threads.current.leave()
 
 
 @torch.compiler.assume_constant_result
@@ -131,7 +141,7 @@ class Watcher:
         for handle in self._handles:
             handle.remove()
 
-    @graphs.only_inlined
+    @only_inlined
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if self.policy.options is None:
             return
@@ -140,50 +150,81 @@ class Watcher:
         elif torch.is_grad_enabled() or _threads.current.frames:
             self._enter(module, args)
 
-    @graphs.only_inlined
+    @only_inlined
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:
         if not torch.compiler.is_dynamo_compiling():
             self._exit(module, output)
         elif self.policy.options is not None:
             graphs.leave()
 
-    @torch.compiler.disable
     def _enter(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         current, hooks = _threads.current, outer_hooks()
         if current.was_interrupted():
             end_pass()
-        if not current.frames:
-            current.caller = calling_frame()
-            watch(self.policy, module, self._name)  # Adapters, for one, may have been added since.
+        outer = current.frames[-1] if current.frames else None
+        if outer is None and isinstance(module, _WRAPPERS):
+            return
         # What a checkpoint stores must not depend on anything outside it.
-        shares = current.frames and current.frames[-1].hooks == hooks
-        ledger = current.frames[-1].ledger if shares else Ledger()
+        if shares := outer is not None and outer.hooks == hooks and not outer.opaque:
+            ledger = outer.ledger
+        else:
+            ledger = Ledger(hooks, outer.ledger.replay if outer else self._begin(current, module))
         current.frames.append(frame := Frame(role_of(self._key, type(module)), ledger, module))
-        current.keys.append(self._key)
-        current.key = self._key
-        if not torch.is_grad_enabled():
-            frame.cleanup.enter_context(stepping_aside(_Pass))
+        current.key = frame.key = self._key
+        grad, opaque = torch.is_grad_enabled(), layers.has_opaque_linear(module)
+        if shares and grad and not opaque and is_entered(current):
+            return
+        frame.cleanup = cleanup = ExitStack()
+        if not shares:
+            cleanup.callback(ledger.close)
+        if not grad:
+            cleanup.enter_context(stepping_aside(_Pass))
         elif not is_entered(current):
-            frame.cleanup.enter_context(current)
-        if layers.has_opaque_linear(module) and args and is_plain(args[0]) and not is_transformed():
-            frame.cleanup.enter_context(layers.around_opaque_linear(frame, args[0]))
-        frame.hooks = outer_hooks()
+            cleanup.enter_context(current)
+        if opaque and grad and args and is_plain(args[0]) and not is_transformed():
+            cleanup.enter_context(layers.around_opaque_linear(frame, args[0]))
 
-    @torch.compiler.disable
-    def _exit(self, module: nn.Module, output: object) -> None:
+    def _begin(self, current: _Pass, module: nn.Module) -> Replay | Recorder | None:
+        if current.recorder:
+            return current.recorder
+        current.caller = caller = calling_frame()
+        modules = watch(self.policy, module, self._name)  # Adapters may have been added since.
+        options = self.policy.options
+        if not (caller and options and options.rounds) or running_node() or is_transformed():
+            return None
+        given = caller.f_locals  # A hook is not given the keywords.
+        return Replay(partial(self._repeat, module), modules, given["args"], given["kwargs"])
+
+    def _repeat(self, module: nn.Module, recorder: Recorder, args: Any, kwargs: Any) -> None:
+        running, _threads.current = _threads.current, _Pass(recorder)
+        try:
+            with stepping_aside(_Pass):
+                try:
+                    self._enter(module, args)
+                    module.forward(*args, **kwargs)
+                finally:
+                    end_pass()
+        finally:
+            _threads.current = running
+
+    def _exit(self, module: nn.Module, output: Any) -> None:
         current = _threads.current
         if current.frames and current.frames[-1].module is module:
-            slices = current.frames[-1].role.options.head == "sliced"
-            current.leave(len(current.frames) - 1)
-            if slices and not current.frames:
-                head_output.follow(output)
+            current.leave()
+            is_leaf = type(output) is torch.Tensor and current.frames and output.grad_fn is None
+            if is_leaf and ancestry.has_storage(output) and any(True for _ in module.parameters()):
+                ancestry.note_activation(output)
 
 
-def watch(policy: Policy, model: nn.Module, prefix: str = "") -> None:
-    """Give hooks to each module that has none."""
+def watch(policy: Policy, model: nn.Module, prefix: str = "") -> list[nn.Module]:
+    """Give hooks to each module that has none, and return the modules."""
+    modules = []
     for name, module in model.named_modules(prefix=prefix):
-        if not isinstance(module, torch.jit.ScriptModule) and not any(_watchers_of(module)):
-            Watcher(policy, module, name)
+        if not isinstance(module, torch.jit.ScriptModule):
+            modules.append(module)
+            if graphs.HOOK not in module._forward_pre_hooks:
+                Watcher(policy, module, name)
+    return modules
 
 
 @contextmanager

@@ -227,3 +227,7 @@ def dequantize(
     return _backend(packed.codes.device).dequantize(
         packed, bits, centers, by_column, dithered, dtype
     )
+
+
+def centers(matrix: torch.Tensor, typical: bool) -> torch.Tensor:
+    return _backend(matrix.device).centers(matrix, typical)

@@ -307,6 +307,26 @@ def dequantize(
     return out.copy_(x if centers is None else x + (centers if by_column else centers[:, None]))
 
 
+def centers(matrix: torch.Tensor, typical: bool) -> torch.Tensor:
+    """Return an offset for each column, as fp32, from 27 scattered rows, ordered by their bits.
+
+    It is the part that they all share, or else a `typical` entry: the median of medians of three.
+    A mean would follow a few huge tokens.
+    """
+    turns = torch.arange(27, device=matrix.device) * tiles.DITHER & 0xFFFF
+    keys = _ordered(matrix[turns * len(matrix) >> 16].float().view(torch.int32))
+    if not typical:
+        return _ordered(keys.amax(0).clamp(max=0).maximum(keys.amin(0))).view(torch.float32)
+    for _ in range(3):
+        keys = keys.unflatten(0, (-1, 3)).sort(1).values[:, 1]
+    return _ordered(keys[0]).view(torch.float32)
+
+
+def _ordered(bits: torch.Tensor) -> torch.Tensor:
+    """Make a float's bits rise with its value, or turn that back."""
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
 def _dither(x: torch.Tensor, dithered: bool) -> torch.Tensor:
     turns = torch.arange(len(x), device=x.device) * tiles.DITHER * dithered
     return turns.short().float() * tiles.DITHER_UNIT

@@ -40,6 +40,7 @@ def exercise(
         yield "unpack_mask", backend.unpack_mask(words, 1.25, g.size, dtype)
         matrix = flat[: g.size // (width := min(g.size, 70)) * width].view(-1, width)
         for form in (4, None, True, True), (6, data[1, : len(matrix)].clone(), False, False):
+            yield "centers", backend.centers(matrix, form[-1])
             packed = backend.quantize(matrix, *form)
             yield from (("quantize", part) for part in packed)
             yield "dequantize", backend.dequantize(packed, *form, dtype)

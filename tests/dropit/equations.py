@@ -3,6 +3,7 @@
 import copy
 
 import torch
+from torch import nn
 
 from slimgrad.dropit import report
 from tests.models import seeded
@@ -19,7 +20,7 @@ def backward(model, x, run=None):
     """Return the output and every gradient, for a fixed gradient of the output."""
     torch.manual_seed(0)
     model.zero_grad()
-    x = x.detach().clone().requires_grad_(x.is_floating_point())
+    x = nn.Parameter(x.detach().clone(), x.is_floating_point())  # It stands for earlier layers.
     y = (model if run is None else run)(x * 1)
     y.backward(torch.randn(y.shape, generator=seeded(7)).to(y))
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}

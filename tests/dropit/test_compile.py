@@ -118,7 +118,7 @@ class Residual(nn.Module):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_a_compiled_head_keeps_one_tensor_and_its_logits_stay_usable(autocast):
+def test_a_compiled_head_never_holds_its_logits_and_they_stay_usable(autocast):
     def uses(loss, logits):
         return loss + logits.float().mul_(2).square().mean()
 
@@ -135,7 +135,7 @@ def test_a_compiled_head_keeps_one_tensor_and_its_logits_stay_usable(autocast):
     with torch.profiler.profile(profile_memory=True) as profile:
         loss, logits = compiled(heads.X)
         loss.backward()
-    assert sum(event.self_cpu_memory_usage >= logits.nbytes for event in profile.events()) == 1
+    assert sum(event.self_cpu_memory_usage >= logits.nbytes for event in profile.events()) == 0
 
 
 def test_ddp_cuts_the_graph_at_its_buckets():

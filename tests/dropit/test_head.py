@@ -1,13 +1,14 @@
-"""With head="sliced", a cross-entropy is torch's, and only the logits have their size."""
+"""With head="sliced", the logits are torch's, and they exist only if something needs them whole."""
 
-import gc
-import inspect
-from functools import partial
+import copy
+import io
+from functools import partial, reduce
 from itertools import product
 
 import numpy
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 from torch.nn import functional as F
 
@@ -18,6 +19,7 @@ from tests.dropit.equations import distance, loss_and_gradients
 from tests.models import seeded
 
 CLASSES = 3001
+SLICES = 0.6  # The peak of a few slices at once, in units of the logits.
 X = torch.randn(4, 60, 8, generator=seeded(0))
 LABELS = torch.randint(CLASSES, (4, 60), generator=seeded(1))
 LABELS[:, :7] = 5
@@ -67,9 +69,9 @@ def check(loss, **options):
     ("reduction", "weight", "smoothing", "ignored"),
     list(product(["mean", "sum", "none"], [None, WEIGHTS], [0.0, 0.2], [-100, 5])),
 )
-def test_every_option_is_exact_and_keeps_one_tensor(reduction, weight, smoothing, ignored):
+def test_every_option_is_exact_and_holds_no_logits(reduction, weight, smoothing, ignored):
     options = {"reduction": reduction, "label_smoothing": smoothing, "ignore_index": ignored}
-    assert check(lambda logits: plain(logits, weight=weight, **options)) < 1.4
+    assert check(lambda logits: plain(logits, weight=weight, **options)) < SLICES
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -79,7 +81,6 @@ def test_a_loss_that_the_script_computes_is_sliced_too(reduction):
     def results(model):
         with Meter() as meter:
             logits = model(X)
-            assert type(logits) is torch.Tensor
             found = loss(logits.view(-1, CLASSES), LABELS.view(-1))
             (gradient,) = torch.autograd.grad(found.sum(), model.weight)
         return found.detach(), gradient, meter.peak / logits.nbytes
@@ -88,9 +89,7 @@ def test_a_loss_that_the_script_computes_is_sliced_too(reduction):
     slimgrad.apply_dropit(model, 0, "keep", head="sliced")
     *ours, after = results(model)
     assert all(distance(*pair) < 1e-5 for pair in zip(ours, stock, strict=True))
-    assert after < 1.4 < 3 < before
-    gc.collect()
-    assert inspect.isbuiltin(torch._C._nn.cross_entropy_loss)
+    assert after < SLICES < 3 < before
 
 
 def test_a_tied_embedding_adds_its_gradient_into_the_heads():
@@ -108,12 +107,12 @@ def test_a_tied_embedding_adds_its_gradient_into_the_heads():
     assert distance(ours, stock) < 1e-5
     assert after < 1 == before
     peak = slimgrad.memory_report(model, LABELS, labels=LABELS).peak["auto"]
-    assert 2 < peak / ours.nbytes < 2.7
+    assert 2 < peak / ours.nbytes < 2.3
 
 
 def test_classes_may_be_the_second_of_three_dimensions_and_the_loss_a_module():
     loss = nn.CrossEntropyLoss(reduction="none")
-    assert check(lambda logits: loss(logits.transpose(1, 2), LABELS)) < 1.4
+    assert check(lambda logits: loss(logits.transpose(1, 2), LABELS)) < SLICES
 
 
 def hooked(logits):
@@ -121,21 +120,169 @@ def hooked(logits):
     return plain(logits)
 
 
-USES = {
-    "a second loss": lambda z: plain(z) + 1e-2 * z.logsumexp(-1).square().mean(),
+def chosen(z):
+    return z.log_softmax(-1).gather(-1, LABELS[: len(z), -z.shape[1] :, None]).squeeze(-1)
+
+
+def dpo(z):
+    better, worse = chosen(z[:, :-1].float()).sum(1).chunk(2)
+    return -F.logsigmoid(0.1 * (better - worse))
+
+
+def grpo(z):
+    """Row by row, as TRL does to save memory."""
+    z = z[:, :-1][:, -40:] / 0.7
+    picked = torch.gather(z, dim=-1, index=LABELS[:, -40:, None]).squeeze(-1)
+    return picked - torch.stack([torch.logsumexp(row, dim=-1) for row in z])
+
+
+def by_row(z):
+    return torch.stack([chosen(z[i][None]) for i in range(len(z))])
+
+
+def with_metrics(z):
+    with torch.no_grad():
+        shifted = z[..., :-1, :].contiguous()
+        metrics = (
+            shifted.argmax(-1).float().mean() + z.detach()[LABELS > 5].mean() + z.max(-1)[0].sum()
+        )
+    return plain(z) + 1e-3 * metrics
+
+
+def entropy(z):
+    log_chances = z.log_softmax(-1)
+    return -(log_chances.exp() * log_chances).sum(-1)
+
+
+SLICED = {
+    "a z-loss": lambda z: plain(z) + 1e-2 * z.logsumexp(-1).square().mean(),
     "two cross-entropies": lambda z: plain(z) + plain(z, label_smoothing=0.5),
     "a soft cap": lambda z: plain(2 * (z / 2).tanh()),
+    "a soft cap and a shift": lambda z: chosen((2 * (z / 2).tanh())[:, :-1]),
     "a shift": lambda z: F.cross_entropy(z[:, :-1].flatten(0, 1), LABELS[:, 1:].flatten()),
-    "probabilities": lambda z: F.cross_entropy(z.view(-1, CLASSES), WEIGHTS.expand(240, -1)),
-    "masked classes": lambda z: plain(z.index_fill(-1, torch.tensor([3]), -torch.inf)),
+    "some tokens": lambda z: F.cross_entropy(z[LABELS > 5], LABELS[LABELS > 5]),
+    "banned words": lambda z: plain(z.masked_fill(torch.arange(CLASSES) == 3, -torch.inf)),
     "large logits": lambda z: plain(z * 1e3),
+    "a temperature in place": lambda z: plain(z.div_(0.5)),
+    "DPO": dpo,
+    "GRPO": grpo,
+    "log-probabilities by row": by_row,
+    "take_along_dim": lambda z: z.log_softmax(-1).take_along_dim(LABELS[..., None], -1),
+    "two halves": lambda z: sum(chosen(half).sum() * at for at, half in enumerate(z.chunk(2), 1)),
+    "an entropy": entropy,
+    "an entropy by softmax": lambda z: z.logsumexp(-1) - (z.softmax(-1) * z).sum(-1),
+    "metrics": with_metrics,
+}
+
+
+@pytest.mark.parametrize("use", SLICED)
+def test_these_uses_hold_no_logits(use):
+    assert check(SLICED[use]) < 1
+
+
+def overwritten(z):
+    earlier, view = z * 2, z[1]
+    z[..., 7] = -5
+    view.mul_(3)
+    return plain(z) + plain(earlier)
+
+
+WHOLE = {
+    "probabilities": lambda z: F.cross_entropy(z.view(-1, CLASSES), WEIGHTS.expand(240, -1)),
+    "a teacher": lambda z: F.kl_div(
+        z.log_softmax(-1), X @ WEIGHTS.expand(8, -1), reduction="sum", log_target=True
+    ),
+    "filled classes": lambda z: plain(z.index_fill(-1, torch.tensor([3]), -torch.inf)),
+    "fewer words": lambda z: z[..., :100].logsumexp(-1),
+    "a sum over tokens": lambda z: z.logsumexp(1),
+    "the best few": lambda z: z.topk(5).values,
+    "by index": lambda z: z.log_softmax(-1)[0, torch.arange(60), LABELS[0]],
+    "a distribution": lambda z: torch.distributions.Categorical(logits=z).log_prob(LABELS),
+    "a layer": lambda z: F.gelu(z) @ WEIGHTS,
+    "a long chain": lambda z: plain(reduce(lambda y, _: y.sin() + y / 9, range(40), z)),
+    "writes through views": overwritten,
     "a hook": hooked,
 }
 
 
-@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("use", WHOLE)
 def test_other_uses_of_the_logits_stay_right(use):
-    check(USES[use])
+    check(WHOLE[use])
+
+
+def saved_and_loaded(z):
+    torch.save(z, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+READS = {
+    "numpy": lambda z: torch.from_numpy(z.detach().numpy()),
+    "asarray": lambda z: torch.from_numpy(numpy.asarray(z.detach()[:, -1])),
+    "tolist": lambda z: torch.tensor(z[0, :2].tolist()),
+    "item": lambda z: torch.tensor([z[0, 1, 2].item(), float(f"{z[1, 2, 3]:.7f}")]),
+    "save": saved_and_loaded,
+    "deepcopy": lambda z: copy.deepcopy(z.detach()),
+    "data": lambda z: z.data.flip(0),
+    "bits": lambda z: z.detach().view(torch.int32).view(torch.float32),
+    "sampling": lambda z: torch.multinomial(z[:, -1].softmax(-1), 3, generator=seeded(0)),
+    "inference mode": torch.inference_mode()(
+        lambda z: z[1:].to(torch.double).reshape(-1, CLASSES).softmax(1)
+    ),
+    "a compiled function": torch.compile(lambda z: plain(z * 2), backend="aot_eager"),
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_the_logits_can_be_read_in_any_way(read):
+    found, wanted = (READS[read](model(X)[1]) for model in (sliced(plain), Head(plain)))
+    torch.testing.assert_close(found, wanted)
+
+
+def by_hand(model, loss):
+    loss.backward()
+    for weights in model.parameters():
+        weights.data -= 100 * weights.grad
+
+
+def by_another_loss(model, _):
+    model(-X)[0].backward()
+    torch.optim.SGD(model.parameters(), 100).step()
+
+
+@pytest.mark.parametrize("tokens", [5, 60])  # Fewer than the width, and more.
+@pytest.mark.parametrize("update", [by_hand, by_another_loss])
+def test_logits_that_are_read_after_a_step_are_those_from_before_it(update, tokens):
+    def late(model):
+        model.linear = nn.Linear(8 * 8, CLASSES)
+        model.linear.register_forward_pre_hook(lambda _, x: x[0][:, :tokens].repeat(1, 1, 8) * 1)
+        loss, logits = model(X)
+        update(model, loss)
+        return logits[1:].clone(), chosen(logits)
+
+    def loss(logits):
+        return chosen(logits).mean()
+
+    torch.testing.assert_close(late(sliced(loss)), late(Head(loss)))
+
+
+@pytest.mark.parametrize("through", [torch.Tensor.detach, lambda weight: weight.data])
+def test_a_weight_that_changes_unannounced_is_an_error_and_never_a_wrong_value(through):
+    _, logits = (model := sliced(plain))(X)
+    through(model.linear.weight).mul_(2)
+    with pytest.raises(RuntimeError, match=r'weight has changed.*head="keep"'):
+        logits.sum()
+
+
+def test_a_head_may_be_a_product_with_the_embedding():
+    class Tied(Head):
+        def forward(self, x):
+            return self.loss(logits := (x + self.linear.bias[:8]) @ self.linear.weight.T), logits
+
+    slimgrad.apply_dropit(model := Tied(plain), 0, "keep", head="sliced")
+    with Meter() as meter:
+        ours = step(model)
+    torch.testing.assert_close(ours, step(Tied(plain)))
+    assert meter.peak < SLICES * ours["logits"].nbytes
 
 
 def test_the_script_may_use_or_overwrite_the_logits_that_it_gets():
@@ -163,9 +310,11 @@ def test_the_logits_gradient_can_be_kept_and_differentiated():
 
 
 @pytest.mark.parametrize("x", [X, X.flatten(0, 1)])
-def test_a_gradient_that_is_asked_for_is_a_plain_tensor(x):
+def test_a_gradient_that_is_kept_is_a_plain_tensor(x):
     loss, logits = sliced(plain)(x)
-    assert type(torch.autograd.grad(loss, logits)[0]) is torch.Tensor
+    logits.retain_grad()
+    loss.backward()
+    assert type(logits.grad) is torch.Tensor
 
 
 def narrowed(gradient):
@@ -249,4 +398,27 @@ def test_unmodified_hugging_face_models(name, precision):
         ours = loss_and_gradients(model, batch, autocast=precision == "autocast")
     assert distance(ours[0], stock[0]) < (0.01 if stock[0].dtype is torch.bfloat16 else 1e-6)
     assert distance(ours[1], stock[1]) < (1e-5 if precision == "fp32" else 0.01)
-    assert meter.peak < 2 * LABELS.numel() * 8000 * (4 if precision == "fp32" else 2)
+    assert meter.peak < SLICES * LABELS.numel() * 8000 * 4
+
+
+def test_trainer_in_bf16_never_makes_the_logits(tmp_path):
+    """Accelerate casts the model's outputs to fp32."""
+
+    def train(applied):
+        torch.manual_seed(0)
+        size = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+        config = hf.Gemma2Config(
+            vocab_size=8000, num_hidden_layers=1, num_key_value_heads=2, head_dim=4, **size
+        )
+        model = hf.Gemma2ForCausalLM(config)  # It has a soft cap.
+        if applied:
+            slimgrad.apply_dropit(model, "auto")
+        settings = {"use_cpu": True, "bf16": True, "max_steps": 2, "save_strategy": "no"}
+        rows = [{"input_ids": row, "labels": row} for row in LABELS]
+        trainer = hf.Trainer(model, hf.TrainingArguments(tmp_path, **settings), train_dataset=rows)
+        with Meter() as meter:
+            return trainer.train().training_loss, meter.peak / (LABELS.numel() * 8000 * 2)
+
+    (stock, before), (ours, after) = train(False), train(True)
+    assert ours == pytest.approx(stock, rel=1e-4)
+    assert after < 1.2 < 7 < before

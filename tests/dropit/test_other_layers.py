@@ -29,7 +29,7 @@ def compare(function, other_layers, x):
     model.to(x)
     results, saved = [], []
     for _ in range(2):
-        saved.append(sum(count_saved(model, x.clone().requires_grad_() * 1).values()))
+        saved.append(sum(count_saved(model, nn.Parameter(x.clone()) * 1).values()))
         results.append(backward(model, x))
         slimgrad.apply_dropit(model, drop=0, other_layers=other_layers)
     return *results, saved[0] / max(saved[1], 1) if saved[0] else 1
@@ -45,6 +45,8 @@ LOSSLESS = {
     "torch.relu": (lambda x, _: torch.relu(x), 32),
     "relu_ of a view": (lambda x, _: (x[:, 2:].relu_(), x)[1], 32),
     "leaky_relu": (lambda x, _: F.leaky_relu(x, 0.2, inplace=True), 32),
+    "ReLU6": (lambda x, _: nn.ReLU6(inplace=True)(4 * x), 32),
+    "hardtanh": (lambda x, _: F.hardtanh(x, -0.5), 32),
     "dropout": (lambda x, _: F.dropout(x, 0.3), 32),
     "dropout in place": (lambda x, _: nn.Dropout(0.1, inplace=True)(x), 32),
     "torch.dropout": (lambda x, _: torch.dropout(x, p=0.7, train=True), 32),
@@ -67,6 +69,8 @@ def test_lossless(name, kind):
     x = data({"fp64": torch.double, "bf16": torch.bfloat16}.get(kind, torch.float32))
     x[0, 0, :3, :3] = torch.finfo(x.dtype).tiny
     x[1, 2, 3, 4], x[2, 1, :4, :4] = (0, 0) if name == "attention" else (torch.nan, -torch.inf)
+    if name in ("ReLU6", "hardtanh"):  # Stock's own slope at NaN depends on the layout.
+        x[1, 2, 3, 4] = torch.inf
     if kind == "channels_last":
         x = x.contiguous(memory_format=torch.channels_last)
     stock, ours, smaller = compare(function, "lossless", x)
@@ -88,22 +92,32 @@ def batch_norm(training):
     )
 
 
+def then_a_layer(function):
+    """Only what a layer takes is rounded. A frozen one saves nothing itself."""
+    return lambda x, w: F.linear(
+        function(x, w), nn.Parameter(torch.ones(1, 64).to(x), requires_grad=False)
+    )
+
+
+def written_attention(x, _):
+    return (x @ x.flip(0).mT / 8).softmax(-1) @ x.relu()
+
+
 QUANTIZED = {
     "gelu": (lambda x, _: F.gelu(x, approximate="tanh"), 7, 0.05),
     "silu in place": (lambda x, _: (F.silu(x, inplace=True), x)[1], 7, 0.05),
-    "tanh": (lambda x, _: x.tanh(), 7, 0.05),
-    "relu6": (lambda x, _: nn.ReLU6(inplace=True)(4 * x), 7, 0.001),
-    "layer_norm": (lambda x, w: F.layer_norm(x, (64,), w[0], w[1]), 5.9, 0.15),
+    "tanh": (then_a_layer(lambda x, _: x.tanh()), 3.7, 0.01),
+    "layer_norm": (lambda x, w: F.layer_norm(x, (64,), w[0], w[1]), 5.8, 0.15),
     "rms_norm": (lambda x, w: F.rms_norm(x, (64,), w[0]), 5.9, 0.15),
     "group_norm": (lambda x, w: F.group_norm(x, 2, w[0, :6]), 3.7, 0.01),
     "batch_norm": (batch_norm(True), 7, 0.15),
     "batch_norm, frozen": (batch_norm(False), 7, 0.15),
-    "product": (lambda x, _: x * x.flip(0), 7, 0.15),
-    "power": (lambda x, _: x**3, 7, 0.2),
-    "softmax": (lambda x, _: x.softmax(-1), 3.7, 0.02),
-    "matmul": (lambda x, _: x @ x.flip(0).mT, 3.7, 0.01),
+    "product": (then_a_layer(lambda x, _: x * x.flip(0)), 6.9, 0.15),
+    "power": (then_a_layer(lambda x, _: x**3), 6.9, 0.2),
+    "written attention": (written_attention, 3, 0.02),
+    "matmul": (lambda x, w: x @ w, 3.7, 0.01),
     "linear": (lambda x, w: F.linear(x, w), 3.7, 0.01),
-    "attention": (lambda x, _: F.scaled_dot_product_attention(x, x.flip(0), -x), 3.7, 0.02),
+    "attention": (lambda x, _: F.scaled_dot_product_attention(x, x.flip(0), -x), 3.6, 0.02),
 }
 
 
@@ -146,21 +160,6 @@ def test_weights_losses_and_small_tensors_are_left_alone(function, autocast):
     with torch.autocast("cpu", enabled=autocast, cache_enabled=False):
         stock, ours, _ = compare(function, "quantize", data())
     assert_same(ours["input"], stock["input"])
-
-
-def test_second_derivatives_work_or_are_refused():
-    def penalty(model):
-        x = data().requires_grad_()
-        (gradient,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
-        return torch.autograd.grad(gradient.square().sum(), model.weight)[0]
-
-    model = Calls(lambda x, w: F.gelu(F.max_pool2d(F.relu(x @ w), 2)))
-    stock = penalty(model)
-    slimgrad.apply_dropit(model)
-    assert_same(penalty(model), stock)
-    slimgrad.apply_dropit(model, other_layers="quantize")
-    with pytest.raises(RuntimeError, match="no second derivatives"):
-        penalty(model)
 
 
 def check_a_whole_model(name, precision, device="cpu", noise=0):

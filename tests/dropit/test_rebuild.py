@@ -29,7 +29,9 @@ CHAINS = {
     "rms_norm": (lambda x, w: F.rms_norm(x, (64,), w[0]), 10),  # A CPU also saves x / rms.
     "RMS norm by hand": (rms_norm, 6.5),
     "gelu": (lambda x, _: F.gelu(x), 5),
-    "gelu by hand": (gelu_by_hand, 9),  # 0.5 * x comes before x is stored.
+    "gelu by hand": (gelu_by_hand, 5),
+    "quick gelu": (lambda x, _: x * torch.sigmoid(1.702 * x), 5),
+    "tanh": (lambda x, _: x.tanh(), 9),
     "silu in place": (lambda x, _: F.silu(x, inplace=True), 5),
     "a gate": (lambda x, _: F.silu(x) * x.flip(0), 10),
     "gelu and dropout": (lambda x, _: F.dropout(F.gelu(x), 0.2), 6),
@@ -44,7 +46,7 @@ def check_a_chain(name, x):
     stock, ours, _ = compare(model, "rebuild", x)
     assert_same(ours.pop("output"), stock.pop("output"))
     assert all(0 < distance(ours[key], stock[key]) < 0.2 for key in stock)
-    assert 8 * sum(count_saved(model, x.requires_grad_() * 1).values()) < bits * x.numel()
+    assert 8 * sum(count_saved(model, nn.Parameter(x) * 1).values()) < bits * x.numel()
 
 
 @pytest.mark.parametrize("name", CHAINS)
@@ -52,7 +54,7 @@ def test_a_chain_is_stored_once(name):
     check_a_chain(name, data())
 
 
-@pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.parametrize("name", [name for name in CHAINS if name != "tanh"])  # It has 8 bits.
 def test_the_error_falls_with_each_bit(name):
     """A recipe that were wrong would leave an error that no precision removes."""
     model = Calls(lambda x, w: F.linear(CHAINS[name][0](x, w), w))
@@ -97,7 +99,7 @@ def test_the_difference_of_two_close_tensors_is_not_rebuilt(minus):
 def test_a_norm_does_not_push_like_tokens_to_grow_or_shrink(name):
     """Early in training, a large common vector is most of each token."""
     rows = torch.randn(2048, 64, generator=seeded(5))
-    model, x = Calls(CHAINS[name][0]), (rows[0] + 0.05 * rows).requires_grad_()
+    model, x = Calls(CHAINS[name][0]), nn.Parameter(rows[0] + 0.05 * rows)
     slimgrad.apply_dropit(model, "auto", bits=3)
     (gradient,) = torch.autograd.grad(model(x * 1), x, rows[1].expand_as(x))
     along = F.cosine_similarity(gradient, x)

@@ -147,14 +147,21 @@ def offload(function, x):
 @pytest.mark.parametrize("other_layers", ["lossless", "quantize", "rebuild"])
 @pytest.mark.parametrize(
     "through",
-    [partial(checkpoint, use_reentrant=True), partial(checkpoint, use_reentrant=False), offload],
-    ids=["reentrant", "not reentrant", "offload"],
+    [partial(checkpoint, use_reentrant=False), offload],
+    ids=["checkpoint", "offload"],
 )
 def test_checkpointing_and_offloading_change_no_gradient(through, other_layers):
     wanted = backward(ours(other_layers=other_layers), X)
     assert_same(backward(ours(Model(through), other_layers=other_layers), X), wanted)
     whole = ours(other_layers=other_layers)
     assert_same(backward(whole, X, partial(through, whole)), wanted)
+
+
+@pytest.mark.parametrize("other_layers", ["lossless", "quantize", "rebuild"])
+def test_reentrant_checkpointing_rounds_nothing(other_layers):
+    """Its inputs become leaves, which hides whether the script reads a gradient upstream."""
+    through = partial(checkpoint, use_reentrant=True)
+    assert_same(backward(ours(Model(through), other_layers=other_layers), X), backward(ours(), X))
 
 
 def test_checkpointing_still_saves_its_memory():
@@ -184,7 +191,7 @@ def test_lora_adapters_drop_and_their_frozen_base_stores_nothing(late):
 
 def test_activations_are_freed_at_once_and_the_stored_forms_with_the_graph():
     model, seen = ours(other_layers="quantize"), []
-    for layer in model.modules():
+    for layer in [*model.modules()][2:]:  # The model's own input stays, for a second pass.
         layer.register_forward_pre_hook(
             lambda _, x: seen.append(weakref.ref(x[0].untyped_storage()))
         )

@@ -273,6 +273,7 @@ def packings(backend, x, seed):
         form = 2 + i % 7, centers if i % 2 else None, by_column, i % 4 > 1
         packed = backend.quantize(matrix, *form)
         found[width] = packed._asdict() | {"x": backend.dequantize(packed, *form, x.dtype)}
+        found[width]["centers"] = backend.centers(matrix + i % 3, i % 2 > 0)
     return found
 
 

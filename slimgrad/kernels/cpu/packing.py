@@ -84,6 +84,19 @@ def dequantize(
     return out if dtype in KINDS else out.to(dtype)
 
 
+def centers(matrix: torch.Tensor, typical: bool) -> torch.Tensor:
+    matrix = matrix if matrix.dtype in KINDS else matrix.float()
+    tiles.check_matrix(matrix, None, True)
+    out = matrix.new_empty(matrix.shape[1], dtype=torch.float32)
+    _centers(_matrix(matrix), out.data_ptr(), int(typical))
+    return out
+
+
+def _matrix(x: torch.Tensor) -> Matrix:
+    rows, columns = x.shape
+    return x.data_ptr(), KINDS[x.dtype], rows, columns, x.stride(0)
+
+
 def _over_tiles(
     work: Callable[..., None],
     x: torch.Tensor,
@@ -93,8 +106,7 @@ def _over_tiles(
     by_column: bool,
     dithered: bool,
 ) -> None:
-    matrix = x.data_ptr(), KINDS[x.dtype], *x.shape, x.stride(0)
-    codes, scales, grids = packed
+    matrix, (codes, scales, grids) = _matrix(x), packed
     addresses = codes.data_ptr(), scales.data_ptr(), grids.data_ptr()
     flags = int(by_column), int(dithered)
     form = *addresses, 0 if centers is None else centers.data_ptr(), bits, *flags
@@ -283,3 +295,37 @@ def _dequantize(first: int, last: int, matrix: Matrix, packed: Packed) -> None:
                 lanes = simd.add(lanes, _center(packed, row, column, count))
             narrow.store(at, lanes, count, kind)
         word, place = (word, place + 1) if place + 1 < depth else (word + 1, 0)
+
+
+@inline
+def _ordered(lanes: Any) -> Any:
+    # Subtracting from this, as integers, flips all bits but the sign's.
+    flipped = integers.subtract(integers.splat(0x7FFFFFFF), lanes)
+    return integers.if_above(integers.splat(0), lanes, flipped, lanes)
+
+
+@kernel
+def _centers(matrix: Matrix, out: int, typical: int) -> None:
+    _, kind, rows, columns, _ = matrix
+    scratch = np.empty(27 * LANES, np.float32)
+    keys = np.int64(scratch.ctypes.data)
+    for column in range(0, columns, LANES):
+        for i in range(27):
+            at = _address(matrix, (i * DITHER & 0xFFFF) * rows >> 16, column)
+            simd.store(keys + _ROW * i, _ordered(narrow.load(at, columns - column, kind)), LANES)
+        low, high = simd.load(keys, LANES), simd.load(keys, LANES)
+        for i in range(1, 27):
+            low = integers.minimum(low, simd.load(keys + _ROW * i, LANES))
+            high = integers.maximum(high, simd.load(keys + _ROW * i, LANES))
+        for count in 9 * typical, 3 * typical, typical:
+            for i in range(count):
+                at = keys + 3 * _ROW * i
+                a, b = simd.load(at, LANES), simd.load(at + _ROW, LANES)
+                below = integers.minimum(integers.maximum(a, b), simd.load(at + 2 * _ROW, LANES))
+                simd.store(keys + _ROW * i, integers.maximum(integers.minimum(a, b), below), LANES)
+        if not typical:
+            simd.store(
+                keys, integers.maximum(integers.minimum(high, integers.splat(0)), low), LANES
+            )
+        simd.store(out + 4 * column, _ordered(simd.load(keys, LANES)), columns - column)
+    scratch[0] = 0  # numba frees an array after its last use.

@@ -16,7 +16,8 @@ from slimgrad.kernels.tiles import Quantized
 from slimgrad.kernels.windows import Windows
 
 _FLAGS = tl.constexpr(4096)  # Of a mask, for one program.
-_MAXIMA = tl.constexpr(2048)
+_MAXIMA, _CENTERS = tl.constexpr(2048), tl.constexpr(128)
+_DITHER = tl.constexpr(tiles.DITHER)
 _WORDS, _INFINITY = tl.constexpr(tiles.WORDS), tl.constexpr(tiles.INFINITY)
 _LEAST_SCALE, _MOST_SCALE = tl.constexpr(tiles.LEAST_SCALE), tl.constexpr(tiles.MOST_SCALE)
 _LEVEL_SHIFT, _DITHER_UNIT = tl.constexpr(tiles.LEVEL_SHIFT), tl.constexpr(tiles.DITHER_UNIT)
@@ -68,6 +69,14 @@ def dequantize(
 ) -> torch.Tensor:
     out = tiles.blank_matrix(packed, dtype)
     _over_tiles(_dequantize, out, packed, bits, centers, by_column, dithered)
+    return out
+
+
+def centers(matrix: torch.Tensor, typical: bool) -> torch.Tensor:
+    tiles.check_matrix(matrix, None, True)
+    out, sizes = matrix.new_empty(matrix.shape[1], dtype=torch.float32), matrix.shape
+    programs = ceil_div(sizes[1], _CENTERS.value)
+    launch.run(_centers, programs, matrix, *sizes, matrix.stride(0), out, typical)
     return out
 
 
@@ -310,3 +319,50 @@ def _dequantize(
         if CENTERED:
             y += _center(centers, row, column, inside, BY_COLUMN)
         tl.store(x + row * stride + column, y, inside)
+
+
+@triton.jit
+def _ordered(bits: tl.tensor) -> tl.tensor:
+    return bits ^ (bits >> 31 & 0x7FFFFFFF)
+
+
+@triton.jit
+def _middle(a: tl.tensor, b: tl.tensor, c: tl.tensor, TYPICAL: tl.constexpr) -> tl.tensor:
+    low, high = tl.minimum(a, b), tl.maximum(a, b)
+    if TYPICAL:
+        middle = tl.maximum(low, tl.minimum(high, c))
+    else:
+        middle = tl.maximum(tl.minimum(low, c), tl.minimum(tl.maximum(high, c), 0))
+    return middle
+
+
+@triton.jit
+def _sampled(
+    x: tl.tensor,
+    rows: tl.tensor,
+    stride: tl.tensor,
+    inside: tl.tensor,
+    TYPICAL: tl.constexpr,
+    FIRST: tl.constexpr,
+    COUNT: tl.constexpr,
+) -> tl.tensor:
+    if COUNT == 1:
+        row = (FIRST * _DITHER & 0xFFFF) * rows >> 16
+        entries = tl.load(x + row * stride, inside, other=0).to(tl.float32)
+        keys = _ordered(entries.to(tl.int32, bitcast=True))
+    else:
+        THIRD: tl.constexpr = COUNT // 3
+        a = _sampled(x, rows, stride, inside, TYPICAL, FIRST, THIRD)
+        b = _sampled(x, rows, stride, inside, TYPICAL, FIRST + THIRD, THIRD)
+        c = _sampled(x, rows, stride, inside, TYPICAL, FIRST + 2 * THIRD, THIRD)
+        keys = _middle(a, b, c, TYPICAL)
+    return keys
+
+
+@kernel
+def _centers(
+    x: tl.tensor, rows: tl.int64, columns: int, stride: int, out: tl.tensor, TYPICAL: tl.constexpr
+) -> None:
+    column = tl.program_id(0) * _CENTERS + tl.arange(0, _CENTERS)
+    keys = _sampled(x + column, rows, stride, column < columns, TYPICAL, 0, 27)
+    tl.store(out + column, _ordered(keys).to(tl.float32, bitcast=True), column < columns)

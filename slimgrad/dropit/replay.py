@@ -1,0 +1,188 @@
+"""Exact tensors for a backward pass that is not for training, from a second forward pass.
+
+A rounded tensor serves only a parameter's gradient that is not differentiated again. Mostly the
+forward pass shows in time that more is wanted: see `ancestry.shows_gradient`. This is for the rest.
+"""
+
+import random
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from slimgrad.dropit import ancestry, internals
+from slimgrad.dropit.saving import Slot
+from slimgrad.dropit.stored import Stored
+
+ADVICE = (
+    "This backward pass has create_graph=True, or asks for no parameter's gradient, so it needs "
+    "the exact activations, which DropIT has rounded. {} Give the model an input that requires a "
+    'gradient, which keeps the pass exact, or use other_layers="lossless".'
+)
+_SMALL_BUFFER = 1 << 16  # Entries. Larger ones are masks and tables, which a pass does not change.
+_TOLERANCE = 0.05  # Kernels that add in no fixed order move a few entries to the next level.
+_RUNNING_STATISTICS = nn.modules.batchnorm._NormBase  # A training pass does not read them.
+
+# Runs a module's `forward` as the outermost call of a pass, whose rounded slots go to the recorder.
+Runner = Callable[["Recorder", Any, Any], None]
+
+
+def is_for_training() -> bool:
+    if torch.is_grad_enabled() and internals.running_node() is not None:
+        return False
+    if internals.fills_every_gradient():
+        return True
+    nodes, seen = [internals.running_node()], set()
+    while nodes:
+        node = nodes.pop()
+        if isinstance(getattr(node, "variable", None), nn.Parameter):
+            return True
+        fresh = {n for n, _ in node.next_functions if n and n not in seen}
+        seen |= fresh
+        nodes += filter(internals.will_run, fresh)
+    return False
+
+
+class Complete(Exception):
+    """Ends the second forward pass, once it has come as far as the first."""
+
+
+class Recorder:
+    """Keeps the exact tensor of each rounded slot."""
+
+    def __init__(self, wanted: int) -> None:
+        self.found: list[tuple[torch.Tensor, Stored]] = []
+        self._wanted = wanted
+
+    def note(self, slot: Slot) -> None:
+        assert slot.form
+        self.found.append((tensor := slot.tensor.detach(), slot.form))
+        slot.exact = lambda twin: twin.hold(tensor)
+
+    def stop_if_complete(self) -> None:
+        if len(self.found) >= self._wanted:
+            raise Complete
+
+
+class Replay:
+    """What it takes to run a forward pass again."""
+
+    def __init__(self, run: Runner, modules: Sequence[nn.Module], args: Any, kwargs: Any) -> None:
+        leaves, self._structure = tree_flatten((args, kwargs))
+        tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+        for x in tensors:
+            if x.retains_grad:
+                ancestry.note_shown(x)
+        # A layer that the script calls by itself would save nothing if its input were held.
+        self._run, self._leaves = run, [_reference(x, len(modules) == 1) for x in leaves]
+        self._modules = [(m, m.training, m._parameters.copy(), _buffers(m)) for m in modules]
+        devices = {x.device for x in (*tensors, *islice(modules[0].parameters(), 1))}
+        self._random = _Random(gpus := [device for device in devices if device.type == "cuda"])
+        self._autocast = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+            for kind in ("cpu", "cuda")[: 1 + bool(gpus)]
+        ]
+        self._count, self._verdict = 0, (-1, True)
+        self._found: dict[int, tuple[torch.Tensor, Stored]] = {}
+
+    def note(self, slot: Slot) -> None:
+        slot.exact = partial(self._exact, self._count)
+        self._count += 1
+
+    def _exact(self, index: int, slot: Slot) -> torch.Tensor | None:
+        if self._verdict[0] != (current := internals.backward_pass()):
+            self._verdict = current, is_for_training()
+        if self._verdict[1]:
+            return None
+        if index not in self._found:
+            self._found = dict(enumerate(self._again()))
+        tensor, form = self._found.pop(index)
+        with torch.no_grad():
+            first, second = slot.restore().float().flatten(), form.restore().float().flatten()
+            if first.shape != second.shape or (first - second).norm() > _TOLERANCE * first.norm():
+                raise RuntimeError(ADVICE.format("A second forward pass gave other values."))
+        return slot.hold(tensor)
+
+    def _again(self) -> list[tuple[torch.Tensor, Stored]]:
+        recorder = Recorder(self._count)
+        try:
+            with self._as_before(), suppress(Complete):
+                self._run(recorder, *tree_unflatten([x() for x in self._leaves], self._structure))
+        except Exception as error:
+            raise RuntimeError(ADVICE.format(f"A second forward pass failed: {error}")) from error
+        if len(recorder.found) < self._count:
+            raise RuntimeError(ADVICE.format("A second forward pass took another path."))
+        return recorder.found
+
+    @contextmanager
+    def _as_before(self) -> Iterator[None]:
+        """The modules get copies of their tables, so that the second pass leaves no trace."""
+        with ExitStack() as stack:
+            for module, training, parameters, buffers in self._modules:
+                stack.callback(_reset, vars(module), vars(module).copy())
+                buffers = module._buffers | buffers
+                copies = {k: x.clone() if _is_small(x) else x for k, x in buffers.items()}
+                vars(module).update(training=training, _parameters={**parameters}, _buffers=copies)
+            stack.callback(_Random(self._random.gpus).restore)
+            self._random.restore()
+            for settings in self._autocast:
+                stack.enter_context(torch.autocast(*settings))
+            # A checkpoint around the running backward pass must not count these tensors.
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_detached, _detached))
+            stack.enter_context(torch.enable_grad())
+            yield
+
+
+class _Random:
+    def __init__(self, gpus: Sequence[torch.device]) -> None:
+        self._states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+        self.gpus, self._on_gpus = gpus, [*map(torch.cuda.get_rng_state, gpus)]
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._states[0])
+        random.setstate(self._states[1])
+        np.random.set_state(self._states[2])
+        for state, gpu in zip(self._on_gpus, self.gpus, strict=True):
+            torch.cuda.set_rng_state(state, gpu)
+
+
+def _reference(x: Any, lets_activations_go: bool) -> Callable[[], object]:
+    """An object such as a cache may come to hold the pass's graph, which must not hold it back."""
+    if isinstance(x, torch.Tensor):
+        is_weak = lets_activations_go and x.grad_fn is not None
+    else:
+        is_weak = hasattr(x, "__weakref__") and not callable(x)
+    return partial(_alive, weakref.ref(x), type(x).__name__) if is_weak else lambda: x
+
+
+def _alive(reference: Callable[[], object], name: str) -> object:
+    if (x := reference()) is None:
+        raise RuntimeError(f"the script no longer holds the {name} that it gave to the module.")
+    return x
+
+
+def _is_small(x: Any) -> bool:
+    return x is not None and not nn.parameter.is_lazy(x) and x.numel() <= _SMALL_BUFFER
+
+
+def _buffers(module: nn.Module) -> dict[str, Any]:
+    """A pass may change what it reads, as spectral norm does."""
+    if not module._buffers or isinstance(module, _RUNNING_STATISTICS):
+        return {}
+    return {k: x.detach().clone() for k, x in module._buffers.items() if _is_small(x)}  # type: ignore[union-attr]
+
+
+def _reset(attributes: dict[str, Any], before: dict[str, Any]) -> None:
+    attributes.clear()
+    attributes.update(before)
+
+
+def _detached(x: torch.Tensor) -> torch.Tensor:
+    return x.detach()
