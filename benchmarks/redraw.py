@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import deepspeed_link, memory, predictors, ranks, records, speed
 from benchmarks.contest import published as contest
 from benchmarks.convergence import published as convergence
-from benchmarks.dropit import accuracy, cost
+from benchmarks.dropit import accuracy, cost, overhead
 from benchmarks.harness import markdown
 from benchmarks.link import report as link
 from benchmarks.link.__main__ import PARTS
@@ -28,6 +28,7 @@ def draw(figures: Path) -> dict[str, str]:
         found["link"] |= link.draw(part, records.load(f"link.{part}"), figures)
     found["nodes"] = {p: table(records.load(f"nodes.{p}")) for p, table in nodes.TABLES.items()}
     found["dropit"] = cost.draw(records.load(cost.RECORD)) | {"accuracy": accuracy.draw()}
+    found["dropit"]["overhead"] = overhead.draw(records.load(overhead.RECORD))
     for module in (deepspeed_link, memory, predictors, ranks, speed):
         name = module.__name__.removeprefix("benchmarks.")
         found[name] = module.draw(records.load(name))

@@ -1,7 +1,8 @@
 """Peak memory, saved bytes and step time of whole models, at `auto` and for peers, on one thread.
 
 The peak is the process's, above the weights, their gradients and the batch. The step holds the
-model's output to its end, as ``output = model(**batch); output.loss.backward()`` does.
+model's output to its end, as ``output = model(**batch); output.loss.backward()`` does. Under
+"Trainer" it is Hugging Face's own training step, with bf16 autocast.
 """
 
 import copy
@@ -9,32 +10,40 @@ import ctypes
 import multiprocessing
 import statistics
 import sys
+import tempfile
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
 import torch
+import transformers as hf
 from torch import nn
 from torch._inductor.compile_fx import compile_fx
 from tqdm import tqdm
 
 import slimgrad
 from benchmarks import records
-from benchmarks.dropit.models import SHAPES
+from benchmarks.dropit.chunked import chunk_loss
+from benchmarks.dropit.models import LARGE_VOCABULARY, MORE_SHAPES, SHAPES
 from benchmarks.harness import markdown
 from benchmarks.memory import resident
 from slimgrad.dropit.checkpointing import checkpoint_blocks
+from slimgrad.dropit.logits import Logits
 from slimgrad.plan.timing import seconds
 
 Found = dict[str, float | None]  # By kind of figure and variant, as in "peak auto".
 
 RECORD = "dropit/cost"
 DTYPES = "fp32", "bf16"
+MODELS = SHAPES | MORE_SHAPES
+CASES = [(shape, dtype) for dtype in DTYPES for shape in SHAPES]
+CASES += [("Llama", "Trainer"), (LARGE_VOCABULARY, "fp32"), (LARGE_VOCABULARY, "Trainer")]
+CHUNKED = "checkpointing + chunked loss"
 # The first of each is what the others' times are relative to.
 GROUPS = {
-    "eager": ("stock", "auto", "checkpointing", "auto + checkpointing"),
-    "compiled": ("stock", "compile", "compile + auto", "compile + budget 0.1"),
+    "eager": ("stock", "auto", "checkpointing", CHUNKED, "auto + checkpointing"),
+    "compiled": ("stock", "auto", "compile", "compile + auto", "compile + budget 0.1"),
     "levels": ("stock", "0.7", "0.7,other_layers=quantize", "auto,bits=3", "auto,bits=8"),
 }
 _TITLES = {"peak": "peak, lower by", "saved": "saved, smaller by", "time": "forward and backward"}
@@ -47,6 +56,8 @@ def variant(name: str, model: nn.Module) -> nn.Module:
     for part in name.split(" + "):
         if part == "checkpointing":
             checkpoint_blocks(twin)
+        elif part == "chunked loss":
+            chunk_loss(twin)
         elif part.startswith(("auto", "0.")):
             slimgrad.apply_dropit(twin, part)
     if "budget" in name:
@@ -60,17 +71,35 @@ def _budgeted(budget: str, graph: torch.fx.GraphModule, inputs: list) -> object:
         return compile_fx(graph, inputs)
 
 
-def step(model: nn.Module, batch: dict, dtype: str, saved: dict | None = None) -> None:
+def step(model: nn.Module, batch: dict, dtype: str) -> None:
+    with torch.autocast("cpu", enabled=dtype == "bf16"):
+        output = model(**batch)
+    output.loss.backward()
+
+
+def stepping(model: nn.Module, batch: dict, dtype: str) -> Callable[[], object]:
+    if dtype != "Trainer":
+        return partial(step, model, batch, dtype)
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = hf.Trainer(model, hf.TrainingArguments(folder, use_cpu=True, bf16=True))
+    trainer.current_gradient_accumulation_steps = 1
+    return partial(trainer.training_step, trainer.accelerator.prepare(model), batch)
+
+
+def saved_bytes(run: Callable[[], object], held: list[torch.Tensor]) -> int:
+    """Run a step. What the script has `held` anyway does not count."""
+    saved = {}
+
     def note(x: torch.Tensor) -> torch.Tensor:
-        saved[torch._C._data_address(x)] = x.untyped_storage().nbytes()
+        if type(x) is not Logits and torch._C._current_autograd_node() is None:
+            saved[torch._C._data_address(x)] = x.untyped_storage().nbytes()
         return x.detach()
 
-    hooks = torch.autograd.graph.saved_tensors_hooks(note, lambda x: x)
-    with torch.autocast("cpu", enabled=dtype == "bf16"), nullcontext() if saved is None else hooks:
-        output = model(**batch)
-    for held in (*model.parameters(), *batch.values(), output.logits) if saved else ():
-        saved.pop(torch._C._data_address(held), None)  # The script holds these anyway.
-    output.loss.backward()
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        run()
+    for x in held:
+        saved.pop(torch._C._data_address(x), None)
+    return sum(saved.values())
 
 
 def measure(shape: str, dtype: str, group: str, rounds: int) -> Found:
@@ -79,22 +108,22 @@ def measure(shape: str, dtype: str, group: str, rounds: int) -> Found:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     torch.manual_seed(0)
-    model, batch = SHAPES[shape]()
+    model, batch = MODELS[shape]()
     for weights in model.parameters():
         weights.grad = torch.zeros_like(weights)
     steps, found = {}, {}
     for name in GROUPS[group]:
-        steps[name], saved = partial(step, variant(name, model.train()), batch, dtype), {}
+        steps[name] = stepping(variant(name, model.train()), batch, dtype)
         if rounds or "compile" in name:  # Compiling and loading kernels must not count.
             steps[name]()
         else:
-            small, few = SHAPES[shape](small=True)
-            step(variant(name, small), few, dtype)
+            small, few = MODELS[shape](small=True)
+            stepping(variant(name, small), few, dtype)()
         libc.malloc_trim(0)
         before = resident("VmRSS")
         Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        steps[name](saved)
-        found |= {f"peak {name}": resident("VmHWM") - before, f"saved {name}": sum(saved.values())}
+        saved = saved_bytes(steps[name], [*model.parameters(), *batch.values()])
+        found |= {f"peak {name}": resident("VmHWM") - before, f"saved {name}": saved}
     if not rounds:  # So that no recorded time outlives its run.
         return found | {f"time {name}": None for name in steps}
     # Page faults would flatter whoever uses less.
@@ -134,31 +163,42 @@ def draw(groups: dict[str, dict[str, Found]]) -> dict[str, str]:
     return tables("eager", groups["eager"]) | {"compiled": compiled}
 
 
-def misses(shape: str, dtype: str, found: Found) -> list[str]:
-    lower, peer = (found["peak stock"] / found[f"peak {k}"] for k in ("auto", "checkpointing"))
-    together = found["peak stock"] / found["peak auto + checkpointing"]
-    targets = {
-        "peak 3x lower": lower >= 3 or shape not in ("Llama", "ResNet-50"),
-        "peak at most checkpointing's": lower >= peer,
-        "together lower than either": together > max(lower, peer),
-        "saved 10x smaller": found["saved stock"] >= 10 * found["saved auto"] or dtype != "fp32",
-    }
-    if found["time auto"]:
-        targets["time within +15%"] = found["time auto"] <= 1.15
-        targets["faster than checkpointing"] = found["time auto"] < found["time checkpointing"]
+_LOWER = {("Llama", "fp32"): 6.5, ("Llama", "Trainer"): 6, (LARGE_VOCABULARY, "fp32"): 12}
+
+
+def misses(group: str, shape: str, dtype: str, found: Found) -> list[str]:
+    lower = {name: found["peak stock"] / found[f"peak {name}"] for name in GROUPS[group]}
+    targets = {}
+    if group == "compiled":
+        targets["peak within 15% of eager"] = 1.15 * lower["compile + auto"] >= lower["auto"]
+    elif group == "eager":
+        least, peer = _LOWER.get((shape, dtype), 3), max(lower["checkpointing"], lower[CHUNKED])
+        either = max(lower["auto"], lower["checkpointing"])
+        targets[f"peak {least}x lower"] = lower["auto"] >= least
+        targets["peak at most the peers'"] = lower["auto"] >= peer
+        targets["together lower than either"] = lower["auto + checkpointing"] > either
+        if dtype == "fp32":
+            targets["saved 10x smaller"] = found["saved stock"] >= 10 * found["saved auto"]
+        if found["time auto"]:
+            targets["time within +12%"] = found["time auto"] <= 1.12
+            targets["faster than checkpointing"] = found["time auto"] < found["time checkpointing"]
     return [f"{shape}, {dtype}: {target}" for target, met in targets.items() if not met]
 
 
 def main() -> None:
     parser = records.parser("benchmarks.dropit.cost", __doc__)
-    parser.add_argument("--model", choices=SHAPES, action="append", help="default: all")
-    parser.add_argument("--dtype", choices=DTYPES, action="append", help="default: both")
+    parser.add_argument("--model", choices=MODELS, action="append", help="default: all")
+    parser.add_argument(
+        "--dtype", choices=(*DTYPES, "Trainer"), action="append", help="default: all"
+    )
     parser.add_argument("--group", choices=GROUPS, default="eager")
     parser.add_argument("--rounds", type=int, default=5, help="of timing; 0 gives memory alone")
     args = parser.parse_args()
     if args.rounds < 0:
         parser.error("--rounds is 0 or more")
-    cases = [(shape, dtype) for dtype in args.dtype or DTYPES for shape in args.model or SHAPES]
+    cases = [c for c in CASES if c[0] in (args.model or MODELS) and c[1] in (args.dtype or c)]
+    if not cases:
+        parser.error(f"the cases are {'; '.join(map(', '.join, CASES))}")
     results, missed = {}, []
     for shape, dtype in tqdm(cases, unit="model"):
         # In a new process, whose heap holds nothing of the last model.
@@ -166,7 +206,7 @@ def main() -> None:
             found = pool.submit(measure, shape, dtype, args.group, args.rounds).result()
         results[f"{shape}, {dtype}"] = found
         records.save(args.records, RECORD, {args.group: results}, partial=True)
-        missed += misses(shape, dtype, found) if args.group == "eager" else []
+        missed += misses(args.group, shape, dtype, found)
     print(*tables(args.group, results).values(), sep="\n")
     sys.exit("\n".join(["Missed:", *missed]) if missed else 0)
 

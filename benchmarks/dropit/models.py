@@ -3,6 +3,8 @@
 Each function returns a model and a batch with labels. `small` is for tests.
 """
 
+from functools import partial
+
 import torch
 import transformers as hf
 
@@ -19,8 +21,8 @@ def _images(rows, side):
     }
 
 
-def llama(small=False):
-    width, depth, words = (128, 2, 1000) if small else (256, 12, 16_000)
+def llama(small=False, words=16_000):
+    width, depth, words = (128, 2, 1000) if small else (256, 12, words)
     config = hf.LlamaConfig(
         vocab_size=words,
         hidden_size=width,
@@ -66,3 +68,5 @@ def resnet50(small=False):
 
 
 SHAPES = {"Llama": llama, "GPT-2": gpt2, "T5": t5, "ViT": vit, "ResNet-50": resnet50}
+LARGE_VOCABULARY = "Llama, 128,000 words"
+MORE_SHAPES = {LARGE_VOCABULARY: partial(llama, words=128_000)}

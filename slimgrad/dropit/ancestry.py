@@ -102,8 +102,15 @@ def nearest(node: Any, count: int) -> Iterator[Any]:
             nodes += [n for n, _ in nodes[at].next_functions if n]
 
 
+def note_output(module: torch.nn.Module, x: torch.Tensor) -> None:
+    """Adapters make a frozen layer's output require a gradient."""
+    with torch._C.DisableTorchFunction():
+        if x.grad_fn is None and has_storage(x) and any(True for _ in module.parameters()):
+            note_activation(x)
+
+
 def note_activation(x: torch.Tensor) -> None:
-    """Adapters make a frozen layer's output require a gradient, which nobody reads."""
+    """Say that if this becomes a leaf, nobody reads its gradient."""
     _activations.add(x.untyped_storage())
 
 

@@ -19,6 +19,7 @@ from slimgrad.dropit.call import (
     spellings,
 )
 from slimgrad.dropit.chains import note_copy
+from slimgrad.dropit.internals import without_autocast
 from slimgrad.dropit.ledger import PROBABILITIES, Value
 from slimgrad.dropit.lossless import store_noise, with_noise
 from slimgrad.dropit.saving import Saving, Slot
@@ -105,14 +106,15 @@ def _run_again(
     *operands: torch.Tensor,
 ) -> Any:
     """Return what the kernel saves, and then its result."""
-    query, key, value, *mask = (x.to(dtype) if x.is_floating_point() else x for x in operands)
-    exact = torch.autocast(query.device.type, enabled=False)
-    with torch.enable_grad(), exact, sdpa_kernel(kernel), Saving() as slots:
+    query, key, value, *mask = (
+        x.to(dtype) if x.dtype not in (dtype, torch.bool) else x for x in operands
+    )
+    with torch.enable_grad(), without_autocast(), sdpa_kernel(kernel), Saving() as slots:
         inputs = (x.detach().requires_grad_() for x in (query, key, value))
         result = function(*inputs, mask[0] if mask else None, *later, **options)
-    for slot in slots:
-        slot.seal(None)
-    return [*(slot.tensor.detach() for slot in slots), result.detach()]
+    for slot in slots:  # One of them would hold its own graph.
+        slot.hold(slot.tensor.detach())
+    return [*(slot.tensor for slot in slots), result.detach()]
 
 
 def _rebuild_dropped(slots: Sequence[Slot], noise: Slot, p: float) -> None:

@@ -106,7 +106,7 @@ def is_plain(x: Any) -> bool:
 
 def is_large_activation(x: Any, or_data: bool = False) -> bool:
     """What needs no gradient is a mask, a table or the data, which other code holds anyway."""
-    if not (is_plain(x) and (x.requires_grad or or_data) and x.numel() >= SMALL) or is_weight(x):
+    if not (is_plain(x) and (or_data or x.requires_grad) and x.numel() >= SMALL) or is_weight(x):
         return False
     return x.is_contiguous() or x.numel() <= x.untyped_storage().nbytes() // x.element_size()
 

@@ -106,7 +106,7 @@ def _rounded(call: Call, x: torch.Tensor, bits: int) -> Value | None:
 
 
 def _is_link(call: Call, x: Any) -> bool:
-    if not (is_plain(x) and x.requires_grad and x.numel() >= SMALL):
+    if not (is_plain(x) and x.numel() >= SMALL and x.requires_grad):
         return False
     return "out" not in call.kwargs and "alpha" not in call.kwargs
 
@@ -123,8 +123,9 @@ def _is_small(y: Any, x: torch.Tensor) -> bool:
     """Say whether y is a number, or is spread over x."""
     if not isinstance(y, torch.Tensor):
         return isinstance(y, int | float)
-    fits = all(n in (1, m) for n, m in zip(y.shape[::-1], x.shape[::-1], strict=False))
-    return y.numel() * _SMALLER <= x.numel() and y.dim() <= x.dim() and fits
+    if y.numel() * _SMALLER > x.numel() or y.dim() > x.dim():
+        return False
+    return all(n in (1, m) for n, m in zip(reversed(y.shape), reversed(x.shape), strict=False))
 
 
 def _sum(call: Call) -> Any:
@@ -259,10 +260,10 @@ def _kind_after(value: Value) -> object:
 
 
 def note_copy(ledger: Ledger, x: torch.Tensor, copy: torch.Tensor) -> None:
-    if copy is not x and (known := ledger.find(x)) and copy.device == x.device:
-        if value := following(torch.reshape, (x, copy.shape), {}, {0: known}, copy.dtype):
-            value.kind = _kind_after(known)
-            ledger.note(copy, value)
+    known = ledger.find(x) if copy is not x and copy.device == x.device else None
+    if known and (value := following(torch.reshape, (x, copy.shape), {}, {0: known}, copy.dtype)):
+        value.kind = _kind_after(known)
+        ledger.note(copy, value)
 
 
 def _copy(call: Call) -> Any:

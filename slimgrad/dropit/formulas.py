@@ -80,7 +80,8 @@ class Formula:
         """Each row's largest entry, and the log of the sum of the exponentials relative to it."""
         tops, sums, limits = [], [], torch.finfo(wide(self.dtype))
         for _, piece in self.pieces():
-            top = piece.amax(1, keepdim=True).to(wide(self.dtype)).clamp_(limits.min, limits.max)
+            piece = piece.to(wide(self.dtype))
+            top = piece.amax(1, keepdim=True).clamp_(limits.min, limits.max)
             sums.append(exp_(piece - top).sum(1, keepdim=True))
             tops.append(top)
         top = (each := torch.cat(tops, 1)).amax(1, keepdim=True)
@@ -214,15 +215,17 @@ class _Taken(Formula):
         return self._whole.piece(columns, known)[self._rows]
 
 
-def log_softmax(logits: Formula, dtype: torch.dtype) -> Formula:
-    def subtract(x: Tensor, top: Tensor, log_sum: Tensor) -> Tensor:
-        return (x - top).sub_(log_sum).to(dtype)
+class LogSoftmax(Map):
+    def __init__(self, logits: Formula, dtype: torch.dtype) -> None:
+        def subtract(x: Tensor, top: Tensor, log_sum: Tensor) -> Tensor:
+            return (x - top).sub_(log_sum).to(dtype)
 
-    return Map(subtract, logits, logits, *map(Given, logits.normalizers))
+        self.logits, (self.tops, self.log_sums) = logits, logits.normalizers
+        super().__init__(subtract, logits, logits, Given(self.tops), Given(self.log_sums))
 
 
 def softmax(logits: Formula, dtype: torch.dtype) -> Formula:
-    return Map(lambda x: x.exp().to(dtype), logits, log_softmax(logits, wide(dtype)))
+    return Map(lambda x: x.exp().to(dtype), logits, LogSoftmax(logits, wide(dtype)))
 
 
 def softmax_gradient(gradient: Formula, result: Formula, dtype: torch.dtype) -> Formula:
@@ -235,12 +238,15 @@ class LogSoftmaxGradient(Formula):
 
     def __init__(self, gradient: Formula, result: Formula, dtype: torch.dtype) -> None:
         super().__init__(result.rows, result.columns, dtype, result.device)
-        self._gradient, self._result, self._sums = gradient, result, -gradient.row_sums()
+        self._gradient, self._factors = gradient, -gradient.row_sums()
+        self._exponents, self._tops = result, torch.zeros_like(self._factors)
+        if isinstance(result, LogSoftmax):  # This saves two passes over each slice.
+            self._exponents, self._tops = result.logits, result.tops
+            self._factors = self._factors / result.log_sums.exp()
         self.depth = 1 + max(gradient.depth, result.depth)
 
     def compute(self, columns: Any, known: Known) -> Tensor:
-        result = self._result.piece(columns, known)
-        piece = exp_(result.to(self._sums.dtype, copy=True)).mul_(self._sums)
+        piece = exp_(self._exponents.piece(columns, known) - self._tops).mul_(self._factors)
         if isinstance(self._gradient, OneHot):
             return self._gradient.add_to(piece, columns).to(self.dtype)
         return piece.add_(self._gradient.piece(columns, known)).to(self.dtype)

@@ -14,6 +14,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 TRACED = FakeTensor, FunctionalTensor  # What a compiler runs a graph on.
 
+without_autocast = torch._C._DisableAutocast
 _autograd = torch._C._autograd
 _engine = torch.autograd.Variable._execution_engine
 
@@ -83,7 +84,7 @@ def stepping_aside(kind: type) -> AbstractContextManager[Any]:
 @contextmanager
 def below_autograd() -> Iterator[None]:
     """Compute plainly: with no graph, no autocast, and no subclass's or mode's function."""
-    with torch.no_grad(), torch._C._DisableAutocast(), torch._C.DisableTorchFunction():
+    with torch.no_grad(), without_autocast(), torch._C.DisableTorchFunction():
         yield
 
 

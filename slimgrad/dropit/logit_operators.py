@@ -122,7 +122,7 @@ def _gradient_along_rows(make: Any, gradient: Any, result: Any, dim: int, dtype:
     return None
 
 
-OPERATORS[aten._log_softmax.default] = partial(_along_rows, formulas.log_softmax)
+OPERATORS[aten._log_softmax.default] = partial(_along_rows, formulas.LogSoftmax)
 OPERATORS[aten._softmax.default] = partial(_along_rows, formulas.softmax)
 for _operator, _make in (
     (aten._log_softmax_backward_data.default, formulas.LogSoftmaxGradient),

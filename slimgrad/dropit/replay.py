@@ -4,6 +4,7 @@ A rounded tensor serves only a parameter's gradient that is not differentiated a
 forward pass shows in time that more is wanted: see `ancestry.shows_gradient`. This is for the rest.
 """
 
+import operator
 import random
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -63,8 +64,11 @@ class Recorder:
 
     def note(self, slot: Slot) -> None:
         assert slot.form
-        self.found.append((tensor := slot.tensor.detach(), slot.form))
-        slot.exact = lambda twin: twin.hold(tensor)
+        slot.replay, slot.number = self, len(self.found)
+        self.found.append((slot.tensor.detach(), slot.form))
+
+    def exact(self, slot: Slot) -> torch.Tensor:
+        return self.found[slot.number][0]
 
     def stop_if_complete(self) -> None:
         if len(self.found) >= self._wanted:
@@ -82,7 +86,10 @@ class Replay:
                 ancestry.note_shown(x)
         # A layer that the script calls by itself would save nothing if its input were held.
         self._run, self._leaves = run, [_reference(x, len(modules) == 1) for x in leaves]
-        self._modules = [(m, m.training, m._parameters.copy(), _buffers(m)) for m in modules]
+        self._modules = modules
+        self._modes = [module.training for module in modules]
+        self._parameters = [x for module in modules for x in module._parameters.values()]
+        self._buffers = {module: _buffers(module) for module in modules if module._buffers}
         devices = {x.device for x in (*tensors, *islice(modules[0].parameters(), 1))}
         self._random = _Random(gpus := [device for device in devices if device.type == "cuda"])
         self._autocast = [
@@ -93,22 +100,22 @@ class Replay:
         self._found: dict[int, tuple[torch.Tensor, Stored]] = {}
 
     def note(self, slot: Slot) -> None:
-        slot.exact = partial(self._exact, self._count)
+        slot.replay, slot.number = self, self._count
         self._count += 1
 
-    def _exact(self, index: int, slot: Slot) -> torch.Tensor | None:
+    def exact(self, slot: Slot) -> torch.Tensor | None:
         if self._verdict[0] != (current := internals.backward_pass()):
             self._verdict = current, is_for_training()
         if self._verdict[1]:
             return None
-        if index not in self._found:
+        if slot.number not in self._found:
             self._found = dict(enumerate(self._again()))
-        tensor, form = self._found.pop(index)
+        tensor, form = self._found.pop(slot.number)
         with torch.no_grad():
             first, second = slot.restore().float().flatten(), form.restore().float().flatten()
             if first.shape != second.shape or (first - second).norm() > _TOLERANCE * first.norm():
                 raise RuntimeError(ADVICE.format("A second forward pass gave other values."))
-        return slot.hold(tensor)
+        return tensor
 
     def _again(self) -> list[tuple[torch.Tensor, Stored]]:
         recorder = Recorder(self._count)
@@ -125,11 +132,16 @@ class Replay:
     def _as_before(self) -> Iterator[None]:
         """The modules get copies of their tables, so that the second pass leaves no trace."""
         with ExitStack() as stack:
-            for module, training, parameters, buffers in self._modules:
+            parameters = iter(self._parameters)
+            for module, training in zip(self._modules, self._modes, strict=True):
                 stack.callback(_reset, vars(module), vars(module).copy())
-                buffers = module._buffers | buffers
+                buffers = module._buffers | self._buffers.get(module, {})
                 copies = {k: x.clone() if _is_small(x) else x for k, x in buffers.items()}
-                vars(module).update(training=training, _parameters={**parameters}, _buffers=copies)
+                vars(module).update(training=training, _buffers=copies)
+                # They differ after a functional call. ZeRO's own table must otherwise stay.
+                before = {name: next(parameters) for name in module._parameters}
+                if any(map(operator.is_not, before.values(), module._parameters.values())):
+                    module._parameters = before
             stack.callback(_Random(self._random.gpus).restore)
             self._random.restore()
             for settings in self._autocast:
@@ -174,7 +186,7 @@ def _is_small(x: Any) -> bool:
 
 def _buffers(module: nn.Module) -> dict[str, Any]:
     """A pass may change what it reads, as spectral norm does."""
-    if not module._buffers or isinstance(module, _RUNNING_STATISTICS):
+    if isinstance(module, _RUNNING_STATISTICS):
         return {}
     return {k: x.detach().clone() for k, x in module._buffers.items() if _is_small(x)}  # type: ignore[union-attr]
 

@@ -39,7 +39,7 @@ def _with_tied_heads(rules: dict[Any, Rule]) -> dict[Any, Rule]:
 
 _LOSSLESS: dict[Any, Rule] = layers.RULES | lossless.RULES
 _LOSSLESS[functional.scaled_dot_product_attention] = attention.attention
-_ROUNDING = {**_LOSSLESS, **chains.RULES, **norms.RULES, **attention.WRITTEN_OUT}
+_ROUNDING: dict[Any, Rule] = {**_LOSSLESS, **chains.RULES, **norms.RULES, **attention.WRITTEN_OUT}
 _ROUNDING[torch.Tensor.retain_grad] = _retain_grad
 _ROUNDING[torch.Tensor.requires_grad.__set__] = _require_grad  # type: ignore[attr-defined]
 _ROUNDING[torch.Tensor.backward] = _ROUNDING[torch.autograd.backward] = _backward

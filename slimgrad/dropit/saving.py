@@ -1,12 +1,13 @@
 """Catching the tensors that autograd saves, and giving them back."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from slimgrad.dropit.internals import Hooks, pop_hooks, push_hooks
-from slimgrad.dropit.stored import Stored
+from slimgrad.dropit.stored import Recipe, Stored
 
 
 class Slot:
@@ -14,8 +15,9 @@ class Slot:
 
     form: Stored | None = None
     borrowed: torch.Tensor | None = None  # In the form, but the script's to change.
-    # Returns the exact tensor, if the running backward pass needs that.
-    exact: Callable[["Slot"], torch.Tensor | None] | None = None
+    replay: Any = None  # Has the exact tensor, if a backward pass needs that.
+    number = 0  # By which the replay knows this slot.
+    _recipe: Recipe | None = None
     _unpack: Callable[[Any], torch.Tensor] | None = None
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -49,6 +51,7 @@ class Slot:
             self._version = self.borrowed._version
 
     def restore(self) -> torch.Tensor:
+        assert self._recipe
         self._shared.waiting -= 1
         payload = self._packed
         if self._unpack:
@@ -66,11 +69,11 @@ class Slot:
     def open(self) -> torch.Tensor:
         if self.tensor is not None:
             return self._unchanged(self.tensor)
-        if self.exact and (tensor := self.exact(self)) is not None:
-            return tensor
+        if self.replay and (tensor := self.replay.exact(self)) is not None:
+            return self.hold(tensor)
         if self.borrowed is not None:
             self._unchanged(self.borrowed)
-        if self._unpack and not hasattr(self, "_recipe"):
+        if self._unpack and self._recipe is None:
             return self._unpack(self._packed)
         return self.restore()
 
@@ -85,23 +88,34 @@ class Slot:
         return tensor
 
 
+class _Catching(threading.local):
+    slots: list[Slot] | None = None
+
+
+_catching = _Catching()
+
+
+def _pack(tensor: torch.Tensor) -> Slot:
+    _catching.slots.append(slot := Slot(tensor))  # type: ignore[union-attr]
+    return slot
+
+
+_HOOKS = _pack, Slot.open
+
+
 class Saving:
     """Lists the tensors that are saved inside. Whoever uses it must seal them."""
 
-    __slots__ = "_slots", "_suspended"
+    __slots__ = "_before", "_suspended"
 
     def __enter__(self) -> list[Slot]:
-        self._slots: Any = []
-        self._suspended = push_hooks((self._pack, Slot.open))
-        return self._slots
+        slots: list[Slot] = []
+        self._before, _catching.slots = _catching.slots, slots
+        self._suspended = push_hooks(_HOOKS)
+        return slots
 
     def __exit__(self, kind: object, *_: object) -> None:
         pop_hooks(self._suspended)
-        # Each saved tensor holds `_pack`, and would keep its siblings alive.
-        slots, self._slots = self._slots, None
-        for slot in slots if kind else ():
+        slots, _catching.slots = _catching.slots, self._before
+        for slot in slots if kind and slots else ():
             slot.seal(None)
-
-    def _pack(self, tensor: torch.Tensor) -> Slot:
-        self._slots.append(slot := Slot(tensor))
-        return slot

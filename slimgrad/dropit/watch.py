@@ -211,19 +211,19 @@ class Watcher:
         current = _threads.current
         if current.frames and current.frames[-1].module is module:
             current.leave()
-            is_leaf = type(output) is torch.Tensor and current.frames and output.grad_fn is None
-            if is_leaf and ancestry.has_storage(output) and any(True for _ in module.parameters()):
-                ancestry.note_activation(output)
+            if current.frames and type(output) is torch.Tensor:
+                ancestry.note_output(module, output)
 
 
 def watch(policy: Policy, model: nn.Module, prefix: str = "") -> list[nn.Module]:
     """Give hooks to each module that has none, and return the modules."""
     modules = []
     for name, module in model.named_modules(prefix=prefix):
-        if not isinstance(module, torch.jit.ScriptModule):
+        if graphs.HOOK in module._forward_pre_hooks:
             modules.append(module)
-            if graphs.HOOK not in module._forward_pre_hooks:
-                Watcher(policy, module, name)
+        elif not isinstance(module, torch.jit.ScriptModule):
+            Watcher(policy, module, name)
+            modules.append(module)
     return modules
 
 

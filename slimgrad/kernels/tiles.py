@@ -36,18 +36,23 @@ class Quantized(NamedTuple):
     grids: torch.Tensor  # uint8, for each row and group: its span, and the code of zero.
 
 
+def _shapes(rows: int, columns: int, bits: int) -> tuple[tuple[int, ...], ...]:
+    words = ceil_div(rows, 32 // bits)
+    return (words, columns), (ceil_div(words, WORDS), columns), (rows, ceil_div(columns, WORD), 2)
+
+
 def blank(like: torch.Tensor, bits: int) -> Quantized:
     rows, columns = like.shape
-    words = ceil_div(rows, 32 // bits)
+    codes, scales, grids = _shapes(rows, columns, bits)
     return Quantized(
-        like.new_empty(words, columns, dtype=torch.int32),
-        like.new_empty(ceil_div(words, WORDS), columns, dtype=torch.bfloat16),
-        like.new_empty(rows, ceil_div(columns, WORD), 2, dtype=torch.uint8),
+        like.new_empty(codes, dtype=torch.int32),
+        like.new_empty(scales, dtype=torch.bfloat16),
+        like.new_empty(grids, dtype=torch.uint8),
     )
 
 
 def blank_matrix(packed: Quantized, dtype: torch.dtype) -> torch.Tensor:
-    return packed.codes.new_empty(packed.grids.shape[0], packed.codes.shape[1], dtype=dtype)
+    return packed.codes.new_empty((packed.grids.shape[0], packed.codes.shape[1]), dtype=dtype)
 
 
 def check(
@@ -59,10 +64,9 @@ def check(
 ) -> None:
     """Raw addresses reach compiled code, so this is the last place to catch a wrong layout."""
     rows, columns = matrix.shape
-    (codes, scales, grids), words = packed, ceil_div(rows, 32 // bits)
-    shapes = (words, columns), (ceil_div(words, WORDS), columns), (rows, ceil_div(columns, WORD), 2)
+    codes, scales, grids = packed
     whole = codes.is_contiguous() and scales.is_contiguous() and grids.is_contiguous()
-    if not whole or (codes.shape, scales.shape, grids.shape) != shapes:
+    if not whole or (codes.shape, scales.shape, grids.shape) != _shapes(rows, columns, bits):
         raise ValueError(f"the packed tensor does not fit {rows} rows of {columns} entries")
     check_matrix(matrix, centers, by_column)
 
