@@ -8,6 +8,9 @@ from functools import partial
 import torch
 import transformers as hf
 
+# A model that has to infer its problem does so in its first step, and then compiles again.
+_CLASSES = {"num_labels": 1000, "problem_type": "single_label_classification"}
+
 
 def _text(words, rows, length):
     tokens = torch.randint(words, (rows, length))
@@ -56,14 +59,14 @@ def vit(small=False):
         num_hidden_layers=2 if small else 12,
         num_attention_heads=3,
         intermediate_size=768,
-        num_labels=1000,
+        **_CLASSES,
     )
     return hf.ViTForImageClassification(config), _images(1 if small else 16, 224)
 
 
 def resnet50(small=False):
     size = {"embedding_size": 16, "hidden_sizes": [32, 64], "depths": [2, 1]} if small else {}
-    model = hf.ResNetForImageClassification(hf.ResNetConfig(num_labels=1000, **size))
+    model = hf.ResNetForImageClassification(hf.ResNetConfig(**_CLASSES, **size))
     return model, _images(8, 64 if small else 224)
 
 

@@ -48,14 +48,14 @@ def apply_dropit(
             its weight's gradient goes without. Or "auto", which picks every setting not given.
             Text may hold other settings too, as in "auto,bits=3".
         other_layers: "keep"; "lossless", the default (ReLU, dropout and max-pool, with the same
-            gradients); "quantize" (also norms, activation functions, attention and products, in
-            few bits); or "rebuild" (also recompute what is cheap, and store nothing for it).
+            gradients); "quantize" (also what layers, norms, activation functions and attention
+            save, in few bits); or "rebuild" (also recompute a layer's input where that is cheap).
         include: name patterns of the layers that drop. By default, all do.
         exclude: name patterns of modules in which nothing is lossy.
         values: the type of the entries that are kept, "exact" or "bf16".
         select: "fair", the default, or "paper", under which small features may keep nothing.
         bits: for most quantized entries, from 2 to 8. The default is 4.
-        head: "keep", the default, or "sliced": a cross-entropy makes no tensor like its logits.
+        head: "keep", the default, or "sliced": a language model's logits are made on demand.
 
     Raises:
         ConfigError: for a bad setting, or a pattern that matches nothing.

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from slimgrad.dropit import forms
+from slimgrad.dropit import forms, operators
 from slimgrad.dropit.ancestry import is_weight, nearest
 from slimgrad.dropit.call import (
     FINE,
@@ -19,7 +19,7 @@ from slimgrad.dropit.call import (
     spellings,
 )
 from slimgrad.dropit.chains import note_copy
-from slimgrad.dropit.internals import without_autocast
+from slimgrad.dropit.internals import TRACED, without_autocast
 from slimgrad.dropit.ledger import PROBABILITIES, Value
 from slimgrad.dropit.lossless import store_noise, with_noise
 from slimgrad.dropit.saving import Saving, Slot
@@ -109,6 +109,8 @@ def _run_again(
     query, key, value, *mask = (
         x.to(dtype) if x.dtype not in (dtype, torch.bool) else x for x in operands
     )
+    if mask and type(mask[0]) in TRACED:  # Or each block would save its own copy of it in floats.
+        mask = [operators.recast(mask[0], mask[0].dtype)]
     with torch.enable_grad(), without_autocast(), sdpa_kernel(kernel), Saving() as slots:
         inputs = (x.detach().requires_grad_() for x in (query, key, value))
         result = function(*inputs, mask[0] if mask else None, *later, **options)

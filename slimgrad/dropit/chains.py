@@ -274,7 +274,7 @@ def _copy(call: Call) -> Any:
     return result
 
 
-RULES = {
+RULES: dict[Any, Rule] = {
     **spellings(_sum, "add", "add_", "__add__", "__radd__"),
     **spellings(_product, "mul", "multiply", "__mul__", "__rmul__"),
     **spellings(_power, "pow", "square", "__pow__"),

@@ -6,7 +6,7 @@ then run while the backend traces forward and backward, and their kernels become
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.utils.hooks import RemovableHandle
 
 from slimgrad.dropit.ancestry import note_weight, shows_gradient
+from slimgrad.dropit.block_graphs import ByBlock, block_starts
 from slimgrad.dropit.call import Frame
 from slimgrad.dropit.head_graph import cut_at_the_head
 from slimgrad.dropit.internals import is_transformed, outer_hooks, stepping_aside
@@ -67,13 +68,17 @@ class _Tracing:
         def role(node: fx.Node) -> Role | None:
             return node.meta.get(_ROLE) or self.outer
 
+        if self._output.export:  # That must be one graph, of torch's own calls.
+            return self._backend(module, inputs, **options)
         nodes = module.graph.nodes
         exact = _show_gradients(inputs) or any(node.target in _DIFFERENTIATING for node in nodes)
         rounds = not exact and any((own := role(node)) and own.quantizes for node in nodes)
         tail = cut_at_the_head(module, role)
-        _wrap(module, self.outer, exact)
+        starts = block_starts(module.graph) if rounds else set()
+        _wrap(module, self.outer, exact, starts)
         eager = fx.GraphModule(module, copy.deepcopy(module.graph))
-        compiled = self._backend(module, inputs, **options)
+        backend = ByBlock(self._backend, starts).compile_fn if starts else self._backend
+        compiled = backend(module, inputs, **options)
         body = partial(_for_training, compiled, eager) if rounds else compiled
         if tail is None:
             return body
@@ -127,9 +132,13 @@ def run_inside(role: Role) -> None:
     _tracing().outer = role
 
 
-def _wrap(module: fx.GraphModule, outer: Role | None, exact: bool) -> None:
+def _wrap(
+    module: fx.GraphModule, outer: Role | None, exact: bool, starts: Container[fx.Node] = ()
+) -> None:
     run, last = _Run(exact), None
     for node in module.graph.nodes:
+        if last and node in starts:
+            last.ends = True
         role = node.meta.get(_ROLE) or outer
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             if node.target is torch.ops.higher_order.tag_activation_checkpoint:

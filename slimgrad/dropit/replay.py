@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -180,7 +180,7 @@ def _alive(reference: Callable[[], object], name: str) -> object:
     return x
 
 
-def _is_small(x: Any) -> bool:
+def _is_small(x: Any) -> TypeGuard[torch.Tensor]:
     return x is not None and not nn.parameter.is_lazy(x) and x.numel() <= _SMALL_BUFFER
 
 
@@ -188,7 +188,7 @@ def _buffers(module: nn.Module) -> dict[str, Any]:
     """A pass may change what it reads, as spectral norm does."""
     if isinstance(module, _RUNNING_STATISTICS):
         return {}
-    return {k: x.detach().clone() for k, x in module._buffers.items() if _is_small(x)}  # type: ignore[union-attr]
+    return {k: x.detach().clone() for k, x in module._buffers.items() if _is_small(x)}
 
 
 def _reset(attributes: dict[str, Any], before: dict[str, Any]) -> None:

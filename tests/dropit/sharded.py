@@ -10,6 +10,7 @@ from slimgrad.dropit.peak import Meter
 from tests.models import flat, seeded
 
 WORDS, TOKENS = 4000, 256
+LOGITS = []  # Of the last forward pass.
 
 
 class Decoder(nn.Module):
@@ -24,7 +25,8 @@ class Decoder(nn.Module):
         x = self.words(tokens)
         for block in self.blocks:
             x = x + block(x)
-        return F.cross_entropy(self.head(x), tokens)
+        LOGITS[:] = [self.head(x)]
+        return F.cross_entropy(LOGITS[0], tokens)
 
 
 def check(forward, backward_and_step, weights):
@@ -36,11 +38,13 @@ def check(forward, backward_and_step, weights):
         nn.utils.vector_to_parameters(before.clone(), list(whole.parameters())[::-1])
         with Meter() as wanted:
             whole(tokens).backward()
+        logits = LOGITS.pop()
         with Meter() as found:
             backward_and_step(forward(tokens))
+        torch.testing.assert_close(LOGITS.pop(), logits)  # After the weights have moved.
         dist.all_reduce(gradient := flat(p.grad for p in whole.parameters()))
         step = -gradient / dist.get_world_size()
         assert (weights() - before - step).norm() < 1e-3 * step.norm()
         whole.zero_grad()
-    # Stock holds three tensors like the logits. Sharding adds buffers like the weights.
-    assert found.peak < wanted.peak + 3 * before.nbytes < 2.8 * 4 * WORDS * TOKENS
+    # Sharding adds buffers like the weights. Stock holds three tensors like the logits.
+    assert found.peak < wanted.peak + 3 * before.nbytes < 1.5 * 4 * WORDS * TOKENS

@@ -4,6 +4,8 @@ from functools import partial
 
 import pytest
 import torch
+import transformers as hf
+from accelerate.utils import convert_outputs_to_fp32
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional as F
@@ -13,6 +15,9 @@ from torch.utils.checkpoint import checkpoint
 import slimgrad
 from benchmarks.dropit.models import SHAPES
 from benchmarks.gpu.steps import alone
+from slimgrad.dropit.checkpointing import checkpoint_blocks
+from slimgrad.dropit.logits import Logits
+from tests.dropit import test_exact_passes as exact
 from tests.dropit import test_head as heads
 from tests.dropit.equations import backward, distance, loss_and_gradients
 from tests.dropit.test_use import Model, X, ours
@@ -32,7 +37,8 @@ def with_saved_bytes(model, function):
     saved = {}
 
     def note(x):
-        saved[torch._C._data_address(x)] = x.untyped_storage().nbytes()
+        if type(x) is not Logits:
+            saved[torch._C._data_address(x)] = x.untyped_storage().nbytes()
         return x.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
@@ -136,6 +142,46 @@ def test_a_compiled_head_never_holds_its_logits_and_they_stay_usable(autocast):
         loss, logits = compiled(heads.X)
         loss.backward()
     assert sum(event.self_cpu_memory_usage >= logits.nbytes for event in profile.events()) == 0
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_language_model_compiles_by_block_and_never_holds_its_logits(checkpointing):
+    """Autocast begins inside the graph, as under Accelerate, and the batches differ in length."""
+    torch.manual_seed(0)
+    config = SHAPES["Llama"](small=True)[0].config
+    config.update({"vocab_size": 8000, "num_hidden_layers": 3})
+    model, counter = hf.LlamaForCausalLM(config), CompileCounterWithBackend("aot_eager")
+    model.forward = convert_outputs_to_fp32(torch.autocast("cpu")(model.forward))
+    if checkpointing:
+        checkpoint_blocks(model)
+    slimgrad.apply_dropit(model, "auto")
+    compiled = torch.compile(model, backend=counter, dynamic=True)
+    for length in (40, 56):
+        batch = dict.fromkeys(["input_ids", "labels"], heads.LABELS[:, :length].contiguous())
+        wanted, found = (loss_and_gradients(model, batch, run) for run in (model, compiled))
+        assert distance(found[0], wanted[0]) < 1e-3
+        assert distance(found[1], wanted[1]) < 0.1
+        logits = compiled(**batch).logits
+        assert type(logits) is Logits
+        torch.testing.assert_close(logits, model(**batch).logits, rtol=0.02, atol=0.02)
+    assert counter.frame_count >= 3
+
+
+def test_a_compiled_pass_whose_gradient_is_read_is_exact_or_refused():
+    def saliency(run):
+        run(x := exact.X.clone().requires_grad_()).sum().backward()
+        return x.grad
+
+    stock = saliency(model := exact.Network().eval())
+    slimgrad.apply_dropit(model, "auto")
+    for trains_first in (False, True):
+        torch.compiler.reset()
+        compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+        if trains_first:
+            compiled(x := nn.Parameter(exact.X) * 1).sum().backward()
+        torch.testing.assert_close(saliency(compiled), stock)
+    with pytest.raises(RuntimeError, match="compiled model cannot"):
+        torch.autograd.grad(compiled(x).sum(), x)
 
 
 def test_ddp_cuts_the_graph_at_its_buckets():

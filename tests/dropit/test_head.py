@@ -11,9 +11,11 @@ import torch
 import transformers as hf
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel
 
 import slimgrad
 from benchmarks.dropit.models import SHAPES
+from benchmarks.gpu.steps import alone
 from slimgrad.dropit.peak import Meter
 from tests.dropit.equations import distance, loss_and_gradients
 from tests.models import seeded
@@ -422,3 +424,14 @@ def test_trainer_in_bf16_never_makes_the_logits(tmp_path):
     (stock, before), (ours, after) = train(False), train(True)
     assert ours == pytest.approx(stock, rel=1e-4)
     assert after < 1.2 < 7 < before
+
+
+def test_ddp_that_looks_for_unused_parameters_holds_no_logits():
+    """It is Trainer's default, and it clones the model's outputs."""
+    stock = step(Head(plain))
+    with alone(X.device):
+        wrapped = DistributedDataParallel(model := sliced(plain), find_unused_parameters=True)
+        with Meter() as meter:
+            ours = step(wrapped, lambda _, logits: plain(logits))
+    assert distance(model.linear.weight.grad, stock["linear.weight"]) < 1e-5
+    assert meter.peak < SLICES * ours["logits"].nbytes
