@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import get_gradient_edge
+from torch.utils.weak import WeakIdKeyDictionary
 
 from slimgrad.dropit.internals import TRACED, running_node
 from slimgrad.logs import log
@@ -29,10 +31,10 @@ _KINDS = {
 }
 _SHOWN = "slimgrad: a gradient upstream is for the script to read"
 _PIPELINES = "deepspeed.runtime.pipe", "torch.distributed.pipelining"
+_ADAPTERS_HOOK = "make_inputs_require_grad"  # In Transformers, PEFT and TRL.
 
-# Storages.
-_traced_weights: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_activations: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_traced_weights: "weakref.WeakSet[Any]" = weakref.WeakSet()  # Storages.
+_activations = WeakIdKeyDictionary()
 
 
 def has_storage(x: object) -> bool:
@@ -103,27 +105,33 @@ def nearest(node: Any, count: int) -> Iterator[Any]:
 
 
 def note_output(module: torch.nn.Module, x: torch.Tensor) -> None:
-    """Adapters make a frozen layer's output require a gradient."""
-    with torch._C.DisableTorchFunction():
-        if x.grad_fn is None and has_storage(x) and any(True for _ in module.parameters()):
+    """Adapters make a frozen embedding's output require a gradient."""
+    for hook in module._forward_hooks.values():
+        if getattr(hook, "__name__", "").startswith(_ADAPTERS_HOOK):
             note_activation(x)
 
 
 def note_activation(x: torch.Tensor) -> None:
     """Say that if this becomes a leaf, nobody reads its gradient."""
-    _activations.add(x.untyped_storage())
+    _activations[x] = True
 
 
-def note_shown(x: Any) -> None:
+def _node_of(x: torch.Tensor) -> Any:
     if x.grad_fn:
-        x.grad_fn.metadata[_SHOWN] = True
+        return x.grad_fn
+    with torch.enable_grad():
+        return get_gradient_edge(x).node
 
 
-def shows_gradient(x: Any) -> bool:
+def note_shown(x: torch.Tensor) -> None:
+    if x.requires_grad:
+        _activations.pop(x, None)
+        _node_of(x).metadata[_SHOWN] = True
+
+
+def shows_gradient(x: torch.Tensor) -> bool:
     """Say whether it depends on data that requires a gradient: that can only be for reading."""
-    if (node := x.grad_fn) is None:
-        return x.requires_grad and _is_data(x)
-    nodes, seen = [node], []
+    nodes, seen = [_node_of(x)], []
     while nodes:
         notes = (node := nodes.pop()).metadata
         if (shown := notes.get(_SHOWN)) is None:
@@ -143,11 +151,10 @@ def shows_gradient(x: Any) -> bool:
 
 
 def _is_data(leaf: torch.Tensor) -> bool:
-    if _is_parameter(leaf) or (has_storage(leaf) and leaf.untyped_storage() in _activations):
+    if _is_parameter(leaf) or leaf in _activations:
         return False
     if running_node() is None:  # Reentrant checkpointing makes leaves of its inputs, in backward.
-        if _is_in_a_pipeline() and has_storage(leaf):
-            note_activation(leaf)
+        if _is_in_a_pipeline():
             return False
         _announce()
     return True

@@ -28,13 +28,23 @@ def _has_a_matrix(node: fx.Node) -> bool:
     )
 
 
+def _is_changed(node: fx.Node) -> bool:
+    return isinstance(x := node.meta.get("example_value"), torch.Tensor) and x._version > 0
+
+
 def block_starts(graph: fx.Graph) -> set[fx.Node]:
     """Return the first call of each numbered module that trains several layers, but the first's."""
     if torch.nn.parallel.DistributedDataParallel._get_active_ddp_module():
         return set()
     calls = (node for node in graph.nodes if node.op in ("call_function", "call_method"))
     blocks = ([*nodes] for block, nodes in groupby(calls, _block_of) if block)
-    return set([nodes[0] for nodes in blocks if sum(map(_has_a_matrix, nodes)) > 1][1:])
+    starts = [nodes[0] for nodes in blocks if sum(map(_has_a_matrix, nodes)) > 1][1:]
+    # A graph may save its input or its output, which a later one must then not change.
+    places = {node: at for at, node in enumerate(graph.nodes)}
+    for node in filter(_is_changed, graph.nodes):
+        uses = [places[x] for x in (*node.users, node) if x.op != "placeholder"] or [0]
+        starts = [start for start in starts if not min(uses) < places[start] <= max(uses)]
+    return set(starts)
 
 
 class ByBlock(DDPOptimizer):

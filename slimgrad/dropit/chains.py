@@ -13,7 +13,7 @@ from torch.nn import functional
 from slimgrad.dropit import forms, lossless
 from slimgrad.dropit.ancestry import is_features, is_weight, nearest
 from slimgrad.dropit.call import FINE, SMALL, Call, Rule, is_large_activation, is_plain, spellings
-from slimgrad.dropit.ledger import PROBABILITIES, Ledger, Use, Value
+from slimgrad.dropit.ledger import NORMED, Ledger, Use, Value
 from slimgrad.dropit.slopes import by_slope
 from slimgrad.dropit.stored import Stored
 
@@ -173,8 +173,12 @@ def _product(call: Call) -> Any:
     if squares and not source.operands:
         source.round = partial(_as_a_norms_input, source.bits)
     value = _link(call, result := call.saving(), {at: source}, *squares)
-    if value and not squares and y.numel() > 1 and is_weight(y, or_computed=True):
-        call.ledger.settle(value)  # A weight for each feature makes it a layer.
+    if value and squares:
+        value.kind = NORMED
+    # A weight for each feature makes it a layer. On a square, it might be a loss's.
+    scales = source.kind == NORMED or source.form or not source.operands
+    if value and scales and not squares and y.numel() > 1 and is_weight(y, or_computed=True):
+        call.ledger.settle(value)
     return result
 
 
@@ -250,19 +254,16 @@ def _dropout(call: Call) -> Any:
     if known and noise and known.passes < _MOST_PASSES:
         value = Value((known, Value.of(noise, 32)))
         value.make = lossless.with_noise(call.argument(1, "p"))
-        value.origins, value.kind = known.origins, _kind_after(known)
+        value.origins = known.origins
+        value.inherit(known)
         call.ledger.note(result, value)
     return result
-
-
-def _kind_after(value: Value) -> object:
-    return PROBABILITIES if value.kind == PROBABILITIES else None
 
 
 def note_copy(ledger: Ledger, x: torch.Tensor, copy: torch.Tensor) -> None:
     known = ledger.find(x) if copy is not x and copy.device == x.device else None
     if known and (value := following(torch.reshape, (x, copy.shape), {}, {0: known}, copy.dtype)):
-        value.kind = _kind_after(known)
+        value.inherit(known)
         ledger.note(copy, value)
 
 

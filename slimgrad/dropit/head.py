@@ -18,7 +18,7 @@ from slimgrad.dropit.operators import REAL
 _LEAST = 1 << 16  # Entries. With fewer, slices would save nothing.
 _FEW_WORDS = 2048
 _MLP = 4  # A layer that widens by no more than this is taken for a hidden one.
-_SAMPLE = 61  # Rows of the weight by which a change is noticed.
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CHANGED = (
     "the head's weight has changed since these logits were due, and DropIT had not made them yet. "
     'Run that forward pass under torch.no_grad(), or use the logits first, or use head="keep".'
@@ -45,7 +45,7 @@ def serves(x: Any, weight: Any, bias: Any = None) -> bool:
         casts is not None
         and any(y.requires_grad for y in given)
         and (bias is None or bias.shape == weight.shape[:1])
-        and all(y.is_floating_point() and y.device == x.device for y in given)
+        and all(y.is_floating_point() and y.itemsize > 1 and y.device == x.device for y in given)
         and all(
             y.dtype is x.dtype or (casts and torch.double not in (x.dtype, y.dtype)) for y in given
         )
@@ -61,33 +61,37 @@ class _Operands:
         self.x = x.detach().reshape(-1, x.shape[-1]).to(dtype, copy=True)
         self._bias = None if bias is None else bias.detach().to(dtype, copy=True)
         self._weight, self.words = weight.detach(), len(weight)
-        self._marks: Any = weight._version, self._sample().clone()
+        self._version: int | None = weight._version  # While it is borrowed.
+        self._checksums = self._sums()
 
-    def _sample(self) -> Tensor:
-        return self._weight[:: self.words // _SAMPLE].contiguous().view(torch.uint8)
+    def _sums(self) -> Tensor:
+        """A write through ``.data`` leaves the version as it is."""
+        kind = _INTEGERS[self._weight.itemsize]
+        return self._weight.view(kind).sum(1, dtype=kind)
+
+    def _compare(self) -> None:
+        if self._version is not None:
+            self._is_intact = (self._sums() == self._checksums).all()
 
     def check(self) -> None:
-        if self._marks:
-            version, sample = self._marks
-            if self._weight._version != version:
-                raise RuntimeError(_CHANGED)
-            torch._assert_async(
-                (self._sample() == sample).all(), _CHANGED
-            )  # Written through .data.
+        if self._version is not None and self._weight._version != self._version:
+            raise RuntimeError(_CHANGED)
+        self._compare()
+        torch._assert_async(self._is_intact, _CHANGED)  # The host does not wait for a GPU.
 
     def own(self) -> None:
         """Take a copy of the weight, or make the logits if they are smaller."""
         _borrowing.discard(self)
-        if not self._marks or self._weight._version != self._marks[0]:
+        if self._version != self._weight._version:  # It is owned already, or it is too late.
             return
         with below_autograd(), torch.inference_mode(False):
-            self.check()
+            self._compare()
             if len(self.x) < self.x.shape[1]:
                 self.logits = self.product(self.x, slice(None))
-                del self._weight
+                self._weight = self._weight.new_empty(0)
             else:
                 self._weight = self._weight.to(self.x.dtype, copy=True)
-            self._marks = None
+        self._version = None
 
     def product(self, x: Tensor, columns: Columns) -> Tensor:
         if isinstance(columns, slice):
@@ -105,9 +109,9 @@ class _Product(Formula):
         super().__init__(len(self._x), operands.words, self._x.dtype, self._x.device)
 
     def compute(self, columns: Columns, known: Known) -> Tensor:
+        if not (isinstance(columns, slice) and columns.start):  # Once for all slices.
+            self._operands.check()
         if (logits := self._operands.logits) is None:
-            if not (isinstance(columns, slice) and columns.start):  # Once for all slices.
-                self._operands.check()
             return self._operands.product(self._x, columns)
         rows = torch.arange(self.rows, device=self.device) if self._rows is None else self._rows
         return logits[rows if isinstance(columns, slice) else rows[:, None], columns]
@@ -121,12 +125,13 @@ def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_own_all)
 
 
+@torch.compiler.disable
 def _own_all(*_: object) -> None:
-    if not torch.compiler.is_compiling():
-        for operands in list(_borrowing):
-            operands.own()
+    for operands in list(_borrowing):
+        operands.own()
 
 
+@torch.compiler.disable
 def _own_if_alive(reference: "weakref.ref[_Operands]") -> None:
     if operands := reference():
         operands.own()
@@ -154,6 +159,7 @@ class _Linear(torch.autograd.Function):
         return result
 
     @staticmethod
+    @torch.compiler.disable
     def backward(ctx: Any, gradient: Any) -> Any:
         (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         if needs[1]:  # By then the activations are gone, and the script is yet to take its step.

@@ -41,7 +41,8 @@ def _form(frame: Frame, x: torch.Tensor, weight: torch.Tensor, rounds: bool) -> 
         if is_large_activation(x, or_data=rebuilds and autocast_type(x) is not x.dtype):
             bits = role.options.bits if rebuilds else FINE
             return frame.ledger.rounded(x, bits, channels=features)
-    if rounds:
+    # A frozen convolution may be a loss's window, as in SSIM.
+    if rounds and (weight.requires_grad or weight.dim() < 3):
         frame.ledger.take(x)
     if not (role.drops and weight.requires_grad) or isinstance(x, nn.Parameter):
         return None

@@ -22,7 +22,8 @@ from slimgrad.dropit.saving import Slot
 from slimgrad.dropit.stored import Stored, stored
 
 _MOST_WAITING = 8  # Calls. Offloading gets a tensor only once it has stopped waiting.
-PROBABILITIES = "attention's probabilities"  # A kind of value, which views and casts inherit.
+# Kinds of values, which views and casts inherit.
+PROBABILITIES, NORMED = "attention's probabilities", "a norm's result"
 
 _numbers = itertools.count()  # Of sources.
 
@@ -64,6 +65,9 @@ class Value:
         value = cls()
         value.round, value.bits, value.kind = rounding, bits, kind
         return value
+
+    def inherit(self, parent: "Value") -> None:
+        self.kind = parent.kind if parent.kind in (PROBABILITIES, NORMED) else None
 
     def get(self, held: dict["Value", torch.Tensor]) -> Stored | None:
         """Return the form. A source gets one only if a slot has `held` its tensor."""
@@ -214,7 +218,7 @@ def _view(entry: _Entry, x: torch.Tensor, whole: bool) -> Value | None:
     # It has an origin of its own, since its entries are others than its parent's at each place.
     view.make, view.operands = viewing(order, x, start), (parent,)
     view.passes, view.is_steep = parent.passes, parent.is_steep
-    view.kind = parent.kind if parent.kind == PROBABILITIES else None
+    view.inherit(parent)
     if parent.form:
         view.get({})
     return view

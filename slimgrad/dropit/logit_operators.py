@@ -15,7 +15,7 @@ from torch import Tensor
 from slimgrad.dropit import formulas
 from slimgrad.dropit.formulas import Cast, Formula, Given, Map, OneHot, Spread, taken_from, wide
 from slimgrad.dropit.internals import running_node
-from slimgrad.dropit.logits import OPERATORS, POINTWISE, Logits, is_last
+from slimgrad.dropit.logits import MOST_DEPTH, OPERATORS, POINTWISE, Logits, is_last
 
 aten = torch.ops.aten
 _NONE, _MEAN = 0, 1  # Reductions of a loss.
@@ -40,6 +40,14 @@ def _derived(formula: Formula, shape: Sequence[int], origin: Any) -> Tensor:
     if is_few and not origin.requires_grad and running_node() is None:
         return formula.whole().view(shape)
     return Logits.of(formula, shape)
+
+
+def _is_in_order(x: Tensor, memory_format: Any = None) -> bool:
+    """Say whether a copy in this format is contiguous. A script's views may rely on its layout."""
+    if memory_format not in (None, torch.preserve_format):
+        return memory_format is torch.contiguous_format
+    steps = [step for step, n in zip(x.stride(), x.shape, strict=True) if step and n > 1]
+    return steps == sorted(steps, reverse=True) or running_node() is not None
 
 
 def _numbers(shape: Sequence[int], device: torch.device) -> Tensor:
@@ -68,9 +76,14 @@ def _operand(x: Any, shape: torch.Size) -> Any:
 @_serves(POINTWISE)
 def _pointwise(func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
     lazy = next((x for x in args if type(x) is Logits), None)
-    if lazy is None or any(isinstance(x, Tensor) for x in kwargs.values()):
+    if (
+        lazy is None
+        or not _is_in_order(lazy)
+        or any(isinstance(x, Tensor) for x in kwargs.values())
+    ):
         return None
-    if torch.Tag.nondeterministic_seeded in func.tags or len(func._schema.returns) != 1:
+    returns = [str(each.type) for each in func._schema.returns]
+    if torch.Tag.nondeterministic_seeded in func.tags or returns != ["Tensor"]:
         return None
     if in_place := func._schema.is_mutable:
         func = getattr(getattr(aten, func._opname.removesuffix("_")), func._overloadname, None)
@@ -83,7 +96,7 @@ def _pointwise(func: Any, *args: Any, **kwargs: Any) -> Tensor | None:
     formula = Map(partial(func, **kwargs), like, *operands)
     if not in_place:
         return _derived(formula, lazy.shape, lazy)
-    if formula.dtype is not lazy.dtype or type(Logits.of(formula, lazy.shape)) is not Logits:
+    if formula.dtype is not lazy.dtype or formula.depth > MOST_DEPTH:
         return None
     lazy.cell.formula = formula
     return lazy
@@ -97,13 +110,13 @@ OPERATORS[aten.masked_fill_.Scalar] = partial(_pointwise, aten.masked_fill_.Scal
 def _clone(x: Any, memory_format: Any = None) -> Tensor | None:
     """A gradient is cloned to be reshaped, or else to be kept, and then it becomes real."""
     is_kept = running_node() is not None and x.is_contiguous()
-    plain = memory_format in (None, torch.preserve_format, torch.contiguous_format)
+    plain = _is_in_order(x, memory_format)
     return _derived(z, x.shape, x) if plain and not is_kept and (z := _formula(x)) else None
 
 
 @_serves(aten._to_copy.default)
 def _to_copy(x: Any, dtype: Any = None, device: Any = None, **more: Any) -> Tensor | None:
-    plain = more.get("memory_format") in (None, torch.preserve_format, torch.contiguous_format)
+    plain = _is_in_order(x, more.get("memory_format"))
     stays = device in (None, x.device) and more.get("layout") in (None, torch.strided)
     if not (plain and stays and not more.get("pin_memory") and (z := _formula(x))):
         return None

@@ -14,18 +14,25 @@ from torch.nn import functional
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from slimgrad.dropit.formulas import Formula, OneHot, taken_from
-from slimgrad.dropit.internals import below_autograd, is_batched, is_composite
+from slimgrad.dropit.formulas import Formula, Given, OneHot, taken_from
+from slimgrad.dropit.internals import below_autograd, is_batched, is_composite, is_transformed
 
 aten = torch.ops.aten
-_MOST_DEPTH = 32
+MOST_DEPTH = 32
 
 # By operator. Each returns None if it needs real entries after all.
 OPERATORS: dict[Any, Callable[..., Any]] = {}
 POINTWISE = "pointwise"
 # These read a tensor's memory with no operator.
 _READERS = {"numpy", "tolist", "data_ptr", "__array__", "__dlpack__", "__format__", "__repr__"}
-_READERS |= {"__reduce_ex__", "__deepcopy__"}
+_READERS |= {
+    "__reduce_ex__",
+    "__deepcopy__",
+    "storage",
+    "untyped_storage",
+    "share_memory_",
+    "apply_",
+}
 
 
 class Cell:
@@ -46,7 +53,7 @@ class Logits(Tensor):
 
     @classmethod
     def of(cls, formula: Formula, shape: Any) -> Tensor:
-        if formula.depth > _MOST_DEPTH:
+        if formula.depth > MOST_DEPTH:
             return formula.whole().view(shape)
         like = torch.empty(shape, dtype=formula.dtype, device="meta")
         return cls._viewing(Cell(formula), like, formula.device)
@@ -97,7 +104,13 @@ class Logits(Tensor):
                 with below_autograd():
                     real = args[0].entries().detach()
                 return func(real.requires_grad_(args[0].requires_grad), *args[1:], **kwargs)
-            if func in _FUNCTIONS and (result := _FUNCTIONS[func](*args, **kwargs)) is not None:
+            if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+                return args[0]._swap(args[1])
+            if (
+                func in _FUNCTIONS
+                and not is_transformed()
+                and (result := _FUNCTIONS[func](*args, **kwargs)) is not None
+            ):
                 return result
             return func(*args, **kwargs)
 
@@ -117,6 +130,13 @@ class Logits(Tensor):
                 return result
             return _on_real(func, args[args[0] is func :], kwargs)
 
+    def _swap(self, data: Any) -> None:
+        if type(data) is not Logits:
+            cell = Cell(Given(entries := data.detach().contiguous().view(-1, 1)))
+            cell.matrix()
+            data = Logits._viewing(cell, entries.view(data.shape), data.device)
+        self.data, self.cell = data, data.cell
+
     def _view(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with torch.inference_mode(self.is_inference()):
             whole = torch.empty(self.cell.shape, dtype=self.dtype, device="meta")
@@ -132,7 +152,7 @@ def _on_real(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     }
     given, keywords = tree_map_only(Logits, lambda x: reals[id(x)][1], (args, kwargs))
     result = func(*given, **keywords)
-    if torch.Tag.inplace_view in func.tags:
+    if torch.Tag.inplace_view in func.tags and type(args[0]) is Logits:
         return return_and_correct_aliasing(func, args, kwargs, result)
     originals = {id(real): x for x, real in reals.values() if shared}
     return tree_map_only(Tensor, lambda x: originals.get(id(x), x), result)
@@ -215,16 +235,15 @@ def _cross_entropy(input: Any, target: Any, **options: Any) -> Tensor | None:
     return (1 - share) * loss + share / len(weight) * evenly
 
 
-def _set_data(old: Any, new: Any) -> None:
-    raise RuntimeError(
-        "the .data of logits that DropIT makes on demand cannot be swapped. Assign the result to "
-        'a name, as in logits = logits.float(), or use head="keep".'
-    )
+def _data(logits: Logits) -> Tensor:
+    """Another tensor may be given it as its own, which torch does with no operator."""
+    with below_autograd():
+        return logits.entries().data
 
 
 _FUNCTIONS: dict[Any, Callable[..., Tensor | None]] = {
     **dict.fromkeys([torch.gather, Tensor.gather], _gather),
     **dict.fromkeys([torch.take_along_dim, Tensor.take_along_dim], _take_along_dim),
     functional.cross_entropy: _cross_entropy,
-    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
+    Tensor.data.__get__: _data,  # type: ignore[attr-defined]
 }

@@ -15,7 +15,7 @@ from torch.nn import functional
 from slimgrad.dropit import forms
 from slimgrad.dropit.call import FINE, Call, Rule, is_large_activation, spellings
 from slimgrad.dropit.chains import BRANCH, following
-from slimgrad.dropit.ledger import Rounding, Value
+from slimgrad.dropit.ledger import NORMED, Rounding, Value
 from slimgrad.dropit.stored import Stored, stored
 
 
@@ -117,7 +117,7 @@ def _link(call: Call, result: Any, weight_at: int, source: Value, *again: Any) -
     ledger.note(x, source)
     value = following(again[0], again[1], again[2], {0: source}, result.dtype)
     assert value
-    value.kind = BRANCH if call.function is functional.batch_norm else None
+    value.kind = BRANCH if call.function is functional.batch_norm else NORMED
     ledger.note(result, value)
     uses = []
     for slot in call.slots:

@@ -16,6 +16,7 @@ from typing import Any, TypeGuard
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from slimgrad.dropit import ancestry, internals
@@ -30,9 +31,15 @@ ADVICE = (
 _SMALL_BUFFER = 1 << 16  # Entries. Larger ones are masks and tables, which a pass does not change.
 _TOLERANCE = 0.05  # Kernels that add in no fixed order move a few entries to the next level.
 _RUNNING_STATISTICS = nn.modules.batchnorm._NormBase  # A training pass does not read them.
+_ATTENTION = {
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+}
 
-# Runs a module's `forward` as the outermost call of a pass, whose rounded slots go to the recorder.
-Runner = Callable[["Recorder", Any, Any], None]
+# Calls a module as the outermost of a pass, whose rounded slots go to the recorder.
+Runner = Callable[[nn.Module, "Recorder", Any, Any], None]
 
 
 def is_for_training() -> bool:
@@ -76,7 +83,11 @@ class Recorder:
 
 
 class Replay:
-    """What it takes to run a forward pass again."""
+    """What it takes to run a forward pass again.
+
+    The pass's graph holds this. So it must not hold what may come to hold that graph: a module, an
+    argument such as a cache, or a tensor that is changed in place.
+    """
 
     def __init__(self, run: Runner, modules: Sequence[nn.Module], args: Any, kwargs: Any) -> None:
         leaves, self._structure = tree_flatten((args, kwargs))
@@ -86,16 +97,17 @@ class Replay:
                 ancestry.note_shown(x)
         # A layer that the script calls by itself would save nothing if its input were held.
         self._run, self._leaves = run, [_reference(x, len(modules) == 1) for x in leaves]
-        self._modules = modules
+        self._modules = [*map(weakref.ref, modules)]
         self._modes = [module.training for module in modules]
         self._parameters = [x for module in modules for x in module._parameters.values()]
-        self._buffers = {module: _buffers(module) for module in modules if module._buffers}
+        self._buffers = {id(module): _buffers(module) for module in modules if module._buffers}
         devices = {x.device for x in (*tensors, *islice(modules[0].parameters(), 1))}
         self._random = _Random(gpus := [device for device in devices if device.type == "cuda"])
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in ("cpu", "cuda")[: 1 + bool(gpus)]
         ]
+        self._attention = [kernel for kernel, is_allowed in _ATTENTION.items() if is_allowed()]
         self._count, self._verdict = 0, (-1, True)
         self._found: dict[int, tuple[torch.Tensor, Stored]] = {}
 
@@ -120,8 +132,10 @@ class Replay:
     def _again(self) -> list[tuple[torch.Tensor, Stored]]:
         recorder = Recorder(self._count)
         try:
-            with self._as_before(), suppress(Complete):
-                self._run(recorder, *tree_unflatten([x() for x in self._leaves], self._structure))
+            modules: list[Any] = [_alive(module, "model") for module in self._modules]
+            with self._as_before(modules), suppress(Complete):
+                given = tree_unflatten([x() for x in self._leaves], self._structure)
+                self._run(modules[0], recorder, *given)
         except Exception as error:
             raise RuntimeError(ADVICE.format(f"A second forward pass failed: {error}")) from error
         if len(recorder.found) < self._count:
@@ -129,13 +143,13 @@ class Replay:
         return recorder.found
 
     @contextmanager
-    def _as_before(self) -> Iterator[None]:
+    def _as_before(self, modules: Sequence[nn.Module]) -> Iterator[None]:
         """The modules get copies of their tables, so that the second pass leaves no trace."""
         with ExitStack() as stack:
             parameters = iter(self._parameters)
-            for module, training in zip(self._modules, self._modes, strict=True):
+            for module, training in zip(modules, self._modes, strict=True):
                 stack.callback(_reset, vars(module), vars(module).copy())
-                buffers = module._buffers | self._buffers.get(module, {})
+                buffers = module._buffers | self._buffers.get(id(module), {})
                 copies = {k: x.clone() if _is_small(x) else x for k, x in buffers.items()}
                 vars(module).update(training=training, _buffers=copies)
                 # They differ after a functional call. ZeRO's own table must otherwise stay.
@@ -146,6 +160,7 @@ class Replay:
             self._random.restore()
             for settings in self._autocast:
                 stack.enter_context(torch.autocast(*settings))
+            stack.enter_context(sdpa_kernel(self._attention))
             # A checkpoint around the running backward pass must not count these tensors.
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_detached, _detached))
             stack.enter_context(torch.enable_grad())
@@ -165,18 +180,30 @@ class _Random:
             torch.cuda.set_rng_state(state, gpu)
 
 
+class _Keep(torch.autograd.Function):
+    """Under hooks, autograd keeps a tensor's entries and its node apart, and joins them anew."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(x)
+        return x.new_empty(0)
+
+
 def _reference(x: Any, lets_activations_go: bool) -> Callable[[], object]:
-    """An object such as a cache may come to hold the pass's graph, which must not hold it back."""
-    if isinstance(x, torch.Tensor):
-        is_weak = lets_activations_go and x.grad_fn is not None
-    else:
+    if not isinstance(x, torch.Tensor):
         is_weak = hasattr(x, "__weakref__") and not callable(x)
+    elif not (is_weak := lets_activations_go and x.grad_fn is not None):
+        if x.grad_fn is None:
+            return (lambda: x) if x.requires_grad else x.detach().detach
+        with torch.autograd.graph.saved_tensors_hooks(_detached, _detached):
+            kept = _Keep.apply(x)
+        return lambda: kept.grad_fn.saved_tensors[0]
     return partial(_alive, weakref.ref(x), type(x).__name__) if is_weak else lambda: x
 
 
 def _alive(reference: Callable[[], object], name: str) -> object:
     if (x := reference()) is None:
-        raise RuntimeError(f"the script no longer holds the {name} that it gave to the module.")
+        raise RuntimeError(f"the script no longer holds that call's {name}.")
     return x
 
 

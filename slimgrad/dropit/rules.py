@@ -19,9 +19,7 @@ def _retain_grad(call: Call) -> Any:
 
 def _require_grad(call: Call) -> Any:
     """T5 makes its bias of zeros require a gradient, only for checkpointing to run alike."""
-    if getattr(call.frame.module, "gradient_checkpointing", False) and ancestry.has_storage(
-        call.args[0]
-    ):
+    if getattr(call.frame.module, "gradient_checkpointing", False):
         ancestry.note_activation(call.args[0])
     return call.run()
 

@@ -4,10 +4,11 @@ Modules get hooks and nothing else, so their classes, `forward` and `state_dict`
 """
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from itertools import dropwhile
 from types import FrameType
 from typing import Any
 
@@ -119,6 +120,18 @@ def _trace_inside(key: str) -> bool:
     return True
 
 
+def _repeat(module: nn.Module, recorder: Recorder, args: Any, kwargs: Any) -> None:
+    """The arguments have been through the hooks before ours. The replay puts those back."""
+    hooks = dropwhile(lambda item: item[0] != graphs.HOOK, module._forward_pre_hooks.items())
+    module._forward_pre_hooks = OrderedDict(hooks)
+    running, _threads.current = _threads.current, _Pass(recorder)
+    try:
+        with stepping_aside(_Pass):
+            module._call_impl(*args, **kwargs)
+    finally:
+        _threads.current = running
+
+
 class Watcher:
     """The hooks of one module. A copy of the module gets a copy of them."""
 
@@ -193,25 +206,13 @@ class Watcher:
         if not (caller and options and options.rounds) or running_node() or is_transformed():
             return None
         given = caller.f_locals  # A hook is not given the keywords.
-        return Replay(partial(self._repeat, module), modules, given["args"], given["kwargs"])
-
-    def _repeat(self, module: nn.Module, recorder: Recorder, args: Any, kwargs: Any) -> None:
-        running, _threads.current = _threads.current, _Pass(recorder)
-        try:
-            with stepping_aside(_Pass):
-                try:
-                    self._enter(module, args)
-                    module.forward(*args, **kwargs)
-                finally:
-                    end_pass()
-        finally:
-            _threads.current = running
+        return Replay(_repeat, modules, given["args"], given["kwargs"])
 
     def _exit(self, module: nn.Module, output: Any) -> None:
         current = _threads.current
         if current.frames and current.frames[-1].module is module:
             current.leave()
-            if current.frames and type(output) is torch.Tensor:
+            if len(module._forward_hooks) > 1 and type(output) is torch.Tensor:
                 ancestry.note_output(module, output)
 
 

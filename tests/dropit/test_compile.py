@@ -20,7 +20,7 @@ from slimgrad.dropit.logits import Logits
 from tests.dropit import test_exact_passes as exact
 from tests.dropit import test_head as heads
 from tests.dropit.equations import backward, distance, loss_and_gradients
-from tests.dropit.test_use import Model, X, ours
+from tests.dropit.test_use import Block, Model, X, ours
 from tests.launch import FULL
 
 pytestmark = pytest.mark.slow
@@ -218,3 +218,38 @@ def test_unmodified_hugging_face_models(name, backend, autocast):
     assert distance(found[0], wanted[0]) < (0.01 if autocast else 1e-5)
     assert distance(found[1], stock) < 1.2 * distance(wanted[1], stock)
     assert size < 1.05 * eager
+
+
+def test_a_whole_step_may_be_compiled_and_older_logits_stay_right():
+    def trained(model):
+        optimizer = torch.optim.SGD(model.parameters(), 10)
+
+        @torch.compile(backend="aot_eager")
+        def step():
+            loss, logits = model(heads.X)
+            loss.backward()
+            optimizer.step()
+            return logits
+
+        return model(-heads.X)[1], step(), model.linear.weight
+
+    torch.testing.assert_close(trained(heads.sliced(heads.plain)), trained(heads.Head(heads.plain)))
+
+
+def test_blocks_that_share_a_changing_buffer_stay_in_one_graph():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.blocks = nn.ModuleList(Block() for _ in range(3))
+            self.register_buffer("count", torch.ones(8))
+
+        def forward(self, x):
+            for block in self.blocks:
+                self.count += 1
+                x = block(x) * self.count.clone()
+            return x
+
+    x, model = torch.randn(512, 8), ours(Counting(), drop="auto")
+    found = backward(model, x, torch.compile(model, backend="aot_eager", fullgraph=True))
+    torch.testing.assert_close(found["output"], backward(Counting(), x)["output"])

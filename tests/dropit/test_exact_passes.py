@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import slimgrad
@@ -90,7 +91,23 @@ def of_a_hidden_layer(model):
     return torch.autograd.grad(model(X).sum(), seen[0])[0]
 
 
+def of_a_frozen_layer(model):
+    seen = []
+    model.body[0].requires_grad_(False)
+    model.body[0].register_forward_hook(lambda *call: seen.append(call[2].requires_grad_()))
+    model(X).sum().backward()
+    return seen[0].grad
+
+
+def with_a_later_hook(model):
+    model.register_forward_pre_hook(lambda _, x: x[0] + 1, prepend=True)
+    model.register_forward_pre_hook(lambda _, x: x[0] * 2)
+    return hessian_times_vector(model)
+
+
 USES = {
+    "a frozen layer's output": of_a_frozen_layer,
+    "hooks that change the input": with_a_later_hook,
     "saliency": saliency,
     "a retained gradient": retained,
     "a penalty": lambda model: penalty(model, X.clone().requires_grad_()),
@@ -152,6 +169,18 @@ def test_it_is_so_under_autocast():
     assert_same(*both(use))
 
 
+def test_it_is_so_with_the_attention_kernel_that_the_forward_pass_had():
+    def use(model):
+        with sdpa_kernel(SDPBackend.MATH):
+            loss = model(X).square().mean()
+        return torch.autograd.grad(loss, model.weight, create_graph=True)[0].detach()
+
+    def attend(x, w):
+        return F.scaled_dot_product_attention(*[F.linear(x, w / 8)[None, None]] * 3)
+
+    assert_same(*both(use, make=partial(Calls, attend)))
+
+
 def forces(body, x):
     return torch.autograd.grad(body(x.requires_grad_()).sum(), x, create_graph=body.training)[0]
 
@@ -191,18 +220,21 @@ def test_a_pass_that_cannot_be_repeated_is_an_error():
     model(X).sum().backward()
 
 
-def test_a_graph_that_an_argument_holds_is_still_freed():
-    def around(body, cache):
-        cache.kept = body(X)
-        return cache.kept
+@pytest.mark.parametrize("holder", ["an argument", "the model", "the input"])
+def test_a_graph_with_no_backward_pass_is_freed_whoever_holds_it(holder):
+    def around(body, x):
+        y = body(X if holder == "an argument" else x * 2)
+        if holder == "the input":
+            return x.add_(y)
+        (x if holder == "an argument" else body).kept = y
+        return y
 
     slimgrad.apply_dropit(model := Network(around), "auto")
-    gc.disable()
-    try:
-        kept = weakref.ref(model(type("Cache", (), {})()))
-        assert kept() is None
-    finally:
-        gc.enable()
+    given = type("Cache", (), {})() if holder == "an argument" else nn.Parameter(X.clone()) * 1
+    memory = weakref.ref(model(given).untyped_storage())
+    del model, given
+    gc.collect()
+    assert memory() is None
 
 
 @pytest.mark.parametrize("name", ["Llama", "T5", "ViT"])
@@ -236,7 +268,16 @@ def contrastive(z):
     return F.cross_entropy(20 * z @ z.flip(0).T, torch.arange(128), reduction="none")
 
 
+def ssim(z):
+    def blur(y):
+        return F.conv2d(y[None], nn.Parameter(torch.ones(1, 1, 3, 3) / 9, requires_grad=False))
+
+    return blur(z * z) - blur(z) ** 2
+
+
 LOSSES = {
+    "SSIM": ssim,
+    "with a learned variance": lambda z: z.pow(2) * nn.Parameter(torch.ones(64)).exp(),
     "entropy": entropy,
     "KL": lambda z: z.softmax(-1) * (z.log_softmax(-1) - (z + 0.01 * X).log_softmax(-1)),
     "squared error": lambda z: (z - X) ** 2,

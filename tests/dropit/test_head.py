@@ -217,14 +217,31 @@ def saved_and_loaded(z):
     return torch.load(io.BytesIO(file.getvalue()))
 
 
+def as_anothers_data(z):
+    (other := torch.empty(0)).data = z.data
+    return other + 1
+
+
+def with_other_data(z):
+    z.data = z.data[1:].double()
+    return z + 1
+
+
 READS = {
     "numpy": lambda z: torch.from_numpy(z.detach().numpy()),
     "asarray": lambda z: torch.from_numpy(numpy.asarray(z.detach()[:, -1])),
     "tolist": lambda z: torch.tensor(z[0, :2].tolist()),
     "item": lambda z: torch.tensor([z[0, 1, 2].item(), float(f"{z[1, 2, 3]:.7f}")]),
+    "equal": lambda z: [torch.equal(z, z * 1), torch.allclose(z, z + 1), z.isfinite().all()],
     "save": saved_and_loaded,
     "deepcopy": lambda z: copy.deepcopy(z.detach()),
     "data": lambda z: z.data.flip(0),
+    "as another's data": as_anothers_data,
+    "with other data": with_other_data,
+    "set_": lambda z: torch.empty(0).set_(z.detach()) + 1,
+    "shared memory": lambda z: z.detach().share_memory_(),
+    "strides": lambda z: [y.stride() for y in (z.transpose(0, 1) * 2, z.transpose(0, 1).double())],
+    "vmap": lambda z: torch.vmap(lambda k: z.gather(-1, LABELS[..., None]) * k)(WEIGHTS[:2]),
     "bits": lambda z: z.detach().view(torch.int32).view(torch.float32),
     "sampling": lambda z: torch.multinomial(z[:, -1].softmax(-1), 3, generator=seeded(0)),
     "inference mode": torch.inference_mode()(
@@ -268,11 +285,18 @@ def test_logits_that_are_read_after_a_step_are_those_from_before_it(update, toke
 
 
 @pytest.mark.parametrize("through", [torch.Tensor.detach, lambda weight: weight.data])
-def test_a_weight_that_changes_unannounced_is_an_error_and_never_a_wrong_value(through):
+def test_a_weight_that_changes_unannounced_is_an_error_only_for_who_reads_the_logits(through):
     _, logits = (model := sliced(plain))(X)
-    through(model.linear.weight).mul_(2)
-    with pytest.raises(RuntimeError, match=r'weight has changed.*head="keep"'):
-        logits.sum()
+    through(model.linear.weight)[5, 3] += 1
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=r'weight has changed.*head="keep"'):
+            logits.sum()
+        by_another_loss(model, None)
+
+
+def test_raw_memory_is_refused():
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(sliced(plain)(X)[1].detach())
 
 
 def test_a_head_may_be_a_product_with_the_embedding():
