@@ -57,11 +57,8 @@ def following(
         if at in operands:
             given[at] = None
         elif isinstance(x, torch.Tensor):  # A copy, since ZeRO frees a weight after its layer.
-            given[at], places, value.copies = (
-                None,
-                (*places, at),
-                (*value.copies, x.detach().clone()),
-            )
+            given[at], places = None, (*places, at)
+            value.copies = *value.copies, x.detach().clone()
     value.make = _Again(function, tuple(given), places, len(args), tuple(kwargs), dtype)
     return value
 

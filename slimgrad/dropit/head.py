@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-import slimgrad.dropit.logit_operators  # noqa: F401
+from slimgrad.dropit import logit_functions, logit_operators  # noqa: F401  # They fill tables.
 from slimgrad.dropit.ancestry import is_weight
 from slimgrad.dropit.formulas import Columns, Formula, Known, wide
 from slimgrad.dropit.internals import after_backward, below_autograd

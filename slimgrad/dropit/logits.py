@@ -1,8 +1,8 @@
 """A tensor like the logits that is a formula, until something needs all its entries at once.
 
 Autograd treats it as any tensor, so hooks, sharding and second derivatives work as in stock. Its
-gradient is such a tensor too. `logit_operators` has the operators that keep it a formula, or go
-through it in slices. Any other gets real entries.
+gradient is such a tensor too. `logit_operators` and `logit_functions` have the calls that keep it a
+formula, or go through it in slices. Any other gets real entries.
 """
 
 from collections.abc import Callable
@@ -10,29 +10,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from slimgrad.dropit.formulas import Formula, Given, OneHot, taken_from
-from slimgrad.dropit.internals import below_autograd, is_batched, is_composite, is_transformed
+from slimgrad.dropit.formulas import Formula, Given, taken_from
+from slimgrad.dropit.internals import below_autograd, is_composite, is_transformed
 
 aten = torch.ops.aten
 MOST_DEPTH = 32
 
-# By operator. Each returns None if it needs real entries after all.
+# Each of these returns None if torch is to do the call after all.
+FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 OPERATORS: dict[Any, Callable[..., Any]] = {}
 POINTWISE = "pointwise"
 # These read a tensor's memory with no operator.
 _READERS = {"numpy", "tolist", "data_ptr", "__array__", "__dlpack__", "__format__", "__repr__"}
-_READERS |= {
-    "__reduce_ex__",
-    "__deepcopy__",
-    "storage",
-    "untyped_storage",
-    "share_memory_",
-    "apply_",
-}
+_READERS |= {"__reduce_ex__", "__deepcopy__", "apply_"}
+_READERS |= {"storage", "untyped_storage", "share_memory_"}
 
 
 class Cell:
@@ -106,11 +100,8 @@ class Logits(Tensor):
                 return func(real.requires_grad_(args[0].requires_grad), *args[1:], **kwargs)
             if func == Tensor.data.__set__:  # type: ignore[attr-defined]
                 return args[0]._swap(args[1])
-            if (
-                func in _FUNCTIONS
-                and not is_transformed()
-                and (result := _FUNCTIONS[func](*args, **kwargs)) is not None
-            ):
+            own = None if is_transformed() else FUNCTIONS.get(func)
+            if own and (result := own(*args, **kwargs)) is not None:
                 return result
             return func(*args, **kwargs)
 
@@ -146,6 +137,8 @@ class Logits(Tensor):
 
 
 def _on_real(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if func._opname.startswith("new_"):  # It needs only the type and the device.
+        return func(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
     shared = func._schema.is_mutable or func.is_view
     reals = {
         id(x): (x, x.entries(shared)) for x in tree_leaves((args, kwargs)) if type(x) is Logits
@@ -160,90 +153,3 @@ def _on_real(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def is_last(dim: Any, x: Tensor) -> bool:
     return isinstance(dim, int) and dim in (-1, x.dim() - 1)
-
-
-class _Gather(torch.autograd.Function):
-    """Torch's own would make its gradient in full."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Logits, places: Tensor) -> Tensor:
-        ctx.shape = logits.shape
-        ctx.save_for_backward(places)
-        return logits.gather(-1, places)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
-        (places,) = ctx.saved_tensors
-        if torch.is_grad_enabled() or is_batched(gradient):
-            return gradient.new_zeros(ctx.shape).scatter_add(-1, places, gradient), None
-        formula = OneHot(places.reshape(-1, 1), gradient.reshape(-1, 1).clone(), ctx.shape[-1])
-        return Logits.of(formula, ctx.shape), None
-
-
-def _gather(input: Any, dim: Any = None, index: Any = None, **more: Any) -> Tensor | None:
-    if more or type(input) is not Logits or not (torch.is_grad_enabled() and input.requires_grad):
-        return None
-    if not (is_last(dim, input) and getattr(index, "shape", None) == (*input.shape[:-1], 1)):
-        return None
-    return _Gather.apply(input, index)
-
-
-def _take_along_dim(input: Any, indices: Any, dim: Any = None, **more: Any) -> Tensor | None:
-    return _gather(input, dim, indices.where(indices >= 0, indices + input.shape[-1]), **more)
-
-
-class _RowSums(torch.autograd.Function):
-    """Torch's own gradient is a real tensor, which a product with weights would make in full."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Logits) -> Tensor:
-        ctx.shape = x.shape
-        return x.sum(1)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or is_batched(gradient):
-            return gradient[:, None].expand(ctx.shape)
-        column = gradient[:, None]
-        zeros = OneHot(torch.zeros_like(column).long(), torch.zeros_like(column), ctx.shape[1])
-        return Logits.of(zeros, ctx.shape) + column
-
-
-def _cross_entropy(input: Any, target: Any, **options: Any) -> Tensor | None:
-    """Torch gives all but two arguments by name."""
-    if input.dim() < 2 or target.shape != (len(input), *input.shape[2:]):
-        return None
-    if input.dim() > 2:  # Torch would copy the logits into an order with the classes in the middle.
-        flat = input.movedim(1, -1).reshape(-1, input.shape[1]), target.reshape(-1)
-        loss = functional.cross_entropy(*flat, **options)
-        return loss.view(target.shape) if loss.dim() else loss
-    weight, share, reduction = options["weight"], options["label_smoothing"], options["reduction"]
-    if (
-        weight is None
-        or not 0 < share <= 1
-        or (options["size_average"], options["reduce"]) != (None, None)
-    ):
-        return None
-    options["label_smoothing"] = 0.0
-    loss = functional.cross_entropy(input, target, **options)
-    counted = target != options["ignore_index"]
-    evenly = -_RowSums.apply(input.log_softmax(1, dtype=loss.dtype) * weight).where(counted, 0)
-    if reduction != "none":
-        evenly = evenly.sum() / (
-            (weight[target * counted] * counted).sum() if reduction == "mean" else 1
-        )
-    return (1 - share) * loss + share / len(weight) * evenly
-
-
-def _data(logits: Logits) -> Tensor:
-    """Another tensor may be given it as its own, which torch does with no operator."""
-    with below_autograd():
-        return logits.entries().data
-
-
-_FUNCTIONS: dict[Any, Callable[..., Tensor | None]] = {
-    **dict.fromkeys([torch.gather, Tensor.gather], _gather),
-    **dict.fromkeys([torch.take_along_dim, Tensor.take_along_dim], _take_along_dim),
-    functional.cross_entropy: _cross_entropy,
-    Tensor.data.__get__: _data,  # type: ignore[attr-defined]
-}

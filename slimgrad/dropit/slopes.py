@@ -27,9 +27,8 @@ class _Slope(torch.autograd.Function):
             return saved * gradient, None
         again = torch.is_grad_enabled()
         with torch.enable_grad():
-            return *torch.autograd.grad(
-                ctx.function(saved), saved, gradient, create_graph=again
-            ), None
+            (found,) = torch.autograd.grad(ctx.function(saved), saved, gradient, create_graph=again)
+        return found, None
 
 
 def by_slope(call: Call) -> Any:

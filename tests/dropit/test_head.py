@@ -166,6 +166,7 @@ SLICED = {
     "banned words": lambda z: plain(z.masked_fill(torch.arange(CLASSES) == 3, -torch.inf)),
     "large logits": lambda z: plain(z * 1e3),
     "a temperature in place": lambda z: plain(z.div_(0.5)),
+    "new tensors": lambda z: z.new_zeros(()) + z.new_ones(2).sum() * plain(z),
     "DPO": dpo,
     "GRPO": grpo,
     "log-probabilities by row": by_row,
