@@ -12,12 +12,14 @@ import peft
 import pytest
 import torch
 from torch import nn
+from torch.distributed.pipelining import PipelineStage, ScheduleLoopedBFS
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import slimgrad
 from benchmarks.dropit.models import SHAPES
+from benchmarks.gpu.steps import alone
 from tests.dropit.equations import count_saved, distance
 from tests.dropit.test_other_layers import Calls
 from tests.models import assert_same, flat, seeded
@@ -257,6 +259,20 @@ def test_leaves_that_only_serve_checkpointing_or_adapters_cost_nothing(name, cap
     model.activation_checkpointing_enable()
     assert error(model)[0] > 0
     assert "requires a gradient" not in caplog.text
+
+
+def test_a_pipeline_stage_is_rounded_though_its_input_is_a_leaf():
+    def gradient(applied):
+        torch.manual_seed(0)
+        parts = [nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)) for _ in range(2)]
+        if applied:
+            slimgrad.apply_dropit(parts[1], "auto")
+        stages = [PipelineStage(part, at, 2, X.device) for at, part in enumerate(parts)]
+        ScheduleLoopedBFS(stages, 2, F.mse_loss).step(X, target=X)
+        return parts[1][0].weight.grad
+
+    with alone(X.device):
+        assert 0.01 < distance(gradient(True), gradient(False)) < 0.15
 
 
 def entropy(z):
