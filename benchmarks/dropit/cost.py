@@ -29,6 +29,7 @@ from benchmarks.dropit.models import LARGE_VOCABULARY, MORE_SHAPES, SHAPES
 from benchmarks.harness import markdown
 from benchmarks.memory import resident
 from slimgrad.dropit.checkpointing import checkpoint_blocks
+from slimgrad.dropit.internals import running_node
 from slimgrad.dropit.logits import Logits
 from slimgrad.plan.timing import seconds
 
@@ -91,7 +92,7 @@ def saved_bytes(run: Callable[[], object], held: list[torch.Tensor]) -> int:
     saved = {}
 
     def note(x: torch.Tensor) -> torch.Tensor:
-        if type(x) is not Logits and torch._C._current_autograd_node() is None:
+        if type(x) is not Logits and running_node() is None:
             saved[torch._C._data_address(x)] = x.untyped_storage().nbytes()
         return x.detach()
 

@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -148,6 +148,10 @@ def shows_gradient(x: torch.Tensor) -> bool:
             note_shown(x)
             return True
     return False
+
+
+def any_shows_gradient(operands: Iterable[object]) -> bool:
+    return any(type(x) is torch.Tensor and x.requires_grad and shows_gradient(x) for x in operands)
 
 
 def _is_data(leaf: torch.Tensor) -> bool:

@@ -52,7 +52,7 @@ def attention(call: Call) -> Any:
     bits = min(call.role.options.bits + 2, FINE) if rebuilds and not fused else FINE
     for slot in call.slots:
         if slot.form is None and is_large_activation(x := slot.tensor):
-            if "Softmax" in x.grad_fn.name() if x.grad_fn else False:
+            if x.grad_fn and "Softmax" in x.grad_fn.name():
                 form = forms.quantized(x, bits, tokens=-2, offsets=None)
                 slot.form = form and stored(_normalized, sources=[form])
                 if slot.form:

@@ -134,7 +134,7 @@ class Given(Formula):
 
 
 class Map(Formula):
-    """A function of each entry. The first formula among its arguments has the full size."""
+    """A function of each entry. It has the size of `like`, and its arguments may be narrower."""
 
     def __init__(self, function: Callable[..., Tensor], like: Formula, *arguments: Any) -> None:
         self._function, self._like, self._arguments = function, like, arguments

@@ -40,10 +40,11 @@ def serves(x: Any, weight: Any, bias: Any = None) -> bool:
         return False
     if not is_wide(x.numel() // x.shape[-1], *weight.shape) or not is_weight(weight):
         return False
-    casts = torch.is_autocast_enabled(x.device.type) if x.is_cpu or x.is_cuda else None
+    if not (x.is_cpu or x.is_cuda):
+        return False
+    casts = torch.is_autocast_enabled(x.device.type)
     return (
-        casts is not None
-        and any(y.requires_grad for y in given)
+        any(y.requires_grad for y in given)
         and (bias is None or bias.shape == weight.shape[:1])
         and all(y.is_floating_point() and y.itemsize > 1 and y.device == x.device for y in given)
         and all(

@@ -109,10 +109,7 @@ class Ledger:
         self._waiting: dict[Value, tuple[Any, list[Use]]] = {}
 
     def may_round(self, operands: Iterable[object]) -> bool:
-        if not self.exact:
-            for x in operands:
-                if type(x) is torch.Tensor and x.requires_grad and ancestry.shows_gradient(x):
-                    self.exact = True
+        self.exact = self.exact or ancestry.any_shows_gradient(operands)
         return not self.exact
 
     def seal(self, slots: Iterable[Slot]) -> None:

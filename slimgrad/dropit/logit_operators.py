@@ -159,18 +159,19 @@ def _logsumexp(x: Any, dims: Sequence[int], keepdim: bool = False) -> Tensor | N
 
 @_serves(aten.sum.default, aten.sum.dim_IntList)
 def _sum(x: Any, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor | None:
-    total = _wide_sum(x, dims, keepdim) if dtype in (None, x.dtype, wide(x.dtype)) else None
+    total = _wide_sum(x, dims, keepdim, dtype)
     return None if total is None else total.to(dtype or x.dtype)
 
 
 @_serves(aten.mean.default, aten.mean.dim)
 def _mean(x: Any, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor | None:
-    total = _wide_sum(x, dims, keepdim) if dtype in (None, x.dtype, wide(x.dtype)) else None
+    total = _wide_sum(x, dims, keepdim, dtype)
     return None if total is None else (total / (x.numel() // total.numel())).to(dtype or x.dtype)
 
 
-def _wide_sum(x: Any, dims: Any, keepdim: bool) -> Tensor | None:
-    if not (x.is_floating_point() and (z := _formula(x))):
+def _wide_sum(x: Any, dims: Any, keepdim: bool, dtype: Any) -> Tensor | None:
+    fits = x.is_floating_point() and dtype in (None, x.dtype, wide(x.dtype))
+    if not (fits and (z := _formula(x))):
         return None
     if not dims or any(is_last(dim, x) for dim in dims):
         return z.row_sums().view(*x.shape[:-1], 1).sum(dims or None, keepdim)

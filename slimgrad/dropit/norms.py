@@ -5,7 +5,7 @@ precision. A norm's gradient has no part along its input. An error that all toke
 it one, the same in each step, so the rounding is dithered.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -107,7 +107,15 @@ def _normalized(x: torch.Tensor, *by_channel: torch.Tensor | None) -> torch.Tens
     return functional.batch_norm(x, mean, variance, weight, bias, eps=1e-30)
 
 
-def _link(call: Call, result: Any, weight_at: int, source: Value, *again: Any) -> Any:
+def _link(
+    call: Call,
+    result: Any,
+    weight_at: int,
+    source: Value,
+    again: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
     x, ledger = call.args[0], call.ledger
     is_layer, known = call.argument(weight_at, "weight") is not None, ledger.find(x)
     if known and source.kind and known.kind == source.kind:
@@ -115,17 +123,18 @@ def _link(call: Call, result: Any, weight_at: int, source: Value, *again: Any) -
     elif known and is_layer:
         ledger.settle(known)
     ledger.note(x, source)
-    value = following(again[0], again[1], again[2], {0: source}, result.dtype)
+    value = following(again, args, kwargs, {0: source}, result.dtype)
     assert value
     value.kind = BRANCH if call.function is functional.batch_norm else NORMED
     ledger.note(result, value)
     uses = []
     for slot in call.slots:
         if slot.tensor.shape == x.shape and is_large_activation(slot.tensor):
-            # Where torch writes an RMS norm out, it saves the scaled input too.
-            is_input = slot.aliases(x) or slot.tensor.grad_fn.name().startswith(("ToCopy", "Clone"))
-            scaled = Value.source(partial(_centered, None, bits=source.bits), source.bits)
-            uses.append((slot, source if is_input else scaled))
+            if slot.aliases(x) or slot.tensor.grad_fn.name().startswith(("ToCopy", "Clone")):
+                uses.append((slot, source))
+            else:  # Where torch writes an RMS norm out, it saves the scaled input too.
+                rounding = partial(_centered, None, bits=source.bits)
+                uses.append((slot, Value.source(rounding, source.bits)))
     call.defer(value, result, uses)
     if is_layer:
         ledger.settle(value)
