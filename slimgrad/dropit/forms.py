@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from operator import mul
 from typing import Any, Literal, TypeVar, cast
 
 import torch
 
+from slimgrad import kernels
 from slimgrad.dropit import operators
 from slimgrad.dropit.stored import Stored, stored
 from slimgrad.kernels.operands import WORD
+from slimgrad.kernels.tiles import Format
 
 _SLAB = 1 << 30  # Entries that are selected from together. Indices are int32.
 _FEW_ROWS = 8  # Fewer do not fill a word of codes.
@@ -127,7 +129,7 @@ class _Rounding:
     """How tensors of one layout are rounded: as which matrix, and with which settings."""
 
     def __init__(self, shape: Sizes, strides: Sizes, dtype: torch.dtype, *settings: Any) -> None:
-        self._bits, channels, tokens, self._has_means, self._dithered = settings
+        bits, channels, tokens, centers, dithered = settings
         order, by_column, last = Order(shape, strides), True, len(shape) - 1
         cut = last if tokens is None else min(order.place(tokens) + 1, last)
         if channels is not None:
@@ -139,33 +141,40 @@ class _Rounding:
             rows, columns = rows // 2, columns * 2
         if not by_column and columns % WORD == 0 and rows < _FEW_CHANNELS:
             rows, columns = rows * (columns // WORD), WORD
-        self._order, self._dtype, self._by_column = order, dtype, by_column
-        self._rows, self._columns = rows, columns
+        self._order, self._dtype, self._size = order, dtype, [rows, columns]
+        self._layout, self._settings = (shape, strides), (bits, by_column, dithered, centers)
+        self.saves = rows >= _FEW_ROWS
 
-    def store(self, x: torch.Tensor, offsets: Offsets) -> Stored | None:
-        if self._rows < _FEW_ROWS:
-            return None
-        matrix = self._order.apply(x.detach()).reshape(self._rows, self._columns)
+    @cached_property
+    def _format(self) -> Format:
+        """That of real tensors without gaps. They need no view as a matrix."""
+        shape, strides = self._layout
+        if not self._order.dense:
+            strides = self._order.undo(torch.empty(math.prod(shape), device="meta")).stride()
+        return Format((shape, strides), (*self._size,), *self._settings)  # type: ignore[arg-type]
+
+    def pack(self, x: torch.Tensor, means: torch.Tensor | None) -> torch.Tensor:
+        centers = None if means is None else self._centers(means)
+        if self._order.dense and type(x) in operators.REAL:
+            return kernels.quantize(x, self._format, centers)
+        matrix = self._order.apply(x.detach()).reshape(self._size)
         if not self._order.dense and matrix.stride(1) != 1:
             matrix = matrix.contiguous()
-        kept: tuple[torch.Tensor, ...] = ()
-        if isinstance(offsets, str):
-            kept = (operators.centers(matrix, self._by_column, offsets == "typical"),)
-        elif offsets is not None:
-            kept = (offsets.clone(),)
-        form = self._bits, self._centers(*kept), self._by_column, self._dithered
-        return stored(self._restore, *operators.quantize(matrix, *form), *kept, rounded=True)
+        return operators.quantize(matrix, centers, *self._settings)
 
-    def _restore(self, codes: Any, scales: Any, grids: Any, *kept: torch.Tensor) -> torch.Tensor:
-        form = self._bits, self._centers(*kept), self._by_column, self._dithered, self._dtype
-        return self._order.undo(operators.dequantize(codes, scales, grids, *form))
+    def restore(self, packed: torch.Tensor, means: torch.Tensor | None = None) -> torch.Tensor:
+        centers = None if means is None else self._centers(means)
+        if type(packed) in operators.REAL:
+            return kernels.dequantize(packed, self._format, centers, self._dtype)
+        matrix = operators.dequantize(packed, centers, self._size, self._dtype, *self._settings)
+        return self._order.undo(matrix)
 
-    def _centers(self, kept: torch.Tensor | None = None) -> torch.Tensor | None:
-        if kept is None or not self._has_means:
-            return kept
+    def _centers(self, means: torch.Tensor) -> torch.Tensor:
+        (rows, columns), by_column = self._size, self._settings[1]
         run = math.prod(self._order.sizes[self._order.place(1) + 1 :])
-        run, lines = (run, self._columns) if self._by_column else (run // self._columns, self._rows)
-        return kept.float()[None, :, None].repeat(lines // (run * kept.shape[0]), 1, run).view(-1)
+        run, lines = (run, columns) if by_column else (run // columns, rows)
+        spread = means.view(-1, 1).expand(lines // (run * means.shape[0]), -1, run)
+        return spread.to(torch.float32, memory_format=torch.contiguous_format, copy=True).view(-1)
 
 
 _rounding = _decided_once(_Rounding)
@@ -185,9 +194,14 @@ def quantized(
     memory, or else the last dimension in memory. Their `offsets` are taken out first: the part that
     all samples share, a typical entry, which would spoil a small sample, or given means.
     """
-    has_means = offsets is not None and not isinstance(offsets, str)
-    settings = bits, channels, tokens, has_means, dithered
-    return _rounding(x.shape, x.stride(), x.dtype, *settings).store(x, offsets)
+    is_given = isinstance(offsets, torch.Tensor)
+    settings = bits, channels, tokens, "given" if is_given else offsets, dithered
+    if not (rounding := _rounding(x.shape, x.stride(), x.dtype, *settings)).saves:
+        return None
+    if not is_given:
+        return stored(rounding.restore, rounding.pack(x, None), rounded=True)
+    means = offsets.clone()  # type: ignore[union-attr]
+    return stored(rounding.restore, rounding.pack(x, means), means, rounded=True)
 
 
 def narrowed(x: torch.Tensor) -> Stored:

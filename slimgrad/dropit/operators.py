@@ -1,7 +1,7 @@
 """The kernels as torch operators, which a compiler can put into a graph."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import lru_cache, wraps
 from typing import Any, TypeVar, cast
 
 import torch
@@ -11,7 +11,7 @@ from slimgrad import kernels
 from slimgrad.codecs.sparse import share_of
 from slimgrad.kernels import ranking, tiles
 from slimgrad.kernels.operands import WORD, IndexCode, ceil_div
-from slimgrad.kernels.tiles import Quantized
+from slimgrad.kernels.tiles import Format
 from slimgrad.kernels.windows import Windows
 
 REAL = Tensor, torch.nn.Parameter
@@ -62,34 +62,44 @@ def unpack_places(places: Tensor, windows: list[int]) -> Tensor:
     return kernels.unpack_places(places, _windows(windows))
 
 
-@operator(lambda matrix, bits, *_: tuple(tiles.blank(matrix, bits)))
+_format = lru_cache(maxsize=4096)(Format)
+
+
+def _blank_packed(
+    matrix: Tensor, _: object, bits: int, by_column: bool, dithered: bool, centers: str | None
+) -> Tensor:
+    found = matrix.shape[by_column] if centers in tiles.FOUND else 0
+    return matrix.new_empty(tiles.places(*matrix.shape, bits, found)[-1], dtype=torch.int32)  # type: ignore[call-arg]
+
+
+@operator(_blank_packed)
 def quantize(
-    matrix: Tensor, bits: int, centers: Tensor | None, by_column: bool, dithered: bool
-) -> tuple[Tensor, Tensor, Tensor]:
-    codes, scales, grids = kernels.quantize(matrix, bits, centers, by_column, dithered)
-    return codes, scales, grids
-
-
-@operator(lambda *given: tiles.blank_matrix(Quantized(*given[:3]), given[-1]))
-def dequantize(
-    codes: Tensor,
-    scales: Tensor,
-    grids: Tensor,
+    matrix: Tensor,
+    given: Tensor | None,
     bits: int,
-    centers: Tensor | None,
     by_column: bool,
     dithered: bool,
-    dtype: torch.dtype,
+    centers: str | None,
 ) -> Tensor:
-    packed = Quantized(codes, scales, grids)
-    return kernels.dequantize(packed, bits, centers, by_column, dithered, dtype)
+    layout = (size := matrix.shape), matrix.stride()
+    form = _format(layout, size, bits, by_column, dithered, centers)
+    return kernels.quantize(matrix, form, given)
 
 
-@operator(lambda x, by_column, _: x.new_empty(x.shape[by_column], dtype=torch.float32))
-def centers(matrix: Tensor, by_column: bool, typical: bool) -> Tensor:
-    if not by_column:  # An odd step avoids one place in each row of an image.
-        matrix = matrix[:, :: matrix.shape[1] // 27 | 1].T.contiguous()
-    return kernels.centers(matrix, typical)
+@operator(lambda packed, _, size, dtype, *settings: packed.new_empty(size, dtype=dtype))
+def dequantize(
+    packed: Tensor,
+    given: Tensor | None,
+    size: list[int],
+    dtype: torch.dtype,
+    bits: int,
+    by_column: bool,
+    dithered: bool,
+    centers: str | None,
+) -> Tensor:
+    layout = (shape := tuple(size)), (size[1], 1)
+    form = _format(layout, shape, bits, by_column, dithered, centers)
+    return kernels.dequantize(packed, form, given, dtype)
 
 
 def _code(size: int, drop: float) -> IndexCode:

@@ -22,7 +22,7 @@ from slimgrad.kernels.operands import (
 )
 from slimgrad.kernels.picks import Picks, Units
 from slimgrad.kernels.shards import Layout, Messages, Shards, SignShards
-from slimgrad.kernels.tiles import Quantized
+from slimgrad.kernels.tiles import Format
 from slimgrad.kernels.windows import Windows
 from slimgrad.logs import log
 
@@ -210,24 +210,11 @@ def unpack_places(places: torch.Tensor, windows: Windows) -> torch.Tensor:
     return _backend(places.device).unpack_places(places, windows)
 
 
-def quantize(
-    matrix: torch.Tensor, bits: int, centers: torch.Tensor | None, by_column: bool, dithered: bool
-) -> Quantized:
-    return _backend(matrix.device).quantize(matrix, bits, centers, by_column, dithered)
+def quantize(x: torch.Tensor, form: Format, centers: torch.Tensor | None) -> torch.Tensor:
+    return _backend(x.device).quantize(x, form, centers)
 
 
 def dequantize(
-    packed: Quantized,
-    bits: int,
-    centers: torch.Tensor | None,
-    by_column: bool,
-    dithered: bool,
-    dtype: torch.dtype,
+    packed: torch.Tensor, form: Format, centers: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    return _backend(packed.codes.device).dequantize(
-        packed, bits, centers, by_column, dithered, dtype
-    )
-
-
-def centers(matrix: torch.Tensor, typical: bool) -> torch.Tensor:
-    return _backend(matrix.device).centers(matrix, typical)
+    return _backend(packed.device).dequantize(packed, form, centers, dtype)

@@ -45,7 +45,7 @@ from slimgrad.kernels.shards import (
     check_messages,
 )
 from slimgrad.kernels.sketches import sketch as sketch
-from slimgrad.kernels.tiles import LEAST_SPAN, SPAN_SHIFT, Quantized
+from slimgrad.kernels.tiles import LEAST_SPAN, SPAN_SHIFT, Format
 from slimgrad.kernels.windows import Windows
 
 
@@ -250,16 +250,18 @@ def unpack_places(places: torch.Tensor, windows: Windows) -> torch.Tensor:
     return windows.offsets(places.device).take(places.long()).add_(windows.origins(places.device))
 
 
-def quantize(
-    matrix: torch.Tensor, bits: int, centers: torch.Tensor | None, by_column: bool, dithered: bool
-) -> Quantized:
+def quantize(source: torch.Tensor, form: Format, centers: torch.Tensor | None) -> torch.Tensor:
     """Round to 2 to 8 bits, after subtracting each feature's center. `tiles` has the format.
 
-    The features are the columns, or else the rows. An inf or NaN comes back as one of the two, and
-    spoils its tile's other entries in those 64 columns.
+    An inf or NaN comes back as one of the two, and spoils its tile's other entries in those 64
+    columns.
     """
-    (rows, columns), depth, top = matrix.shape, 32 // bits, 2**bits - 1
-    x, height = matrix.float(), tiles.WORDS * depth
+    parts = form.parts(packed := form.blank_packed(source, centers))
+    rows, columns, bits, by_column = form.rows, form.columns, form.bits, form.by_column
+    depth, top = 32 // bits, 2**bits - 1
+    x, height = form.matrix(source).float(), tiles.WORDS * depth
+    if form.finds_centers:
+        centers = parts["centers"].copy_(_centers(form.sample(source), form.centers == "typical"))
     if centers is not None:
         x = x - (centers if by_column else centers[:, None])
     x = pad(x, (0, -columns % WORD, 0, -rows % height)).contiguous()
@@ -277,37 +279,33 @@ def quantize(
     above = (_magnitude_bits(high - low) - LEAST_SPAN).clamp(min=0)
     spans = (above + (1 << SPAN_SHIFT) - 1) >> SPAN_SHIFT
     inverse = torch.full_like(low, top) / _span(spans)
-    shifts = _dither(x, dithered)[:, None, None]
+    shifts = _dither(x, form.dithered)[:, None, None]
     origins = (-low * inverse - shifts).round()
     codes = ((x * inverse + shifts).round() + origins).clamp(0, top)
     codes = codes.int().view(-1, depth, x[0].numel())
     words = (codes << bits * torch.arange(depth, device=x.device)[:, None]).sum(1).int()
-    return Quantized(
-        words[: ceil_div(rows, depth), :columns].contiguous(),
-        scales.flatten(1)[:, :columns].bfloat16().contiguous(),
-        torch.cat([spans, origins.int()], 2)[:rows].byte(),
-    )
+    parts["codes"].copy_(words[: ceil_div(rows, depth), :columns])
+    parts["scales"].copy_(scales.flatten(1)[:, :columns])
+    parts["grids"].copy_(torch.cat([spans, origins.int()], 2)[:rows])
+    return packed
 
 
 def dequantize(
-    packed: Quantized,
-    bits: int,
-    centers: torch.Tensor | None,
-    by_column: bool,
-    dithered: bool,
-    dtype: torch.dtype,
+    packed: torch.Tensor, form: Format, centers: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    out, depth, top = tiles.blank_matrix(packed, dtype), 32 // bits, 2**bits - 1
-    tiles.check(out, packed, bits, centers, by_column)
-    row = torch.arange(len(out), device=out.device)
-    codes = packed.codes[row // depth] >> (row % depth * bits).int()[:, None] & top
-    spans, origins = packed.grids.int().repeat_interleave(WORD, 1)[:, : out.shape[1]].unbind(2)
-    x = codes - origins - _dither(out, dithered)[:, None]
-    x = x * (_span(spans) * (1 / top)) * packed.scales[row // depth // tiles.WORDS]
-    return out.copy_(x if centers is None else x + (centers if by_column else centers[:, None]))
+    out, parts = form.blank(packed, centers, dtype), form.parts(packed)
+    depth, top, row = 32 // form.bits, 2**form.bits - 1, torch.arange(form.rows, device=out.device)
+    codes = parts["codes"][row // depth] >> (row % depth * form.bits).int()[:, None] & top
+    spans, origins = parts["grids"].int().repeat_interleave(WORD, 1)[:, : form.columns].unbind(2)
+    x = codes - origins - _dither(codes, form.dithered)[:, None]
+    x = x * (_span(spans) * (1 / top)) * parts["scales"][row // depth // tiles.WORDS]
+    if (centers := parts["centers"] if form.finds_centers else centers) is not None:
+        x = x + (centers if form.by_column else centers[:, None])
+    out.as_strided(x.shape, (form.columns, 1)).copy_(x)
+    return out
 
 
-def centers(matrix: torch.Tensor, typical: bool) -> torch.Tensor:
+def _centers(matrix: torch.Tensor, typical: bool) -> torch.Tensor:
     """Return an offset for each column, as fp32, from 27 scattered rows, ordered by their bits.
 
     It is the part that they all share, or else a `typical` entry: the median of medians of three.

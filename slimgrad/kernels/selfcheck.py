@@ -10,6 +10,7 @@ from slimgrad.kernels import reference, reports
 from slimgrad.kernels.operands import Exchange, IndexCode, Vector, mean
 from slimgrad.kernels.picks import Part, Picks, Units
 from slimgrad.kernels.shards import VALUES, Messages, Shard, Shards, SignShards
+from slimgrad.kernels.tiles import Format
 from slimgrad.kernels.windows import Windows
 
 
@@ -39,11 +40,14 @@ def exercise(
         yield "pack_mask", (words := backend.pack_mask(flat))
         yield "unpack_mask", backend.unpack_mask(words, 1.25, g.size, dtype)
         matrix = flat[: g.size // (width := min(g.size, 70)) * width].view(-1, width)
-        for form in (4, None, True, True), (6, data[1, : len(matrix)].clone(), False, False):
-            yield "centers", backend.centers(matrix, form[-1])
-            packed = backend.quantize(matrix, *form)
-            yield from (("quantize", part) for part in packed)
-            yield "dequantize", backend.dequantize(packed, *form, dtype)
+        means = data[1, : len(matrix)].clone()
+        for form, centers in (
+            (Format.of(matrix, 4, True, True, "typical"), None),
+            (Format.of(matrix, 6, False, False, "given"), means),
+        ):
+            packed = backend.quantize(matrix, form, centers)
+            yield from (("quantize", part) for part in form.parts(packed).values())
+            yield "dequantize", backend.dequantize(packed, form, centers, dtype)
         if dtype is not torch.double:
             rising = matrix * torch.arange(1, width + 1, device=data.device).to(dtype)
             for x, share, fair in (rising.repeat(2, 1), 3, True), (matrix.round(), 10, False):

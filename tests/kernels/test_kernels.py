@@ -16,6 +16,7 @@ from slimgrad.kernels import cpu, reference
 from slimgrad.kernels.cpu import selection
 from slimgrad.kernels.operands import Exchange, IndexCode, Operand, Vector, mean
 from slimgrad.kernels.shards import Shard, Shards, SignShards
+from slimgrad.kernels.tiles import FOUND, Format
 from tests.models import assert_same, seeded
 
 PATTERNS = {
@@ -269,12 +270,20 @@ def packings(backend, x, seed):
     for i, width in enumerate([1, 3, 64, 150], seed):
         stride, by_column = min(width + 1, len(x)), i % 3 > 0
         matrix = x[: len(x) // stride * stride].view(-1, stride)[:400, :width]
-        centers = torch.randn(matrix.shape[by_column], generator=seeded(i)).to(x.device)
-        form = 2 + i % 7, centers if i % 2 else None, by_column, i % 4 > 1
-        packed = backend.quantize(matrix, *form)
-        found[width] = packed._asdict() | {"x": backend.dequantize(packed, *form, x.dtype)}
-        found[width]["centers"] = backend.centers(matrix + i % 3, i % 2 > 0)
+        means = torch.randn(matrix.shape[by_column], generator=seeded(i)).to(x.device)
+        for centers in ("given" if i % 2 else None), ("typical" if i % 2 else "shared"):
+            source = matrix + i % 3 if centers in FOUND else matrix
+            form = Format.of(source, 2 + i % 7, by_column, i % 4 > 1, centers)
+            given = means if centers == "given" else None
+            packed = backend.quantize(source, form, given)
+            back = backend.dequantize(packed, form, given, x.dtype)
+            found[f"{width} {centers}"] = form.parts(packed) | {"x": back}
     return found
+
+
+def rounded(x, *settings):
+    form = Format.of(x, *settings)
+    return cpu.dequantize(cpu.quantize(x, form, None), form, None, x.dtype)
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
@@ -289,9 +298,7 @@ def test_quantizing_serves_small_features_and_samples_alike_and_keeps_zeros(bits
     x = torch.rand(192, 192, generator=seeded(0)).add(1) * size[units]
     x[::2, ::3] *= -1
     x[7, 5] = 0
-    back = cpu.dequantize(
-        cpu.quantize(x, bits, None, True, False), bits, None, True, False, x.dtype
-    )
+    back = rounded(x, bits)
     # Scaled, a row spans 4 times its smallest entry each way, and a span rounds up by an eighth.
     assert ((back - x).abs() <= 4.5 / (2**bits - 1) * x.abs()).all()
 
@@ -308,9 +315,7 @@ def test_huge_activations_do_not_distort_the_others(kind):
     }[kind]
     x[huge] *= 0 if kind == "padding" else 1000
     ordinary[huge if kind == "a feature" else huge[0]] = False
-    errors = (
-        cpu.dequantize(cpu.quantize(x, 4, None, True, False), 4, None, True, False, x.dtype) - x
-    )
+    errors = rounded(x, 4) - x
     assert (
         errors.where(ordinary, 0).square().sum(0).div(ordinary.sum(0).clamp(min=1)).max() < 0.3**2
     )
@@ -321,18 +326,36 @@ def test_huge_activations_do_not_distort_the_others(kind):
 def test_dithering_takes_the_bias_out_of_like_rows_and_adds_no_error(bits):
     rows = torch.randn(1024, 128, generator=seeded(0))
     x = rows[0] + 0.05 * rows
-    forms = [(bits, None, True, dithered) for dithered in (False, True)]
-    plain, dithered = (cpu.dequantize(cpu.quantize(x, *f), *f, x.dtype) - x for f in forms)
+    plain, dithered = (rounded(x, bits, True, dithered) - x for dithered in (False, True))
     by_chance = dithered.norm() / len(x)
     assert dithered.mean(0).norm() < 1.5 * by_chance < plain.mean(0).norm() / 3
     assert dithered.norm() < 1.2 * plain.norm()
 
 
-def test_a_packed_matrix_of_another_shape_is_refused():
-    packed = cpu.quantize(torch.ones(20, 70), 4, None, True, False)
-    for bits, centers in (8, None), (4, torch.ones(20)), (4, torch.ones(70).double()):
+@pytest.mark.parametrize("backend", [cpu, reference])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.double])
+@pytest.mark.parametrize("by_column", [False, True])
+def test_a_tensor_without_gaps_is_quantized_as_its_memory(backend, dtype, by_column):
+    matrix = torch.randn(41, 70, generator=seeded(0)).to(dtype)[1:]
+    x, settings = matrix.view(5, 8, 7, 10).permute(2, 0, 3, 1), (4, by_column, False, "typical")
+    form = Format((x.shape, x.stride()), (40, 70), *settings)
+    back = backend.dequantize(backend.quantize(x, form, None), form, None, dtype)
+    assert back.stride() == x.stride()
+    assert_same(back.permute(1, 3, 0, 2).view(40, 70), rounded(matrix, *settings))
+
+
+def test_tensors_that_do_not_fit_their_format_are_refused():
+    x, means = torch.ones(20, 70), torch.ones(70)
+    form = Format.of(x, 4, True, False, "given")
+    packed = cpu.quantize(x, form, means)
+    for source, centers in (x[1:], means), (x[:1].expand(20, -1), means), (x, None):
         with pytest.raises(ValueError, match="does not fit 20 rows of 70"):
-            cpu.dequantize(packed, bits, centers, True, False, torch.float32)
+            cpu.quantize(source, form, centers)
+    for source, centers in (packed[1:], means), (packed, means[:20]), (packed, means.double()):
+        with pytest.raises(ValueError, match="does not fit 20 rows of 70"):
+            cpu.dequantize(source, form, centers, torch.float32)
+    with pytest.raises(ValueError, match="is no matrix"):
+        Format(((2, 10, 70), (0, 70, 1)), (20, 70), 4)
 
 
 @given(st.integers(2, 5000) | st.just(2**28), st.floats(0, 1), st.integers(0, 99), st.booleans())

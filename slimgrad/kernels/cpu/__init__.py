@@ -2,7 +2,7 @@
 
 from slimgrad.kernels.cpu.arithmetic import gather, signs
 from slimgrad.kernels.cpu.indices import pack_indices, unpack_indices
-from slimgrad.kernels.cpu.packing import centers, dequantize, pack_mask, quantize, unpack_mask
+from slimgrad.kernels.cpu.packing import dequantize, pack_mask, quantize, unpack_mask
 from slimgrad.kernels.cpu.picking import add_picks, check_picks, extract_picks
 from slimgrad.kernels.cpu.receiving import assign, assign_in_turn, receive
 from slimgrad.kernels.cpu.selection import at_least, top_k
@@ -17,7 +17,6 @@ __all__ = [
     "assign",
     "assign_in_turn",
     "at_least",
-    "centers",
     "check_picks",
     "dequantize",
     "displace",

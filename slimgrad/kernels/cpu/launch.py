@@ -118,20 +118,19 @@ def spread(work: Callable[[int, int], T], shape: Vector, step: int = simd.LANES)
     return _run(work, cuts.tolist())
 
 
-def share(work: Callable[[int, int], T], items: int, entries: int) -> list[T]:
-    """Run `work(first, last)` over items of like cost, which have so many entries in all."""
-    threads = min(threads_for(entries), items)
-    if threads <= 1:
-        return [work(0, items)]
-    return _run(work, [items * thread // threads for thread in range(threads + 1)])
+def share(work: Callable[..., T], items: int, entries: int, *more: Any) -> list[T]:
+    """Run `work(first, last, *more)` over items of like cost, which have so many entries in all."""
+    if entries < 2 * _GRAIN or (threads := min(threads_for(entries), items)) <= 1:
+        return [work(0, items, *more)]
+    return _run(work, [items * thread // threads for thread in range(threads + 1)], *more)
 
 
-def _run(work: Callable[[int, int], T], cuts: list[int]) -> list[T]:
+def _run(work: Callable[..., T], cuts: list[int], *more: Any) -> list[T]:
     first, *others = pairwise(cuts)
     pool = _pool()
-    futures = [pool.submit(work, *span) for span in others]
+    futures = [pool.submit(work, *span, *more) for span in others]
     try:
-        result = work(*first)
+        result = work(*first, *more)
     finally:  # The other threads use raw addresses, so the tensors must outlive them.
         rest = [future.result() for future in futures]
     return [result, *rest]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from slimgrad.kernels import reference, tiles
+from slimgrad.kernels import reference
 from slimgrad.kernels.cpu import integers, narrow, simd
 from slimgrad.kernels.cpu.compiling import inline, kernel
 from slimgrad.kernels.cpu.launch import share
@@ -22,7 +22,7 @@ from slimgrad.kernels.tiles import (
     MOST_SCALE,
     SPAN_SHIFT,
     WORDS,
-    Quantized,
+    Format,
 )
 
 LANES = simd.LANES
@@ -57,60 +57,42 @@ def _over_words(
     work: Callable[..., None], flat: torch.Tensor, words: torch.Tensor, *more: object
 ) -> None:
     arguments = flat.data_ptr(), KINDS[flat.dtype], flat.numel(), words.data_ptr(), *more
-    share(lambda first, last: work(first, last, *arguments), words.numel(), flat.numel())
+    share(work, words.numel(), flat.numel(), *arguments)
 
 
-def quantize(
-    matrix: torch.Tensor, bits: int, centers: torch.Tensor | None, by_column: bool, dithered: bool
-) -> Quantized:
-    packed = tiles.blank(matrix, bits)
-    matrix = matrix if matrix.dtype in KINDS else matrix.float()
-    tiles.check_matrix(matrix, centers, by_column)
-    _over_tiles(_quantize, matrix, packed, bits, centers, by_column, dithered)
+def quantize(x: torch.Tensor, form: Format, centers: torch.Tensor | None) -> torch.Tensor:
+    packed, stride = form.blank_packed(x, centers), form.stride
+    floats = x
+    if x.dtype not in KINDS:
+        floats, stride = form.matrix(x).float().contiguous(), form.columns
+    matrix = floats.data_ptr(), KINDS[floats.dtype], form.rows, form.columns, stride
+    parts = _parts(packed, form, centers)
+    if form.finds_centers:
+        sampled = matrix
+        if not form.by_column:
+            sample = form.sample(x).to(floats.dtype)
+            sampled = sample.data_ptr(), matrix[1], *sample.shape, form.rows
+        _centers(sampled, parts[3], int(form.centers == "typical"))
+    share(_quantize, form.tiles, form.rows * form.columns, matrix, parts)
     return packed
 
 
 def dequantize(
-    packed: Quantized,
-    bits: int,
-    centers: torch.Tensor | None,
-    by_column: bool,
-    dithered: bool,
-    dtype: torch.dtype,
+    packed: torch.Tensor, form: Format, centers: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    out = tiles.blank_matrix(packed, dtype if dtype in KINDS else torch.float32)
-    tiles.check(out, packed, bits, centers, by_column)
-    _over_tiles(_dequantize, out, packed, bits, centers, by_column, dithered)
-    return out if dtype in KINDS else out.to(dtype)
-
-
-def centers(matrix: torch.Tensor, typical: bool) -> torch.Tensor:
-    matrix = matrix if matrix.dtype in KINDS else matrix.float()
-    tiles.check_matrix(matrix, None, True)
-    out = matrix.new_empty(matrix.shape[1], dtype=torch.float32)
-    _centers(_matrix(matrix), out.data_ptr(), int(typical))
+    if dtype not in KINDS:
+        return dequantize(packed, form, centers, torch.float32).to(dtype)
+    out = form.blank(packed, centers, dtype)
+    matrix = out.data_ptr(), KINDS[dtype], form.rows, form.columns, form.columns
+    share(_dequantize, form.tiles, form.rows * form.columns, matrix, _parts(packed, form, centers))
     return out
 
 
-def _matrix(x: torch.Tensor) -> Matrix:
-    rows, columns = x.shape
-    return x.data_ptr(), KINDS[x.dtype], rows, columns, x.stride(0)
-
-
-def _over_tiles(
-    work: Callable[..., None],
-    x: torch.Tensor,
-    packed: Quantized,
-    bits: int,
-    centers: torch.Tensor | None,
-    by_column: bool,
-    dithered: bool,
-) -> None:
-    matrix, (codes, scales, grids) = _matrix(x), packed
-    addresses = codes.data_ptr(), scales.data_ptr(), grids.data_ptr()
-    flags = int(by_column), int(dithered)
-    form = *addresses, 0 if centers is None else centers.data_ptr(), bits, *flags
-    share(lambda first, last: work(first, last, matrix, form), scales.shape[0], x.numel())
+def _parts(packed: torch.Tensor, form: Format, given: torch.Tensor | None) -> Packed:
+    at = packed.data_ptr()
+    centers = (at + 4 * form.centers_at) * form.finds_centers if given is None else given.data_ptr()
+    flags = int(form.by_column), int(form.dithered)
+    return at, at + 4 * form.scales_at, at + 4 * form.grids_at, centers, form.bits, *flags
 
 
 @kernel

@@ -9,7 +9,6 @@ from slimgrad.kernels.cuda.blocks import encode_signs, signs
 from slimgrad.kernels.cuda.halves import displace, round_into, take_back
 from slimgrad.kernels.cuda.indices import pack_indices
 from slimgrad.kernels.cuda.packing import (
-    centers,
     dequantize,
     pack_mask,
     pack_places,
@@ -29,7 +28,6 @@ __all__ = [
     "add_picks",
     "assign",
     "at_least",
-    "centers",
     "check_picks",
     "dequantize",
     "displace",

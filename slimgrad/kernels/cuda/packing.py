@@ -12,7 +12,7 @@ from slimgrad.kernels.cuda.launch import kernel
 from slimgrad.kernels.cuda.levels import magnitude
 from slimgrad.kernels.operands import WORD, ceil_div
 from slimgrad.kernels.reference import check_groups
-from slimgrad.kernels.tiles import Quantized
+from slimgrad.kernels.tiles import Format
 from slimgrad.kernels.windows import Windows
 
 _FLAGS = tl.constexpr(4096)  # Of a mask, for one program.
@@ -51,50 +51,40 @@ def unpack_places(places: torch.Tensor, windows: Windows) -> torch.Tensor:
     return indices
 
 
-def quantize(
-    matrix: torch.Tensor, bits: int, centers: torch.Tensor | None, by_column: bool, dithered: bool
-) -> Quantized:
-    packed = tiles.blank(matrix, bits)
-    _over_tiles(_quantize, matrix, packed, bits, centers, by_column, dithered)
+def quantize(x: torch.Tensor, form: Format, centers: torch.Tensor | None) -> torch.Tensor:
+    packed = form.blank_packed(x, centers)
+    if form.finds_centers:
+        sample, size = x, (form.rows, form.columns, form.stride)
+        if not form.by_column:
+            size = *(sample := form.sample(x)).shape, form.rows
+        programs, typical = ceil_div(form.features, _CENTERS.value), form.centers == "typical"
+        launch.run(_centers, programs, sample, *size, packed, form.centers_at, typical)
+    _over_tiles(_quantize, x, form.stride, packed, form, centers)
     return packed
 
 
 def dequantize(
-    packed: Quantized,
-    bits: int,
-    centers: torch.Tensor | None,
-    by_column: bool,
-    dithered: bool,
-    dtype: torch.dtype,
+    packed: torch.Tensor, form: Format, centers: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
-    out = tiles.blank_matrix(packed, dtype)
-    _over_tiles(_dequantize, out, packed, bits, centers, by_column, dithered)
-    return out
-
-
-def centers(matrix: torch.Tensor, typical: bool) -> torch.Tensor:
-    tiles.check_matrix(matrix, None, True)
-    out, sizes = matrix.new_empty(matrix.shape[1], dtype=torch.float32), matrix.shape
-    programs = ceil_div(sizes[1], _CENTERS.value)
-    launch.run(_centers, programs, matrix, *sizes, matrix.stride(0), out, typical)
+    out = form.blank(packed, centers, dtype)
+    _over_tiles(_dequantize, out, form.columns, packed, form, centers)
     return out
 
 
 def _over_tiles(
     work: object,
     x: torch.Tensor,
-    packed: Quantized,
-    bits: int,
-    centers: torch.Tensor | None,
-    by_column: bool,
-    dithered: bool,
+    stride: int,
+    packed: torch.Tensor,
+    form: Format,
+    given: torch.Tensor | None,
 ) -> None:
     """One program has 64 columns of a tile."""
-    tiles.check(x, packed, bits, centers, by_column)
-    codes, scales, grids = packed
-    parts = codes, scales.view(torch.int16), grids, codes if centers is None else centers
-    programs, form = len(scales) * grids.shape[1], (bits, centers is not None, by_column)
-    launch.run(work, programs, x, *x.shape, x.stride(0), *parts, tiles.DITHER * dithered, *form)
+    centers = (packed, form.centers_at) if given is None else (given.view(torch.int32), 0)
+    parts = packed, form.scales_at, form.grids_at, *centers
+    settings = tiles.DITHER * form.dithered, form.bits, form.centers is not None, form.by_column
+    programs = form.tiles * ceil_div(form.columns, WORD)
+    launch.run(work, programs, x, form.rows, form.columns, stride, *parts, *settings)
 
 
 def _over_windows(
@@ -190,6 +180,16 @@ def _tile(columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _parts(scales: tl.tensor, grids: tl.tensor, centers: tl.tensor) -> tl.tensor:
+    """Give each its type. That is cheaper here than in views on the host."""
+    return (
+        scales.to(tl.pointer_type(tl.int16)),
+        grids.to(tl.pointer_type(tl.uint8)),
+        centers.to(tl.pointer_type(tl.float32)),
+    )
+
+
+@triton.jit
 def _center(
     centers: tl.tensor,
     row: tl.tensor,
@@ -238,9 +238,10 @@ def _quantize(
     columns: int,
     stride: int,
     codes: tl.tensor,
-    scales: tl.tensor,
-    grids: tl.tensor,
-    centers: tl.tensor,
+    scales_at: np.int64,
+    grids_at: np.int64,
+    offsets: tl.tensor,
+    centers_at: np.int64,
     dither: tl.int32,
     BITS: tl.constexpr,
     CENTERED: tl.constexpr,
@@ -248,6 +249,7 @@ def _quantize(
 ) -> None:
     DEPTH: tl.constexpr = 32 // BITS
     TOP: tl.constexpr = (1 << BITS) - 1
+    scales, grids, centers = _parts(codes + scales_at, codes + grids_at, offsets + centers_at)
     tile, group, word, column = _tile(columns)
     source = x, rows, columns, stride, centers, column
     highest, levels = tl.zeros([_WORDS], tl.int32), tl.zeros([_WORDS], tl.int32)
@@ -296,9 +298,10 @@ def _dequantize(
     columns: int,
     stride: int,
     codes: tl.tensor,
-    scales: tl.tensor,
-    grids: tl.tensor,
-    centers: tl.tensor,
+    scales_at: np.int64,
+    grids_at: np.int64,
+    offsets: tl.tensor,
+    centers_at: np.int64,
     dither: tl.int32,
     BITS: tl.constexpr,
     CENTERED: tl.constexpr,
@@ -306,6 +309,7 @@ def _dequantize(
 ) -> None:
     DEPTH: tl.constexpr = 32 // BITS
     TOP: tl.constexpr = (1 << BITS) - 1
+    scales, grids, centers = _parts(codes + scales_at, codes + grids_at, offsets + centers_at)
     tile, group, word, column = _tile(columns)
     words = tl.load(codes + word * columns + column, (word * DEPTH < rows) & (column < columns))
     scale = tl.load(scales + tile * columns + column, column < columns).to(tl.int32) << 16
@@ -361,8 +365,14 @@ def _sampled(
 
 @kernel
 def _centers(
-    x: tl.tensor, rows: tl.int64, columns: int, stride: int, out: tl.tensor, TYPICAL: tl.constexpr
+    x: tl.tensor,
+    rows: tl.int64,
+    columns: int,
+    stride: int,
+    packed: tl.tensor,
+    centers_at: np.int64,
+    TYPICAL: tl.constexpr,
 ) -> None:
     column = tl.program_id(0) * _CENTERS + tl.arange(0, _CENTERS)
     keys = _sampled(x + column, rows, stride, column < columns, TYPICAL, 0, 27)
-    tl.store(out + column, _ordered(keys).to(tl.float32, bitcast=True), column < columns)
+    tl.store(packed + centers_at + column, _ordered(keys), column < columns)
