@@ -2,20 +2,21 @@
 
 import sys
 import weakref
-from collections.abc import Iterable, Iterator
-from functools import cache
+from collections.abc import Iterable
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import get_gradient_edge
+from torch.nn import Parameter
 from torch.utils.weak import WeakIdKeyDictionary
 
 from slimgrad.dropit.internals import TRACED, running_node
 from slimgrad.logs import log
 
-_TENSORS = {torch.Tensor, *TRACED}
-_LEAF = "AccumulateGrad"
+_TENSORS = {Tensor, *TRACED}
 # The starts of nodes' names.
 _LAYOUT = ("ToCopy", "Clone", "Alias", "View", "UnsafeView", "Reshape", "Expand", "Permute", "TB")
 _LAYOUT_TOO = "Transpose", "Squeeze", "Unsqueeze", "Slice", "Select", "Split", "Unbind", "Flip"
@@ -27,7 +28,7 @@ _KINDS = {
     "layer": (*_LAYERS, *_NORMS, *_ACTIVATIONS),
     "sum": ("AddB", "Cat", "Stack"),
     "product": ("MulB", "NativeDropout"),
-    "leaf": (_LEAF,),
+    "leaf": ("AccumulateGrad",),
 }
 _SHOWN = "slimgrad: a gradient upstream is for the script to read"
 _PIPELINES = "deepspeed.runtime.pipe", "torch.distributed.pipelining"
@@ -41,14 +42,11 @@ def has_storage(x: object) -> bool:
     return type(x) in _TENSORS and x.layout is torch.strided  # type: ignore[attr-defined]
 
 
-def _kind(node: Any) -> str:
-    if isinstance(node, BackwardCFunction):  # Such as the layers of ZeRO and bitsandbytes.
+@lru_cache(maxsize=1024)  # A script may define a Function in each step.
+def _kind(of_node: Any) -> str:
+    if issubclass(of_node, BackwardCFunction):  # Such as the layers of ZeRO and bitsandbytes.
         return "layer"
-    return _kind_named(type(node).__name__)
-
-
-@cache
-def _kind_named(name: str) -> str:
+    name = of_node.__name__
     return next((kind for kind, starts in _KINDS.items() if name.startswith(starts)), "")
 
 
@@ -58,15 +56,16 @@ def note_weight(x: Any) -> None:
         _traced_weights.add(x.untyped_storage())
 
 
-def _is_parameter(x: torch.Tensor) -> bool:
+def _is_parameter(x: Tensor) -> bool:
     if type(x) in TRACED:
         return x.untyped_storage() in _traced_weights
-    return type(x) is not torch.Tensor and isinstance(x, torch.nn.Parameter)
+    return isinstance(x, Parameter)
 
 
-def is_weight(x: torch.Tensor, or_computed: bool = False) -> bool:
+def is_weight(x: Tensor, or_computed: bool = False) -> bool:
     """A parameter, or a view or a cast of one. With `or_computed`, also such as ``1 + weight``."""
-    if _is_parameter(x if x._base is None else x._base):
+    base = x if x._base is None else x._base
+    if type(base) is not Tensor and _is_parameter(base):
         return True
     return _leads_to_weights(x.grad_fn, or_computed, 5)
 
@@ -74,20 +73,20 @@ def is_weight(x: torch.Tensor, or_computed: bool = False) -> bool:
 def _leads_to_weights(node: Any, or_computed: bool, depth: int) -> bool:
     if node is None or not depth:
         return False
-    if (kind := _kind(node)) == "leaf":
+    if (kind := _kind(type(node))) == "leaf":
         return _is_parameter(node.variable)
     if kind != "layout" and (not or_computed or kind == "layer"):
         return False
     return all(_leads_to_weights(n, or_computed, depth - 1) for n, _ in node.next_functions if n)
 
 
-def is_features(x: torch.Tensor) -> bool:
+def is_features(x: Tensor) -> bool:
     """Say whether it is made of layers' outputs alone, with no mask such as -1e9 among them."""
     return _leads_to_layers(x.grad_fn, 8)
 
 
 def _leads_to_layers(node: Any, depth: int) -> bool:
-    if node is None or not depth or not (kind := _kind(node)):
+    if node is None or not depth or not (kind := _kind(type(node))):
         return False
     if kind in ("layer", "leaf"):
         return True
@@ -95,67 +94,74 @@ def _leads_to_layers(node: Any, depth: int) -> bool:
     return all(_leads_to_layers(n, depth - 1) for n in edges)
 
 
-def nearest(node: Any, count: int) -> Iterator[Any]:
-    """Yield a node and those upstream of it, the nearest first."""
-    nodes = [node]
-    for at in range(count):
-        if at < len(nodes) and nodes[at] is not None:
-            yield nodes[at]
-            nodes += [n for n, _ in nodes[at].next_functions if n]
+def nearest(node: Any, count: int) -> list[Any]:
+    """Return a node and those upstream of it, the nearest first."""
+    nodes = [node] if node else []
+    for each in nodes:
+        if len(nodes) >= count:
+            break
+        for upstream, _ in each.next_functions:
+            if upstream:
+                nodes.append(upstream)
+    return nodes[:count]
 
 
-def note_output(module: torch.nn.Module, x: torch.Tensor) -> None:
+def note_output(module: torch.nn.Module, x: Tensor) -> None:
     """Adapters make a frozen embedding's output require a gradient."""
     for hook in module._forward_hooks.values():
         if getattr(hook, "__name__", "").startswith(_ADAPTERS_HOOK):
             note_activation(x)
 
 
-def note_activation(x: torch.Tensor) -> None:
+def note_activation(x: Tensor) -> None:
     """Say that if this becomes a leaf, nobody reads its gradient."""
     _activations[x] = True
 
 
-def _node_of(x: torch.Tensor) -> Any:
-    if x.grad_fn:
-        return x.grad_fn
+def _node_of(x: Tensor) -> Any:
     with torch.enable_grad():
-        return get_gradient_edge(x).node
+        return x.grad_fn or get_gradient_edge(x).node
 
 
-def note_shown(x: torch.Tensor) -> None:
+def note_shown(x: Tensor) -> None:
     if x.requires_grad:
         _activations.pop(x, None)
         _node_of(x).metadata[_SHOWN] = True
 
 
-def shows_gradient(x: torch.Tensor) -> bool:
-    """Say whether it depends on data that requires a gradient: that can only be for reading."""
-    nodes, seen = [_node_of(x)], []
-    while nodes:
-        notes = (node := nodes.pop()).metadata
-        if (shown := notes.get(_SHOWN)) is None:
-            notes[_SHOWN] = False
-            seen.append(notes)
-            if not (edges := node.next_functions):
-                shown = hasattr(node, "variable") and _is_data(node.variable)
-            for upstream, _ in edges:
-                if upstream is not None:
-                    nodes.append(upstream)
-        if shown:
-            for notes in seen:
-                del notes[_SHOWN]
+def shows_gradient(operands: Iterable[Any]) -> bool:
+    """Say whether one depends on data that requires a gradient: that can only be for reading."""
+    for x in operands:
+        if type(x) is Tensor and x.requires_grad and _leads_to_data(x.grad_fn or _node_of(x)):
             note_shown(x)
             return True
     return False
 
 
-def any_shows_gradient(operands: Iterable[object]) -> bool:
-    return any(type(x) is torch.Tensor and x.requires_grad and shows_gradient(x) for x in operands)
+def _leads_to_data(start: Any) -> bool:
+    """Each node keeps the answer, so that a pass visits it once."""
+    nodes = [start]
+    for node in nodes:
+        notes = node.metadata
+        if _SHOWN not in notes:
+            notes[_SHOWN] = False
+            edges = node.next_functions
+            for upstream, _ in edges:
+                if upstream:
+                    nodes.append(upstream)
+            if edges or not _is_data(getattr(node, "variable", None)):
+                continue
+        elif not notes[_SHOWN]:
+            continue
+        for visited in nodes:
+            if visited.metadata.get(_SHOWN) is False:
+                del visited.metadata[_SHOWN]
+        return True
+    return False
 
 
-def _is_data(leaf: torch.Tensor) -> bool:
-    if _is_parameter(leaf) or leaf in _activations:
+def _is_data(leaf: Tensor | None) -> bool:
+    if type(leaf) is Parameter or leaf is None or _is_parameter(leaf) or leaf in _activations:
         return False
     if running_node() is None:  # Reentrant checkpointing makes leaves of its inputs, in backward.
         if _is_in_a_pipeline():

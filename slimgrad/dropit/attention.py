@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 
 from slimgrad.dropit import forms, operators
 from slimgrad.dropit.ancestry import is_weight, nearest
@@ -19,7 +19,7 @@ from slimgrad.dropit.call import (
     spellings,
 )
 from slimgrad.dropit.chains import note_copy
-from slimgrad.dropit.internals import TRACED, without_autocast
+from slimgrad.dropit.internals import TRACED, allow_attention, attention_kernels, without_autocast
 from slimgrad.dropit.ledger import PROBABILITIES, Value
 from slimgrad.dropit.lossless import store_noise, with_noise
 from slimgrad.dropit.saving import Saving, Slot
@@ -106,17 +106,19 @@ def _run_again(
     *operands: torch.Tensor,
 ) -> Any:
     """Return what the kernel saves, and then its result."""
-    query, key, value, *mask = (
-        x.to(dtype) if x.dtype not in (dtype, torch.bool) else x for x in operands
-    )
-    if mask and type(mask[0]) in TRACED:  # Or each block would save its own copy of it in floats.
-        mask = [operators.recast(mask[0], mask[0].dtype)]
-    with torch.enable_grad(), without_autocast(), sdpa_kernel(kernel), Saving() as slots:
-        inputs = (x.detach().requires_grad_() for x in (query, key, value))
-        result = function(*inputs, mask[0] if mask else None, *later, **options)
-    for slot in slots:  # One of them would hold its own graph.
-        slot.hold(slot.tensor.detach())
-    return [*(slot.tensor for slot in slots), result.detach()]
+    given = [x if x.dtype in (dtype, torch.bool) else x.to(dtype) for x in operands]
+    inputs, mask = [x.detach().requires_grad_() for x in given[:3]], (*given, None)[3]
+    if mask is not None and type(mask) in TRACED:  # Or each block would save a copy in floats.
+        mask = operators.recast(mask, mask.dtype)
+    allowed = attention_kernels()
+    try:
+        allow_attention([kernel])
+        with torch.enable_grad(), without_autocast(), Saving() as slots:
+            result = function(*inputs, mask, *later, **options)
+    finally:
+        allow_attention(allowed)
+    # One of them would hold its own graph.
+    return [*[slot.hold(slot.tensor.detach()) for slot in slots], result.detach()]
 
 
 def _rebuild_dropped(slots: Sequence[Slot], noise: Slot, p: float) -> None:

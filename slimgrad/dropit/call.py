@@ -58,14 +58,13 @@ class Call:
     def defer(self, value: Value, result: torch.Tensor, uses: list[Use]) -> None:
         """Leave these slots exact, unless a layer takes the value."""
         if uses:
-            waiting = [slot for slot, _ in uses]
+            waiting = dict(uses)
             self.slots = [slot for slot in self.slots if slot not in waiting]
             self.ledger.defer(value, result.grad_fn, uses)
 
     def may_round(self) -> bool:
-        if not self.role.quantizes:
-            return False
-        return self.ledger.may_round((*self.args, *self.kwargs.values()))
+        operands = (*self.args, *self.kwargs.values()) if self.kwargs else self.args
+        return self.role.quantizes and self.ledger.may_round(operands)
 
     def leading(self, *names: str) -> tuple[Any, ...]:
         """Return the first arguments, which become positional if they came by name."""

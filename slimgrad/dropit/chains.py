@@ -4,14 +4,15 @@ So a norm's input serves for its output too, and two factors for their product. 
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from slimgrad.dropit import forms, lossless
-from slimgrad.dropit.ancestry import is_features, is_weight, nearest
+from slimgrad.dropit.ancestry import has_storage, is_features, is_weight, nearest
 from slimgrad.dropit.call import FINE, SMALL, Call, Rule, is_large_activation, is_plain, spellings
 from slimgrad.dropit.ledger import NORMED, Ledger, Use, Value
 from slimgrad.dropit.slopes import by_slope
@@ -21,7 +22,7 @@ BRANCH = "a batch norm's result"  # A kind of value.
 _MOST_PASSES = 16
 _MOST_ORIGINS = 2  # Errors add up.
 _SMALLER = 32  # An operand that is smaller by this factor is copied as it is.
-_ROOT_MEAN_SQUARE = "RsqrtBackward0", "AddBackward0", "MeanBackward1", "PowBackward0"
+_ROOT_MEAN_SQUARE = ["RsqrtBackward0", "AddBackward0", "MeanBackward1", "PowBackward0"]
 
 
 class _Again:
@@ -32,12 +33,12 @@ class _Again:
     def __init__(self, *parts: Any) -> None:
         self._function, self._given, self._places, self._count, self._names, self._dtype = parts
 
-    def __call__(self, *tensors: torch.Tensor) -> torch.Tensor:
+    def __call__(self, *tensors: Tensor) -> Tensor:
         given = [*self._given]
         for at, x in zip(self._places, tensors, strict=True):
             given[at] = x
         keywords = dict(zip(self._names, given[self._count :], strict=True)) if self._names else {}
-        result: torch.Tensor = self._function(*given[: self._count], **keywords)
+        result: Tensor = self._function(*given[: self._count], **keywords)
         return result if result.dtype is self._dtype else result.to(self._dtype)
 
 
@@ -56,18 +57,23 @@ def following(
     for at, x in enumerate(given):
         if at in operands:
             given[at] = None
-        elif isinstance(x, torch.Tensor):  # A copy, since ZeRO frees a weight after its layer.
+        elif isinstance(x, Tensor):  # A copy, since ZeRO frees a weight after its layer.
             given[at], places = None, (*places, at)
             value.copies = *value.copies, x.detach().clone()
     value.make = _Again(function, tuple(given), places, len(args), tuple(kwargs), dtype)
     return value
 
 
+@cache
+def _out_of_place(function: Any) -> Any:
+    if (name := function.__name__).endswith("_") and not name.endswith("__"):
+        return getattr(Tensor, name[:-1], None) or getattr(functional, name[:-1])
+    return function
+
+
 def _link(call: Call, result: Any, operands: dict[int, Value], *more: Use) -> Value | None:
     """Note the result of a call that has run. Its slots that hold a value wait with it."""
-    function, name = call.function, call.function.__name__
-    if name.endswith("_") and not name.endswith("__"):
-        function = getattr(torch.Tensor, name[:-1], None) or getattr(functional, name[:-1])
+    function = _out_of_place(call.function)
     kwargs = call.kwargs and {k: v for k, v in call.kwargs.items() if k != "inplace"}
     if not (value := following(function, call.args, kwargs, operands, result.dtype)):
         call.ledger.seal([slot for slot, _ in more])
@@ -77,13 +83,15 @@ def _link(call: Call, result: Any, operands: dict[int, Value], *more: Use) -> Va
     for slot in call.slots:
         if slot.form is None and (saved := slot.tensor).shape == result.shape:
             # Autocast may have saved a copy of the only operand.
-            found = [v for at, v in operands.items() if call.args[at] is saved or len(operands) < 2]
-            uses += [(slot, value if saved is result else v) for v in found[:1]]
+            for at, operand in operands.items():
+                if call.args[at] is saved or len(operands) < 2:
+                    uses.append((slot, value if saved is result else operand))
+                    break
     call.defer(value, result, uses)
     return value
 
 
-def _source(call: Call, x: torch.Tensor) -> Value:
+def _source(call: Call, x: Tensor) -> Value:
     """Return the value of an operand, which starts a chain if it is in none."""
     if not (value := call.ledger.find(x)):
         bits = call.role.options.bits
@@ -91,11 +99,11 @@ def _source(call: Call, x: torch.Tensor) -> Value:
     return value
 
 
-def _if_features(bits: int, x: torch.Tensor) -> Stored | None:
+def _if_features(bits: int, x: Tensor) -> Stored | None:
     return forms.quantized(x, bits) if is_features(x) and is_large_activation(x) else None
 
 
-def _rounded(call: Call, x: torch.Tensor, bits: int) -> Value | None:
+def _rounded(call: Call, x: Tensor, bits: int) -> Value | None:
     if not (form := _if_features(bits, x)):
         return None
     call.ledger.note(x, value := Value.of(form, bits))
@@ -110,19 +118,24 @@ def _is_link(call: Call, x: Any) -> bool:
 
 def _large_and_other(call: Call) -> tuple[int, Any, Any]:
     """Return the place of the larger of two operands, that one, and the other."""
-    x, y = call.leading("input", "other")
-    if isinstance(y, torch.Tensor) and (not isinstance(x, torch.Tensor) or y.numel() > x.numel()):
+    x, y = call.args if len(call.args) == 2 else call.leading("input", "other")
+    if isinstance(y, Tensor) and (not isinstance(x, Tensor) or y.numel() > x.numel()):
         return 1, y, x
     return 0, x, y
 
 
-def _is_small(y: Any, x: torch.Tensor) -> bool:
+def _is_small(y: Any, x: Tensor) -> bool:
     """Say whether y is a number, or is spread over x."""
-    if not isinstance(y, torch.Tensor):
+    if not isinstance(y, Tensor):
         return isinstance(y, int | float)
     if y.numel() * _SMALLER > x.numel() or y.dim() > x.dim():
         return False
-    return all(n in (1, m) for n, m in zip(reversed(y.shape), reversed(x.shape), strict=False))
+    return _broadcasts(y.shape, x.shape)
+
+
+@forms.decided_once
+def _broadcasts(small: Sequence[int], large: Sequence[int]) -> bool:
+    return all(n in (1, m) for n, m in zip(reversed(small), reversed(large), strict=False))
 
 
 def _sum(call: Call) -> Any:
@@ -131,7 +144,7 @@ def _sum(call: Call) -> Any:
     So only a shift joins a chain, or a term of the same source, or a ResNet's shortcut.
     """
     at, x, y = _large_and_other(call)
-    if not (_is_link(call, x) and (value := call.ledger.find(x))):
+    if not (has_storage(x) and (value := call.ledger.find(x)) and _is_link(call, x)):
         return call.run()
     operands = {at: value}
     if not _is_small(y, x):
@@ -151,7 +164,7 @@ def _product(call: Call) -> Any:
     at, x, y = _large_and_other(call)
     if not _is_link(call, x):
         return call.run()
-    if not (isinstance(y, torch.Tensor) and (y.requires_grad or is_weight(y))):
+    if not (isinstance(y, Tensor) and (y.requires_grad or is_weight(y))):
         # Such as a mask or a table of rotations. Neither makes it save x.
         starts = isinstance(y, int | float)
         if not ((starts or call.ledger.find(x)) and _is_small(y, x)):
@@ -179,18 +192,18 @@ def _product(call: Call) -> Any:
     return result
 
 
-def _as_a_norms_input(bits: int, x: torch.Tensor) -> Stored | None:
+def _as_a_norms_input(bits: int, x: Tensor) -> Stored | None:
     if form := forms.quantized(x, bits, dithered=True):
         form.recipe.holds = True  # Three calls in a row need it.
     return form
 
 
-def _squares_behind(ledger: Ledger, scale: torch.Tensor, x: torch.Tensor) -> list[Use]:
+def _squares_behind(ledger: Ledger, scale: Tensor, x: Tensor) -> list[Use]:
     """If ``x * scale`` is an RMS norm that is written out, take the slot of its squares."""
     if type(scale.grad_fn).__name__ != _ROOT_MEAN_SQUARE[0]:
         return []
     *nodes, last = nearest(scale.grad_fn, 5)
-    is_norm = tuple(type(node).__name__ for node in nodes) == _ROOT_MEAN_SQUARE
+    is_norm = [type(node).__name__ for node in nodes] == _ROOT_MEAN_SQUARE
     return ledger.adopt(nodes[-1:]) if is_norm and last is x.grad_fn else []
 
 
@@ -257,7 +270,7 @@ def _dropout(call: Call) -> Any:
     return result
 
 
-def note_copy(ledger: Ledger, x: torch.Tensor, copy: torch.Tensor) -> None:
+def note_copy(ledger: Ledger, x: Tensor, copy: Tensor) -> None:
     known = ledger.find(x) if copy is not x and copy.device == x.device else None
     if known and (value := following(torch.reshape, (x, copy.shape), {}, {0: known}, copy.dtype)):
         value.inherit(known)
@@ -266,7 +279,7 @@ def note_copy(ledger: Ledger, x: torch.Tensor, copy: torch.Tensor) -> None:
 
 def _copy(call: Call) -> Any:
     """A cast, or a change of layout."""
-    result, x = call.run(), call.argument(0, "input")
+    result, x = call.run(), call.args[0] if call.args else call.kwargs.get("input")
     if result is not x and is_plain(x) and is_plain(result) and result._base is None:
         note_copy(call.ledger, x, result)
     return result

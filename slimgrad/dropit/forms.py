@@ -47,7 +47,7 @@ class Order:
         return self.dims.index(dim % len(self.dims))
 
 
-def _decided_once(decide: F) -> F:
+def decided_once(decide: F) -> F:
     """Shapes repeat from step to step. A compiler's may be symbols, which have no hash."""
     cached = lru_cache(maxsize=4096)(decide)
 
@@ -60,7 +60,7 @@ def _decided_once(decide: F) -> F:
     return cast(F, decided)
 
 
-order_of = _decided_once(Order)
+order_of = decided_once(Order)
 
 
 def largest(x: torch.Tensor, features: int, drop: float, dtype: torch.dtype, fair: bool) -> Stored:
@@ -177,7 +177,7 @@ class _Rounding:
         return spread.to(torch.float32, memory_format=torch.contiguous_format, copy=True).view(-1)
 
 
-_rounding = _decided_once(_Rounding)
+_rounding = decided_once(_Rounding)
 
 
 def quantized(
@@ -211,9 +211,21 @@ def narrowed(x: torch.Tensor) -> Stored:
     return stored(lambda y: y.to(dtype), kept, rounded=dtype.itemsize > 2)
 
 
-def recast(x: torch.Tensor, dtype: torch.dtype) -> Stored:
-    """Nothing but a tensor that stays alive anyway, such as the weight of which this is a copy."""
-    return stored(lambda same: operators.recast(same.detach(), dtype), x)
+def recast(weight: torch.Tensor, copy: torch.Tensor, saved: torch.Tensor) -> Stored:
+    """Nothing but a weight, which stays alive anyway, for a view of its `copy` in another type."""
+    layouts = copy.shape, copy.stride(), saved.shape, saved.stride()
+    return stored(_recasting(copy.dtype, *layouts), weight)
+
+
+@decided_once
+def _recasting(dtype: torch.dtype, *layouts: Any) -> Callable[[torch.Tensor], torch.Tensor]:
+    view = viewing(Order(*layouts[:2]), *layouts[2:])
+    return lambda weight: view(operators.recast(weight.detach(), dtype))
+
+
+def viewing(order: Order, shape: Sizes, strides: Sizes, start: int = 0) -> Callable[..., Any]:
+    """Return what finds a view in a tensor of that `order`, in whose memory it has this `start`."""
+    return lambda whole: order.apply(whole).contiguous().as_strided(shape, strides, start)
 
 
 def layout(x: torch.Tensor, zeros: bool = False) -> Stored:

@@ -1,15 +1,19 @@
 """What DropIT needs of torch that has no public name."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from types import FrameType, FunctionType
 from typing import Any
 
 import torch
+from torch._C import _are_functorch_transforms_active, _is_tracing
 from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend
 
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 TRACED = FakeTensor, FunctionalTensor  # What a compiler runs a graph on.
@@ -19,23 +23,33 @@ _autograd = torch._C._autograd
 _engine = torch.autograd.Variable._execution_engine
 
 
-def outer_hooks(suspended: bool = False) -> Hooks | None:
-    """Return the saved-tensor hooks in force, such as those of checkpointing or offloading.
+# The saved-tensor hooks in force, such as those of checkpointing or offloading. Its argument says
+# whether those count that a compiler has suspended while it traces.
+top_hooks: Callable[[bool], Hooks | None] = _autograd._top_saved_tensors_default_hooks
+push_hooks = _autograd._push_saved_tensors_default_hooks
+pop_hooks = _autograd._pop_saved_tensors_default_hooks
+suspend_hooks = _autograd._saved_tensors_hooks_set_tracing  # Returns whether they were.
+outer_hooks = partial(top_hooks, False)
+backward_pass = torch._C._current_graph_task_id
+_ATTENTION = {
+    SDPBackend.FLASH_ATTENTION: (torch._C._get_flash_sdp_enabled, torch._C._set_sdp_use_flash),
+    SDPBackend.EFFICIENT_ATTENTION: (
+        torch._C._get_mem_efficient_sdp_enabled,
+        torch._C._set_sdp_use_mem_efficient,
+    ),
+    SDPBackend.CUDNN_ATTENTION: (torch._C._get_cudnn_sdp_enabled, torch._C._set_sdp_use_cudnn),
+    SDPBackend.MATH: (torch._C._get_math_sdp_enabled, torch._C._set_sdp_use_math),
+}
 
-    While it traces, a compiler has them `suspended`.
-    """
-    return _autograd._top_saved_tensors_default_hooks(suspended)
+
+def attention_kernels() -> list[SDPBackend]:
+    return [kernel for kernel, (is_allowed, _) in _ATTENTION.items() if is_allowed()]
 
 
-def push_hooks(hooks: Hooks) -> bool:
-    """Put them in force, even while a compiler traces. Return what `pop_hooks` needs."""
-    _autograd._push_saved_tensors_default_hooks(*hooks)
-    return _autograd._saved_tensors_hooks_set_tracing(False)
-
-
-def pop_hooks(suspended: bool) -> None:
-    _autograd._saved_tensors_hooks_set_tracing(suspended)
-    _autograd._pop_saved_tensors_default_hooks()
+def allow_attention(kernels: Container[SDPBackend]) -> None:
+    """`sdpa_kernel` takes as long as a small attention itself."""
+    for kernel, (_, allow) in _ATTENTION.items():
+        allow(kernel in kernels)
 
 
 def only_inlined(function: Callable[..., Any]) -> Any:
@@ -48,10 +62,6 @@ def only_inlined(function: Callable[..., Any]) -> Any:
 def running_node() -> Any:
     """Return the node that a backward pass is at, or None outside one."""
     return torch._C._current_autograd_node()
-
-
-def backward_pass() -> int:
-    return torch._C._current_graph_task_id()
 
 
 def fills_every_gradient() -> bool:
@@ -113,8 +123,7 @@ def look_inside(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
 
 def is_transformed() -> bool:
     """Say whether tensors are not what they seem: under torch.func, forward AD or tracing."""
-    dual = torch.autograd.forward_ad._current_level >= 0
-    return dual or torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    return forward_ad._current_level >= 0 or _are_functorch_transforms_active() or _is_tracing()
 
 
 def calling_frame() -> FrameType | None:

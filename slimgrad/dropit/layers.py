@@ -27,7 +27,6 @@ from slimgrad.dropit.call import (
     spellings,
 )
 from slimgrad.dropit.internals import linear_is_replaced, outer_hooks
-from slimgrad.dropit.ledger import viewing
 from slimgrad.dropit.saving import Saving, Slot
 from slimgrad.dropit.stored import Stored
 
@@ -38,7 +37,8 @@ def _form(frame: Frame, x: torch.Tensor, weight: torch.Tensor, rounds: bool) -> 
     if rounds and weight.requires_grad and not role.drops:
         # The script holds its data anyway, but not autocast's copy of it.
         rebuilds = role.level == "rebuild"
-        if is_large_activation(x, or_data=rebuilds and autocast_type(x) is not x.dtype):
+        is_cast = rebuilds and not x.requires_grad and autocast_type(x) is not x.dtype
+        if is_large_activation(x, or_data=is_cast):
             bits = role.options.bits if rebuilds else FINE
             return frame.ledger.rounded(x, bits, channels=features)
     # A frozen convolution may be a loss's window, as in SSIM.
@@ -54,9 +54,9 @@ def _form(frame: Frame, x: torch.Tensor, weight: torch.Tensor, rounds: bool) -> 
 
 
 def _linear(call: Call) -> Any:
-    x, weight, bias = call.leading("input", "weight", "bias")
-    if not (call.role.may_be_head and head.serves(x, weight, bias)):
+    if not (call.role.may_be_head and head.serves(*call.leading("input", "weight", "bias"))):
         return _weighted(("input", "weight"), call)
+    x, weight, bias = call.leading("input", "weight", "bias")
     # The logits are made from the exact input, so a rounded copy would only add to it.
     form = _form(call.frame, x, weight if call.role.drops else weight.detach(), call.may_round())
     with Saving() as call.slots:
@@ -88,16 +88,17 @@ def _weighted(names: tuple[str, ...], call: Call) -> Any:
     # A trained weight whose copy is saved is left to autocast, which shares it between calls.
     copy = weight
     if narrow is not dtype and (recasts or not (weight.is_leaf and weight.requires_grad)):
-        copy = weight.to(narrow)
+        copy = weight.to(dtype=narrow)
     if copy is not weight or x.dtype is not narrow:
         before, after = call.args[: len(names) - 2], call.args[len(names) :]
-        call.args = *before, x.to(autocast_type(x)), copy, *after
+        call.args = *before, x.to(dtype=autocast_type(x)), copy, *after
+    if form and form.recipe.holds and x.dtype is not narrow:
+        form = form.cast(narrow)
     result = call.saving()
     for slot in call.slots:
         if slot.aliases(copy):
             if recasts:
-                view = viewing(forms.order_of(copy.shape, copy.stride()), slot.tensor)
-                slot.form, slot.borrowed = forms.recast(weight, narrow).then(view), weight
+                slot.form, slot.borrowed = forms.recast(weight, copy, slot.tensor), weight
         elif copy.dtype is not narrow and _is_cast_of(slot, copy):
             continue
         elif form:

@@ -10,12 +10,11 @@ import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from slimgrad.dropit import ancestry, forms
-from slimgrad.dropit.forms import Order
 from slimgrad.dropit.internals import Hooks
 from slimgrad.dropit.replay import Recorder, Replay
 from slimgrad.dropit.saving import Slot
@@ -93,11 +92,8 @@ class _View(Value):
 Use = tuple[Slot, Value]  # A slot, and what it holds.
 
 
-class _Entry(NamedTuple):
-    key: object
-    version: int
-    place: tuple[Any, ...]  # The type, offset, shape and strides.
-    value: Value
+Place = tuple[Any, ...]  # The version, type, offset, shape and strides.
+_Entry = tuple[object, Place, Value]  # A key comes first.
 
 
 class Ledger:
@@ -105,11 +101,11 @@ class Ledger:
 
     def __init__(self, hooks: Hooks | None, replay: Replay | Recorder | None = None) -> None:
         self.hooks, self.replay, self.exact = hooks, replay, False
-        self._entries: weakref.WeakKeyDictionary[Any, list[_Entry]] = weakref.WeakKeyDictionary()
+        self._entries: dict[weakref.ref[Any], list[_Entry]] = {}  # By storage.
         self._waiting: dict[Value, tuple[Any, list[Use]]] = {}
 
     def may_round(self, operands: Iterable[object]) -> bool:
-        self.exact = self.exact or ancestry.any_shows_gradient(operands)
+        self.exact = self.exact or ancestry.shows_gradient(operands)
         return not self.exact
 
     def seal(self, slots: Iterable[Slot]) -> None:
@@ -149,6 +145,7 @@ class Ledger:
 
     def close(self) -> None:
         waiting, self._waiting = self._waiting, {}
+        self._entries.clear()
         self.seal([slot for _, uses in waiting.values() for slot, _ in uses])
 
     def take(self, x: torch.Tensor) -> Value | None:
@@ -172,38 +169,34 @@ class Ledger:
         return made
 
     def find(self, x: torch.Tensor, key: object = None) -> Value | None:
-        if entries := self._entries.get(x.untyped_storage()):
-            version, place = _version(x), _place(x)
-            for entry in reversed(entries):
-                if entry.key == key and entry.version == version:
-                    if entry.place == place:
-                        return entry.value
-                    if view := _view(entry, x, whole=key is not None):
+        if entries := self._entries.get(weakref.ref(x.untyped_storage())):
+            place = _place(x)
+            for known, found, value in entries:
+                if known == key:
+                    if found == place:
+                        return value
+                    if found[0] == place[0] and (view := _view(found, value, x, key is not None)):
                         return view
         return None
 
     def note(self, x: torch.Tensor, value: Value, key: object = None) -> None:
-        entry = _Entry(key, _version(x), _place(x), value)
-        entries = self._entries.setdefault(x.untyped_storage(), [])
-        if entries and entries[-1].version != entry.version:
+        place, storage = _place(x), weakref.ref(x.untyped_storage(), self._entries.pop)
+        entries = self._entries.setdefault(storage, [])
+        if entries and entries[0][1][0] != place[0]:
             entries.clear()
-        entries.append(entry)
+        entries.insert(0, (key, place, value))
 
     def forget(self, x: torch.Tensor) -> None:
-        self._entries.pop(x.untyped_storage(), None)
+        self._entries.pop(weakref.ref(x.untyped_storage()), None)
 
 
-def _version(x: torch.Tensor) -> int:
-    return 0 if x.is_inference() else x._version
+def _place(x: torch.Tensor) -> Place:
+    return 0 if x.is_inference() else x._version, x.dtype, x.storage_offset(), x.shape, x.stride()
 
 
-def _place(x: torch.Tensor) -> tuple[Any, ...]:
-    return x.dtype, x.storage_offset(), x.shape, x.stride()
-
-
-def _view(entry: _Entry, x: torch.Tensor, whole: bool) -> Value | None:
-    """Find x in an entry of the same storage. It may be a part of it, unless `whole`."""
-    dtype, offset, shape, strides = entry.place
+def _view(place: Place, parent: Value, x: torch.Tensor, whole: bool) -> Value | None:
+    """Find x in a tensor of the same storage. It may be a part of it, unless `whole`."""
+    _, dtype, offset, shape, strides = place
     order, size = forms.order_of(shape, strides), math.prod(shape)
     start = x.storage_offset() - offset
     last = start + sum([(n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True)])
@@ -211,22 +204,11 @@ def _view(entry: _Entry, x: torch.Tensor, whole: bool) -> Value | None:
         return None
     if start < 0 or last >= size or x.numel() * (1 if whole else 4) < size:
         return None
-    view, parent = _View(), entry.value
+    view = _View()
     # It has an origin of its own, since its entries are others than its parent's at each place.
-    view.make, view.operands = viewing(order, x, start), (parent,)
+    view.make, view.operands = forms.viewing(order, x.shape, x.stride(), start), (parent,)
     view.passes, view.is_steep = parent.passes, parent.is_steep
     view.inherit(parent)
     if parent.form:
         view.get({})
-    return view
-
-
-def viewing(order: Order, x: torch.Tensor, start: int = 0) -> Callable[..., torch.Tensor]:
-    """Return what finds x in a tensor of that `order`, in whose memory it lies from `start` on."""
-    shape, strides = x.shape, x.stride()
-
-    def view(y: torch.Tensor) -> torch.Tensor:
-        y = order.apply(y).contiguous()
-        return y.as_strided(shape, strides, start)
-
     return view

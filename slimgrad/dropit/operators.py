@@ -142,4 +142,4 @@ def unthin(words: Tensor, values: Tensor, size: int, drop: float, dtype: torch.d
 @operator(lambda x, dtype: torch.empty_like(x, dtype=dtype))
 def recast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """A compiler would take a plain cast for the forward pass's, and save that."""
-    return x.to(dtype, copy=True)
+    return x.to(dtype=dtype, copy=True)

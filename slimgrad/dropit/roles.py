@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 from torch import nn
 
@@ -40,12 +41,8 @@ def key_of(options: Options, name: str) -> str:
     return json.dumps([str(replace(options, include=(), exclude=())), in_a_block, *flags])
 
 
-def role_of(key: str, kind: type) -> Role:
-    return _role_of(key, kind)  # lru_cache loses the signature.
-
-
 @lru_cache(maxsize=1024)
-def _role_of(key: str, kind: type) -> Role:
+def role_of(key: str, kind: Any) -> Role:
     text, in_a_block, own, projection = json.loads(key)
     options, layer = parse_options(text), is_layer(kind)
     may_be_head = options.head == "sliced" and not in_a_block

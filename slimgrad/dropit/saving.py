@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from slimgrad.dropit.internals import Hooks, pop_hooks, push_hooks
+from slimgrad.dropit.internals import Hooks, only_inlined, pop_hooks, push_hooks, suspend_hooks
 from slimgrad.dropit.stored import Recipe, Stored
 
 
@@ -21,8 +22,10 @@ class Slot:
     _unpack: Callable[[Any], torch.Tensor] | None = None
 
     def __init__(self, tensor: torch.Tensor) -> None:
+        """Autograd calls this, inside a `Saving`."""
         self.tensor: Any = tensor
         self._version = tensor._version
+        _catching.slots.append(self)
 
     def aliases(self, other: torch.Tensor) -> bool:
         return self.tensor is other or self.tensor.untyped_storage() is other.untyped_storage()
@@ -35,7 +38,7 @@ class Slot:
         tensor, form = self.tensor, self.form
         if form is None:
             # An output would hold its own graph. A parameter stays itself, for ZeRO to refill.
-            self.tensor = tensor.detach() if tensor.grad_fn else tensor
+            self.tensor = tensor if tensor.is_leaf else tensor.detach()
             if outer and self.is_intact():
                 self._packed, self._unpack, self.tensor = outer[0](self.tensor), outer[1], None
             return
@@ -57,16 +60,18 @@ class Slot:
         if self._unpack:
             payload = {key: [*map(self._unpack, parts)] for key, parts in payload.items()}
         x = self._recipe.run(payload)
-        x = x if x.dtype is self._dtype else x.to(self._dtype)
-        return x if x.shape == self._shape else x.reshape(self._shape)
+        x = x if x.dtype is self._dtype else x.to(dtype=self._dtype)
+        return x if x.shape == self._shape else x.reshape(*self._shape)
 
     def hold(self, tensor: torch.Tensor) -> torch.Tensor:
         """Give this back from now on."""
         self.tensor, self._version = tensor, tensor._version
         return tensor
 
-    @torch.compiler.disable
+    @only_inlined
     def open(self) -> torch.Tensor:
+        if is_dynamo_compiling():  # Compiled autograd traces the hooks.
+            return _open_uncompiled(self)
         if self.tensor is not None:
             return self._unchanged(self.tensor)
         if self.replay and (tensor := self.replay.exact(self)) is not None:
@@ -88,34 +93,33 @@ class Slot:
         return tensor
 
 
+_open_uncompiled = torch.compiler.disable(lambda slot: slot.open())
+
+
 class _Catching(threading.local):
-    slots: list[Slot] | None = None
+    slots: Any = None
 
 
 _catching = _Catching()
 
 
-def _pack(tensor: torch.Tensor) -> Slot:
-    _catching.slots.append(slot := Slot(tensor))  # type: ignore[union-attr]
-    return slot
-
-
-_HOOKS = _pack, Slot.open
-
-
 class Saving:
-    """Lists the tensors that are saved inside. Whoever uses it must seal them."""
+    """Lists the tensors that are saved inside, even while a compiler traces. Seal them after."""
 
     __slots__ = "_before", "_suspended"
 
     def __enter__(self) -> list[Slot]:
         slots: list[Slot] = []
         self._before, _catching.slots = _catching.slots, slots
-        self._suspended = push_hooks(_HOOKS)
+        push_hooks(Slot, Slot.open)
+        self._suspended = suspend_hooks(False)
         return slots
 
-    def __exit__(self, kind: object, *_: object) -> None:
-        pop_hooks(self._suspended)
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        if self._suspended:
+            suspend_hooks(True)
+        pop_hooks()
         slots, _catching.slots = _catching.slots, self._before
-        for slot in slots if kind and slots else ():
-            slot.seal(None)
+        if kind:
+            for slot in slots:
+                slot.seal(None)

@@ -5,6 +5,7 @@ checkpointing throws the payload away, and later hands the recipe that of anothe
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import methodcaller
 
 import torch
 
@@ -25,22 +26,31 @@ class Recipe:
 
     def run(self, payload: Payload) -> torch.Tensor:
         if (result := self._result) is None:
-            inputs = [source.run(payload) for source in self.sources] if self.sources else ()
+            inputs = []
+            for source in self.sources:
+                inputs.append(source.run(payload))
             result = self._make(*inputs, *payload.get(self, ()))
         self._result = result if self.holds and self.waiting > 0 else None
         return result
 
 
 class Stored:
-    __slots__ = "payload", "recipe", "rounded", "shared"
+    __slots__ = "_cast", "payload", "recipe", "rounded", "shared"
 
     def __init__(self, recipe: Recipe, payload: Payload, shared: Recipe, rounded: bool) -> None:
         self.recipe, self.payload = recipe, payload
         self.shared = shared  # The recipe whose result this is a mere view or cast of.
         self.rounded = rounded  # It will not come back as it was.
+        self._cast: tuple[torch.dtype, Stored] | None = None
 
     def then(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Stored":
         return Stored(Recipe(change, (self.recipe,)), self.payload, self.shared, self.rounded)
+
+    def cast(self, dtype: torch.dtype) -> "Stored":
+        """Layers that share an input share its cast too."""
+        if self._cast is None or self._cast[0] is not dtype:
+            self._cast = dtype, stored(methodcaller("to", dtype=dtype), sources=[self])
+        return self._cast[1]
 
     def restore(self) -> torch.Tensor:
         return self.recipe.run(self.payload)

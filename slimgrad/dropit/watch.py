@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch._dynamo import OptimizedModule
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from slimgrad.dropit import ancestry, graphs, layers
 from slimgrad.dropit.call import Call, Frame, is_plain
@@ -26,6 +27,7 @@ from slimgrad.dropit.internals import (
     outer_hooks,
     running_node,
     stepping_aside,
+    top_hooks,
 )
 from slimgrad.dropit.ledger import Ledger
 from slimgrad.dropit.options import Options
@@ -59,7 +61,7 @@ class _Pass(Rules):
     @only_inlined
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             _trace_inside(self.key)
             return func(*args, **kwargs)
         if func not in _WATCHED:
@@ -67,7 +69,7 @@ class _Pass(Rules):
         frame = self.frames[-1]
         if func in _BACK_DOORS and ancestry.has_storage(args[0]):
             frame.ledger.forget(args[0])
-        if is_transformed() or torch.compiler.is_compiling() or self.was_interrupted():
+        if is_transformed() or is_compiling() or self.was_interrupted():
             return func(*args, **kwargs)
         if frame.opaque:
             return layers.inside_opaque_linear(Call(func, args, kwargs, frame))
@@ -115,7 +117,7 @@ def end_pass() -> None:
 @torch.compiler.assume_constant_result
 def _trace_inside(key: str) -> bool:
     current = _threads.current
-    if outer_hooks(suspended=True) == current.frames[-1].hooks and not current.was_interrupted():
+    if top_hooks(True) == current.frames[-1].hooks and not current.was_interrupted():
         graphs.run_inside(current.frames[-1].role)
     return True
 
@@ -158,14 +160,14 @@ class Watcher:
     def _before(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if self.policy.options is None:
             return
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             graphs.enter(self._key, type(module))
         elif torch.is_grad_enabled() or _threads.current.frames:
             self._enter(module, args)
 
     @only_inlined
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not torch.compiler.is_dynamo_compiling():
+        if not is_dynamo_compiling():
             self._exit(module, output)
         elif self.policy.options is not None:
             graphs.leave()
@@ -201,7 +203,9 @@ class Watcher:
         if current.recorder:
             return current.recorder
         current.caller = caller = calling_frame()
-        modules = watch(self.policy, module, self._name)  # Adapters may have been added since.
+        modules = _with_descendants(module)
+        if not all(graphs.HOOK in each._forward_pre_hooks for each in modules):
+            modules = watch(self.policy, module, self._name)  # Such as adapters, added since.
         options = self.policy.options
         if not (caller and options and options.rounds) or running_node() or is_transformed():
             return None
@@ -214,6 +218,17 @@ class Watcher:
             current.leave()
             if len(module._forward_hooks) > 1 and type(output) is torch.Tensor:
                 ancestry.note_output(module, output)
+
+
+def _with_descendants(module: nn.Module) -> list[nn.Module]:
+    """``modules()`` takes several times as long, since it names them."""
+    modules, seen = [module], {module, None}
+    for parent in modules:
+        for child in parent._modules.values():
+            if child not in seen:
+                seen.add(child)
+                modules.append(child)  # type: ignore[arg-type]
+    return modules
 
 
 def watch(policy: Policy, model: nn.Module, prefix: str = "") -> list[nn.Module]:

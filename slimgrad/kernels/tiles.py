@@ -35,6 +35,7 @@ SPAN_SHIFT = 20  # A span keeps 3 bits of its mantissa.
 # What is taken out of each feature first. Those that are found are stored with the codes.
 Centers = Literal["given", "shared", "typical"] | None
 FOUND = "shared", "typical"
+Numbers = tuple[int, int, int, int, int, int, int]  # A format, for compiled code.
 
 
 class Format:
@@ -68,6 +69,8 @@ class Format:
         self.scales_at, self.grids_at, self.centers_at, self.words = places(
             *size, bits, self.features * self.finds_centers
         )
+        self.entries, starts = math.prod(size), (self.scales_at, self.grids_at, self.centers_at)
+        self.numbers: Numbers = *starts, +self.finds_centers, bits, +by_column, +dithered
 
     @classmethod
     def of(cls, matrix: torch.Tensor, *settings: object) -> "Format":

@@ -23,6 +23,7 @@ from slimgrad.kernels.tiles import (
     SPAN_SHIFT,
     WORDS,
     Format,
+    Numbers,
 )
 
 LANES = simd.LANES
@@ -61,19 +62,19 @@ def _over_words(
 
 
 def quantize(x: torch.Tensor, form: Format, centers: torch.Tensor | None) -> torch.Tensor:
-    packed, stride = form.blank_packed(x, centers), form.stride
-    floats = x
+    packed, floats, stride = form.blank_packed(x, centers), x, form.stride
     if x.dtype not in KINDS:
         floats, stride = form.matrix(x).float().contiguous(), form.columns
     matrix = floats.data_ptr(), KINDS[floats.dtype], form.rows, form.columns, stride
-    parts = _parts(packed, form, centers)
+    at = packed.data_ptr()
     if form.finds_centers:
         sampled = matrix
         if not form.by_column:
             sample = form.sample(x).to(floats.dtype)
-            sampled = sample.data_ptr(), matrix[1], *sample.shape, form.rows
-        _centers(sampled, parts[3], int(form.centers == "typical"))
-    share(_quantize, form.tiles, form.rows * form.columns, matrix, parts)
+            sampled = sample.data_ptr(), matrix[1], len(sample), form.rows, form.rows
+        _centers(sampled, at + 4 * form.centers_at, form.centers == "typical")
+    given = 0 if centers is None else centers.data_ptr()
+    share(_quantize, form.tiles, form.entries, matrix, at, given, form.numbers)
     return packed
 
 
@@ -82,17 +83,10 @@ def dequantize(
 ) -> torch.Tensor:
     if dtype not in KINDS:
         return dequantize(packed, form, centers, torch.float32).to(dtype)
-    out = form.blank(packed, centers, dtype)
+    out, given = form.blank(packed, centers, dtype), 0 if centers is None else centers.data_ptr()
     matrix = out.data_ptr(), KINDS[dtype], form.rows, form.columns, form.columns
-    share(_dequantize, form.tiles, form.rows * form.columns, matrix, _parts(packed, form, centers))
+    share(_dequantize, form.tiles, form.entries, matrix, packed.data_ptr(), given, form.numbers)
     return out
-
-
-def _parts(packed: torch.Tensor, form: Format, given: torch.Tensor | None) -> Packed:
-    at = packed.data_ptr()
-    centers = (at + 4 * form.centers_at) * form.finds_centers if given is None else given.data_ptr()
-    flags = int(form.by_column), int(form.dithered)
-    return at, at + 4 * form.scales_at, at + 4 * form.grids_at, centers, form.bits, *flags
 
 
 @kernel
@@ -112,6 +106,13 @@ def _unpack_mask(
         simd.prefetch(at + _AHEAD)
         lanes = simd.masked(simd.read_word(words + 8 * word), value)
         narrow.store(at, lanes, size - word * LANES, kind)
+
+
+@inline
+def _parts(at: int, given: int, numbers: Numbers) -> Packed:
+    scales, grids, centers, finds_centers, bits, by_column, dithered = numbers
+    centers = at + 4 * centers if finds_centers else given
+    return at, at + 4 * scales, at + 4 * grids, centers, bits, by_column, dithered
 
 
 @inline
@@ -205,8 +206,9 @@ def _fit_grids(reaches: int, height: int, top: int, shifts: int, grids: int, inv
 
 
 @kernel
-def _quantize(first: int, last: int, matrix: Matrix, packed: Packed) -> None:
+def _quantize(first: int, last: int, matrix: Matrix, own: int, given: int, form: Numbers) -> None:
     """Each stage runs over all rows of a strip, so that no row waits for its own grid."""
+    packed = _parts(own, given, form)
     _, kind, rows, columns, stride = matrix
     codes, scales, grids, _, bits, by_column, _ = packed
     groups, depth, top = -(-columns // LANES), 32 // bits, (1 << bits) - 1
@@ -256,7 +258,8 @@ def _quantize(first: int, last: int, matrix: Matrix, packed: Packed) -> None:
 
 
 @kernel
-def _dequantize(first: int, last: int, matrix: Matrix, packed: Packed) -> None:
+def _dequantize(first: int, last: int, matrix: Matrix, own: int, given: int, form: Numbers) -> None:
+    packed = _parts(own, given, form)
     _, kind, rows, columns, _ = matrix
     codes, scales, grids, centers, bits, _, _ = packed
     groups, depth, top = -(-columns // LANES), 32 // bits, (1 << bits) - 1
@@ -287,7 +290,7 @@ def _ordered(lanes: Any) -> Any:
 
 
 @kernel
-def _centers(matrix: Matrix, out: int, typical: int) -> None:
+def _centers(matrix: Matrix, out: int, typical: bool) -> None:
     _, kind, rows, columns, _ = matrix
     scratch = np.empty(27 * LANES, np.float32)
     keys = np.int64(scratch.ctypes.data)
@@ -299,7 +302,7 @@ def _centers(matrix: Matrix, out: int, typical: int) -> None:
         for i in range(1, 27):
             low = integers.minimum(low, simd.load(keys + _ROW * i, LANES))
             high = integers.maximum(high, simd.load(keys + _ROW * i, LANES))
-        for count in 9 * typical, 3 * typical, typical:
+        for count in 9 * typical, 3 * typical, 1 * typical:
             for i in range(count):
                 at = keys + 3 * _ROW * i
                 a, b = simd.load(at, LANES), simd.load(at + _ROW, LANES)
