@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache, lru_cache
 from typing import Any
 
@@ -42,12 +42,15 @@ def has_storage(x: object) -> bool:
     return type(x) in _TENSORS and x.layout is torch.strided  # type: ignore[attr-defined]
 
 
-@lru_cache(maxsize=1024)  # A script may define a Function in each step.
-def _kind(of_node: Any) -> str:
+def _find_kind(of_node: type) -> str:
     if issubclass(of_node, BackwardCFunction):  # Such as the layers of ZeRO and bitsandbytes.
         return "layer"
     name = of_node.__name__
     return next((kind for kind, starts in _KINDS.items() if name.startswith(starts)), "")
+
+
+# It has a limit, since a script may define a Function in each step.
+_kind: Callable[[Any], str] = lru_cache(maxsize=1024)(_find_kind)
 
 
 def note_weight(x: Any) -> None:

@@ -279,7 +279,7 @@ def note_copy(ledger: Ledger, x: Tensor, copy: Tensor) -> None:
 
 def _copy(call: Call) -> Any:
     """A cast, or a change of layout."""
-    result, x = call.run(), call.args[0] if call.args else call.kwargs.get("input")
+    result, x = call.run(), call.args[0] if call.args else call.kwargs["input"]
     if result is not x and is_plain(x) and is_plain(result) and result._base is None:
         note_copy(call.ledger, x, result)
     return result

@@ -4,7 +4,7 @@ A row is a token and a column a word. What sums over the words goes slice by sli
 al., "Cut Your Losses in Large-Vocabulary Language Models", so the whole matrix never exists.
 """
 
-import math
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slimgrad import kernels
 from slimgrad.kernels.operands import ceil_div
+from slimgrad.kernels.reference_softmax import ByRow
 
 _SLICES = 16  # At least.
 # Entries in a slice. A CPU's should stay in its cache, and a GPU's outlast their launches.
@@ -25,11 +27,6 @@ Known = dict["Formula", Tensor]  # The pieces made so far for these columns.
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
-
-
-def exp_(x: Tensor) -> Tensor:
-    """On a CPU, torch's exp2 is up to three times as fast as its exp."""
-    return x.mul_(1 / math.log(2)).exp2_() if x.is_cpu else x.exp_()
 
 
 class Formula:
@@ -51,6 +48,13 @@ class Formula:
         if self not in known:
             known[self] = self.compute(columns, known)
         return known[self]
+
+    def cast(self, dtype: torch.dtype) -> "Formula":
+        return _Cast(self, dtype)
+
+    def narrowest(self) -> "Formula":
+        """Return the formula of which this one only widens the entries."""
+        return self
 
     def whole(self) -> Tensor:
         return self.compute(slice(0, self.columns), {}).contiguous()
@@ -78,12 +82,9 @@ class Formula:
     @cached_property
     def normalizers(self) -> tuple[Tensor, Tensor]:
         """Each row's largest entry, and the log of the sum of the exponentials relative to it."""
-        tops, sums, limits = [], [], torch.finfo(wide(self.dtype))
-        for _, piece in self.pieces():
-            piece = piece.to(wide(self.dtype))
-            top = piece.amax(1, keepdim=True).clamp_(limits.min, limits.max)
-            sums.append(exp_(piece - top).sum(1, keepdim=True))
-            tops.append(top)
+        if (narrow := self.narrowest()) is not self:  # A loss and a z-loss each widen the logits.
+            return narrow.normalizers
+        tops, sums = zip(*(kernels.normalizers(piece) for _, piece in self.pieces()), strict=True)
         top = (each := torch.cat(tops, 1)).amax(1, keepdim=True)
         return top, (each - top).exp_().mul_(torch.cat(sums, 1)).sum(1, keepdim=True).log_()
 
@@ -153,15 +154,16 @@ class Map(Formula):
         return Map(self._function, *found)
 
 
-class Cast(Map):
+class _Cast(Map):
     def __init__(self, formula: Formula, dtype: torch.dtype) -> None:
         super().__init__(lambda x: x.to(dtype), formula, formula)
 
-    @cached_property
-    def normalizers(self) -> tuple[Tensor, Tensor]:
-        """A loss and a z-loss each widen the same logits."""
-        widens = self.dtype is wide(self._like.dtype)
-        return self._like.normalizers if widens else super().normalizers
+    def narrowest(self) -> Formula:
+        widens = self.dtype is torch.float32 and self._like.dtype in kernels.FLOATS
+        return self._like.narrowest() if widens else self
+
+    def take(self, rows: Tensor, taken: dict[Formula, Formula]) -> Formula:
+        return taken_from(self._like, rows, taken).cast(self.dtype)
 
 
 class OneHot(Formula):
@@ -171,20 +173,15 @@ class OneHot(Formula):
 
     def __init__(self, places: Tensor, values: Tensor, columns: int) -> None:
         super().__init__(len(values), columns, values.dtype, values.device)
-        self._places, self._values = places, values
+        self.places, self.values = places, values
 
     def compute(self, columns: Any, known: Known) -> Tensor:
-        return self.add_to(self._values.new_zeros(self.rows, columns.stop - columns.start), columns)
-
-    def add_to(self, piece: Tensor, columns: slice) -> Tensor:
-        places = self._places - columns.start
-        inside = places.clamp(0, piece.shape[1] - 1)
-        return piece.scatter_add_(
-            1, inside, self._values.where(inside == places, 0).to(piece.dtype)
-        )
+        piece = self.values.new_zeros(self.rows, columns.stop - columns.start)
+        inside = (places := self.places - columns.start).clamp(0, piece.shape[1] - 1)
+        return piece.scatter_(1, inside, self.values.where(inside == places, 0))
 
     def row_sums(self) -> Tensor:
-        return self._values.to(wide(self.dtype))
+        return self.values.to(wide(self.dtype))
 
 
 class Spread(Formula):
@@ -238,15 +235,31 @@ class LogSoftmaxGradient(Formula):
 
     def __init__(self, gradient: Formula, result: Formula, dtype: torch.dtype) -> None:
         super().__init__(result.rows, result.columns, dtype, result.device)
-        self._gradient, self._factors = gradient, -gradient.row_sums()
-        self._exponents, self._tops = result, torch.zeros_like(self._factors)
+        factors = -gradient.row_sums().contiguous()
+        exponents, tops = result, torch.zeros_like(factors)
         if isinstance(result, LogSoftmax):  # This saves two passes over each slice.
-            self._exponents, self._tops = result.logits, result.tops
-            self._factors = self._factors / result.log_sums.exp()
+            exponents, tops = result.logits, result.tops.to(factors.dtype)
+            factors = factors / result.log_sums.exp().to(factors.dtype)
+        self._rest: Formula | None = None
+        if isinstance(gradient, OneHot):
+            places, values = gradient.places.contiguous(), gradient.row_sums().contiguous()
+        else:
+            places, values = torch.zeros_like(tops, dtype=torch.int64), torch.zeros_like(tops)
+            self._rest = gradient
+        self._exponents, self._by_row = exponents.narrowest(), ByRow(tops, factors, places, values)
         self.depth = 1 + max(gradient.depth, result.depth)
 
     def compute(self, columns: Any, known: Known) -> Tensor:
-        piece = exp_(self._exponents.piece(columns, known) - self._tops).mul_(self._factors)
-        if isinstance(self._gradient, OneHot):
-            return self._gradient.add_to(piece, columns).to(self.dtype)
-        return piece.add_(self._gradient.piece(columns, known)).to(self.dtype)
+        given = self._exponents.piece(columns, known), columns.start, self._by_row
+        if self._rest is None:
+            return kernels.exponentials(*given, self.dtype)
+        piece = kernels.exponentials(*given, self._by_row.tops.dtype)
+        return piece.add_(self._rest.piece(columns, known)).to(self.dtype)
+
+    def cast(self, dtype: torch.dtype) -> Formula:
+        if self.dtype is not torch.float32 or dtype not in kernels.FLOATS:
+            return super().cast(dtype)
+        narrowed = copy.copy(self)  # The kernel rounds as it writes.
+        vars(narrowed).pop("normalizers", None)
+        narrowed.dtype = dtype
+        return narrowed

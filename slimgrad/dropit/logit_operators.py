@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from slimgrad.dropit import formulas
-from slimgrad.dropit.formulas import Cast, Formula, Given, Map, OneHot, Spread, taken_from, wide
+from slimgrad.dropit.formulas import Formula, Given, Map, OneHot, Spread, taken_from, wide
 from slimgrad.dropit.internals import running_node
 from slimgrad.dropit.logits import MOST_DEPTH, OPERATORS, POINTWISE, Logits, is_last
 
@@ -120,7 +120,7 @@ def _to_copy(x: Any, dtype: Any = None, device: Any = None, **more: Any) -> Tens
     stays = device in (None, x.device) and more.get("layout") in (None, torch.strided)
     if not (plain and stays and not more.get("pin_memory") and (z := _formula(x))):
         return None
-    return _derived(Cast(z, dtype or x.dtype), x.shape, x)
+    return _derived(z.cast(dtype or x.dtype), x.shape, x)
 
 
 def _along_rows(make: Callable[..., Formula], x: Any, dim: int, widen: bool) -> Tensor | None:

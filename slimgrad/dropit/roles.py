@@ -1,6 +1,7 @@
 """What the settings mean for one module."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
@@ -41,8 +42,7 @@ def key_of(options: Options, name: str) -> str:
     return json.dumps([str(replace(options, include=(), exclude=())), in_a_block, *flags])
 
 
-@lru_cache(maxsize=1024)
-def role_of(key: str, kind: Any) -> Role:
+def _role_of(key: str, kind: type) -> Role:
     text, in_a_block, own, projection = json.loads(key)
     options, layer = parse_options(text), is_layer(kind)
     may_be_head = options.head == "sliced" and not in_a_block
@@ -57,3 +57,6 @@ def role_of(key: str, kind: Any) -> Role:
     if issubclass(kind, nn.MultiheadAttention):
         return replace(role(*own), projection=role(*projection))
     return role(*own)
+
+
+role_of: Callable[[str, Any], Role] = lru_cache(maxsize=1024)(_role_of)

@@ -21,10 +21,13 @@ from slimgrad.kernels.operands import (
     shape_of,
 )
 from slimgrad.kernels.picks import Picks, Units
+from slimgrad.kernels.reference_softmax import ByRow
 from slimgrad.kernels.shards import Layout, Messages, Shards, SignShards
 from slimgrad.kernels.tiles import Format
 from slimgrad.kernels.windows import Windows
 from slimgrad.logs import log
+
+FLOATS = torch.float32, torch.bfloat16, torch.half  # The softmax has kernels for these.
 
 
 @functools.cache
@@ -218,3 +221,12 @@ def dequantize(
     packed: torch.Tensor, form: Format, centers: torch.Tensor | None, dtype: torch.dtype
 ) -> torch.Tensor:
     return _backend(packed.device).dequantize(packed, form, centers, dtype)
+
+
+def normalizers(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return (_backend(x.device) if x.dtype in FLOATS else reference).normalizers(x)
+
+
+def exponentials(x: torch.Tensor, start: int, by_row: ByRow, dtype: torch.dtype) -> torch.Tensor:
+    fits = x.dtype in FLOATS and dtype in FLOATS and by_row.tops.dtype is torch.float32
+    return (_backend(x.device) if fits else reference).exponentials(x, start, by_row, dtype)

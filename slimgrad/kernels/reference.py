@@ -27,6 +27,8 @@ from slimgrad.kernels.operands import (
 from slimgrad.kernels.reference_picks import add_picks as add_picks
 from slimgrad.kernels.reference_picks import check_picks as check_picks
 from slimgrad.kernels.reference_picks import extract_picks as extract_picks
+from slimgrad.kernels.reference_softmax import exponentials as exponentials
+from slimgrad.kernels.reference_softmax import normalizers as normalizers
 from slimgrad.kernels.reports import DAMAGED, PEAK
 from slimgrad.kernels.shards import (
     BF16,

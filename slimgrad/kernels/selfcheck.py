@@ -9,9 +9,16 @@ import torch
 from slimgrad.kernels import reference, reports
 from slimgrad.kernels.operands import Exchange, IndexCode, Vector, mean
 from slimgrad.kernels.picks import Part, Picks, Units
+from slimgrad.kernels.reference_softmax import ByRow
 from slimgrad.kernels.shards import VALUES, Messages, Shard, Shards, SignShards
 from slimgrad.kernels.tiles import Format
 from slimgrad.kernels.windows import Windows
+
+_OWN_EXPONENTIAL = "normalizers", "exponentials"
+
+
+def _is_close(ours: torch.Tensor, wanted: torch.Tensor) -> bool:
+    return torch.allclose(ours, wanted, rtol=1e-5 + torch.finfo(wanted.dtype).eps, atol=1e-7)
 
 
 def compare(
@@ -26,7 +33,8 @@ def compare(
     expected = exercise(reference, data.float().clone(), sizes, dtypes)
     found = exercise(backend, data.float().to(device, copy=True), sizes, dtypes)
     for (name, ours), (_, wanted) in zip(found, expected, strict=True):
-        if not torch.equal(ours.cpu(), wanted):
+        agrees = _is_close if name in _OWN_EXPONENTIAL else torch.equal
+        if not agrees(ours.cpu(), wanted):
             raise AssertionError(f"{name} differs from the reference")
 
 
@@ -49,6 +57,12 @@ def exercise(
             yield from (("quantize", part) for part in form.parts(packed).values())
             yield "dequantize", backend.dequantize(packed, form, centers, dtype)
         if dtype is not torch.double:
+            logits = flat[: g.size // 3 * 3].view(3, -1)
+            tops, sums = backend.normalizers(logits)
+            yield from (("normalizers", part) for part in (tops, sums))
+            places = torch.arange(3, device=data.device)[:, None] * (logits.shape[1] // 2)
+            by_row = ByRow(tops, sums, places, sums)
+            yield "exponentials", backend.exponentials(logits, 1, by_row, dtype)
             rising = matrix * torch.arange(1, width + 1, device=data.device).to(dtype)
             for x, share, fair in (rising.repeat(2, 1), 3, True), (matrix.round(), 10, False):
                 code = IndexCode.smallest(x.numel(), x.numel() // share + 1)

@@ -11,6 +11,7 @@ from slimgrad.plan.timing import Echo, Rank
 from tests.kernels import test_picks
 from tests.kernels.test_kernels import PATTERNS, assign_all, moves, packings, sources, vectors
 from tests.kernels.test_sharded import forge, outcome, receive, sign_outcome
+from tests.kernels.test_softmax import assert_follows_the_equations
 from tests.kernels.test_thinning import SHAPES, case, round_trip
 from tests.models import assert_same, seeded
 
@@ -90,6 +91,12 @@ def test_packing_activations(dtype, pattern):
         return packings(backend, x.to(device)[1:], 0)  # Not aligned.
 
     assert_agrees(action)
+
+
+@pytest.mark.parametrize("columns", [1, 63, 2500, 70_000])
+@pytest.mark.parametrize("dtype", kernels.FLOATS, ids=str)
+def test_softmax(dtype, columns):
+    assert_follows_the_equations(kernels._backend(GPU), dtype, columns, GPU)
 
 
 @pytest.mark.parametrize("shape", [*SHAPES, (3000, 1, 768, 1), (8, 1, 64, 3136), (8, 784, 64, 1)])

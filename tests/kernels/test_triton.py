@@ -37,6 +37,7 @@ from tests.kernels.test_sharded import (
     receive,
     sign_outcome,
 )
+from tests.kernels.test_softmax import assert_follows_the_equations
 from tests.kernels.test_thinning import assert_equal_over_chunks, case, round_trip
 from tests.launch import run
 from tests.models import assert_same, seeded
@@ -104,6 +105,13 @@ def on_cuda_and_reference(action):
     from slimgrad.kernels import cuda
 
     assert_same(*(action(backend) for backend in (cuda, reference)))
+
+
+def interpret_softmax():
+    from slimgrad.kernels import cuda
+
+    for dtype, columns in (torch.float32, 2500), (torch.half, 63):
+        assert_follows_the_equations(cuda, dtype, columns)
 
 
 def interpret_signs():

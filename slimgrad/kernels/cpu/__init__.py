@@ -1,4 +1,7 @@
-"""The kernels for CPUs: numba, with explicit vector code. They equal `reference` bit for bit."""
+"""The kernels for CPUs: numba, with explicit vector code.
+
+All but the softmax's equal `reference` bit for bit.
+"""
 
 from slimgrad.kernels.cpu.arithmetic import gather, signs
 from slimgrad.kernels.cpu.indices import pack_indices, unpack_indices
@@ -9,6 +12,7 @@ from slimgrad.kernels.cpu.selection import at_least, top_k
 from slimgrad.kernels.cpu.sharded import encode_shards, extract_shards
 from slimgrad.kernels.cpu.sign_messages import encode_signs
 from slimgrad.kernels.cpu.sketching import sketch
+from slimgrad.kernels.cpu.softmax import exponentials, normalizers
 from slimgrad.kernels.cpu.thinning import thin, unthin
 from slimgrad.kernels.reference import displace, pack_places, round_into, take_back, unpack_places
 
@@ -22,9 +26,11 @@ __all__ = [
     "displace",
     "encode_shards",
     "encode_signs",
+    "exponentials",
     "extract_picks",
     "extract_shards",
     "gather",
+    "normalizers",
     "pack_indices",
     "pack_mask",
     "pack_places",

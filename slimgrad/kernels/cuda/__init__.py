@@ -1,4 +1,4 @@
-"""The kernels for CUDA, in Triton. They equal `reference` bit for bit.
+"""The kernels for CUDA, in Triton. All but the softmax's equal `reference` bit for bit.
 
 They are queued on the current stream of their operands' device. Only `at_least`, whose result has
 no size known in advance, waits for the device.
@@ -20,6 +20,7 @@ from slimgrad.kernels.cuda.picking import add_picks, check_picks, extract_picks
 from slimgrad.kernels.cuda.receiving import receive
 from slimgrad.kernels.cuda.sharded import at_least, encode_shards, extract_shards, top_k
 from slimgrad.kernels.cuda.sketching import sketch
+from slimgrad.kernels.cuda.softmax import exponentials, normalizers
 from slimgrad.kernels.cuda.thinning import thin, unthin
 
 HALTS = True  # They look at the flag of `halting` themselves.
@@ -33,9 +34,11 @@ __all__ = [
     "displace",
     "encode_shards",
     "encode_signs",
+    "exponentials",
     "extract_picks",
     "extract_shards",
     "gather",
+    "normalizers",
     "pack_indices",
     "pack_mask",
     "pack_places",

@@ -56,7 +56,7 @@ def quantize(x: torch.Tensor, form: Format, centers: torch.Tensor | None) -> tor
     if form.finds_centers:
         sample, size = x, (form.rows, form.columns, form.stride)
         if not form.by_column:
-            size = *(sample := form.sample(x)).shape, form.rows
+            size = len(sample := form.sample(x)), form.rows, form.rows
         programs, typical = ceil_div(form.features, _CENTERS.value), form.centers == "typical"
         launch.run(_centers, programs, sample, *size, packed, form.centers_at, typical)
     _over_tiles(_quantize, x, form.stride, packed, form, centers)
