@@ -2,7 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache, lru_cache
 from typing import Any
 
@@ -132,7 +132,7 @@ def note_shown(x: Tensor) -> None:
         _node_of(x).metadata[_SHOWN] = True
 
 
-def shows_gradient(operands: Iterable[Any]) -> bool:
+def shows_gradient(*operands: Any) -> bool:
     """Say whether one depends on data that requires a gradient: that can only be for reading."""
     for x in operands:
         if type(x) is Tensor and x.requires_grad and _leads_to_data(x.grad_fn or _node_of(x)):

@@ -71,7 +71,7 @@ class _Tracing:
         if self._output.export:  # That must be one graph, of torch's own calls.
             return self._backend(module, inputs, **options)
         nodes = module.graph.nodes
-        exact = shows_gradient(inputs) or any(node.target in _DIFFERENTIATING for node in nodes)
+        exact = shows_gradient(*inputs) or any(node.target in _DIFFERENTIATING for node in nodes)
         rounds = not exact and any((own := role(node)) and own.quantizes for node in nodes)
         tail = cut_at_the_head(module, role)
         starts = block_starts(module.graph) if rounds else set()
@@ -89,7 +89,7 @@ class _Tracing:
 
 def _for_training(compiled: Callable[..., Any], eager: Callable[..., Any], *args: Any) -> Any:
     """Dynamo does not guard on where an input comes from, and a compiled pass is not repeated."""
-    if shows_gradient(args):
+    if shows_gradient(*args):
         return eager(*args)
     results = compiled(*args)
     for node in {x.grad_fn for x in results if isinstance(x, torch.Tensor) and x.grad_fn}:

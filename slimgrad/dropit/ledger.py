@@ -105,7 +105,7 @@ class Ledger:
         self._waiting: dict[Value, tuple[Any, list[Use]]] = {}
 
     def may_round(self, operands: Iterable[object]) -> bool:
-        self.exact = self.exact or ancestry.shows_gradient(operands)
+        self.exact = self.exact or ancestry.shows_gradient(*operands)
         return not self.exact
 
     def seal(self, slots: Iterable[Slot]) -> None:
