@@ -6,7 +6,9 @@ from functools import partial
 import torch
 
 from benchmarks.launches.rank import BUCKET, Rank
+from slimgrad import kernels
 from slimgrad.dropit import forms
+from slimgrad.kernels.reference_softmax import ByRow
 from slimgrad.plan.timing import Echo
 
 # Prepares on a device, with so many times fewer entries, and returns what is measured.
@@ -49,6 +51,18 @@ def _maxima(device: str, shrink: int) -> Callable[[], object]:
     return lambda: forms.places(indices, _IMAGES[2:], (3, 3), (2, 2), (1, 1), (1, 1)).restore()
 
 
+def _softmax(device: str, shrink: int) -> Callable[[], object]:
+    """What a cross-entropy does with a slice of the logits, forward and backward."""
+    x = torch.randn(BUCKET // shrink, device=device).bfloat16().view(-1, 8192)
+    places = torch.zeros(len(x), 1, dtype=torch.int64, device=device)
+
+    def both() -> torch.Tensor:
+        tops, sums = kernels.normalizers(x)
+        return kernels.exponentials(x, 0, ByRow(tops, sums, places, sums), x.dtype)
+
+    return both
+
+
 def _largest(drop: float, fair: bool, features: int = -1) -> Callable[..., object]:
     return partial(forms.largest, features=features, drop=drop, dtype=torch.bfloat16, fair=fair)
 
@@ -67,5 +81,6 @@ FORMS: dict[str, Pass] = {
         for select in ("fair", "paper")
     },
     "drop=0.9, fair, images": partial(_saved, _largest(0.9, True, -3), _IMAGES),
+    "the head's softmax": _softmax,
 }
 PASSES: dict[str, Pass] = {ENCODING: _encoding, **FORMS}

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import slimgrad
 from tests.dropit.equations import backward, count_saved, distance
@@ -122,3 +123,34 @@ def test_autocasts_copies_of_weights_are_not_kept():
     assert_same(backward(layer, x, run), stock)
     with torch.autocast("cpu"):
         assert count_saved(layer, x) == {"Linear": x.nbytes // 2}
+
+
+def test_layers_that_share_an_input_share_its_cast_in_the_backward_pass():
+    def casts(layers):
+        def body(x, w):
+            x = rms_norm(x, w)
+            return sum(F.linear(x, w) for _ in range(layers))
+
+        slimgrad.apply_dropit(model := Calls(body), "auto")
+        with torch.autocast("cpu"):
+            loss = model(nn.Parameter(x) * 1).sum()
+        with torch.profiler.profile(record_shapes=True) as profile:
+            loss.backward()
+        copies = (event for event in profile.events() if event.name == "aten::_to_copy")
+        return sum((e.input_shapes[0], e.input_dtypes[0]) == ([*x.shape], "float") for e in copies)
+
+    x = torch.randn(256, 64, generator=seeded(0))
+    assert casts(3) == casts(1) == 1
+
+
+def test_attentions_second_run_has_the_first_ones_kernel_and_leaves_the_scripts_choice():
+    slimgrad.apply_dropit(model := Calls(attention), "auto")
+    x = nn.Parameter(torch.randn(2, 2, 64, 64, generator=seeded(0)))
+    loss = model(x * 1).square().sum()
+    loss.backward(retain_graph=True)
+    first, x.grad = x.grad, None
+    with sdpa_kernel(SDPBackend.MATH):
+        loss.backward()
+        assert torch.backends.cuda.math_sdp_enabled()
+        assert not torch.backends.cuda.flash_sdp_enabled()
+    assert_same(x.grad, first)
