@@ -2,8 +2,7 @@
 
 import sys
 import weakref
-from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import torch
@@ -42,15 +41,15 @@ def has_storage(x: object) -> bool:
     return type(x) in _TENSORS and x.layout is torch.strided  # type: ignore[attr-defined]
 
 
-def _find_kind(of_node: type) -> str:
-    if issubclass(of_node, BackwardCFunction):  # Such as the layers of ZeRO and bitsandbytes.
+def _kind(node: Any) -> str:
+    if isinstance(node, BackwardCFunction):  # Such as the layers of ZeRO and bitsandbytes.
         return "layer"
-    name = of_node.__name__
+    return _kind_named(type(node).__name__)
+
+
+@cache
+def _kind_named(name: str) -> str:
     return next((kind for kind, starts in _KINDS.items() if name.startswith(starts)), "")
-
-
-# It has a limit, since a script may define a Function in each step.
-_kind: Callable[[Any], str] = lru_cache(maxsize=1024)(_find_kind)
 
 
 def note_weight(x: Any) -> None:
@@ -76,7 +75,7 @@ def is_weight(x: Tensor, or_computed: bool = False) -> bool:
 def _leads_to_weights(node: Any, or_computed: bool, depth: int) -> bool:
     if node is None or not depth:
         return False
-    if (kind := _kind(type(node))) == "leaf":
+    if (kind := _kind(node)) == "leaf":
         return _is_parameter(node.variable)
     if kind != "layout" and (not or_computed or kind == "layer"):
         return False
@@ -89,7 +88,7 @@ def is_features(x: Tensor) -> bool:
 
 
 def _leads_to_layers(node: Any, depth: int) -> bool:
-    if node is None or not depth or not (kind := _kind(type(node))):
+    if node is None or not depth or not (kind := _kind(node)):
         return False
     if kind in ("layer", "leaf"):
         return True
@@ -146,20 +145,18 @@ def _leads_to_data(start: Any) -> bool:
     nodes = [start]
     for node in nodes:
         notes = node.metadata
-        if _SHOWN not in notes:
+        if (shown := notes.get(_SHOWN)) is None:
             notes[_SHOWN] = False
             edges = node.next_functions
             for upstream, _ in edges:
                 if upstream:
                     nodes.append(upstream)
-            if edges or not _is_data(getattr(node, "variable", None)):
-                continue
-        elif not notes[_SHOWN]:
-            continue
-        for visited in nodes:
-            if visited.metadata.get(_SHOWN) is False:
-                del visited.metadata[_SHOWN]
-        return True
+            shown = not edges and _is_data(getattr(node, "variable", None))
+        if shown:
+            for visited in nodes:  # Some were noted too soon.
+                if visited.metadata.get(_SHOWN) is False:
+                    del visited.metadata[_SHOWN]
+            return True
     return False
 
 

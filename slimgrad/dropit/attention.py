@@ -1,12 +1,13 @@
 """Rules for attention: with a fused kernel, without one, or written out as matrix products."""
 
+import threading
 from collections.abc import Sequence
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from slimgrad.dropit import forms, operators
 from slimgrad.dropit.ancestry import is_weight, nearest
@@ -19,9 +20,10 @@ from slimgrad.dropit.call import (
     spellings,
 )
 from slimgrad.dropit.chains import note_copy
-from slimgrad.dropit.internals import TRACED, allow_attention, attention_kernels, without_autocast
+from slimgrad.dropit.internals import TRACED, attention_choice, without_autocast
 from slimgrad.dropit.ledger import PROBABILITIES, Value
 from slimgrad.dropit.lossless import store_noise, with_noise
+from slimgrad.dropit.replay import ATTENTION
 from slimgrad.dropit.saving import Saving, Slot
 from slimgrad.dropit.stored import stored
 
@@ -32,6 +34,7 @@ _KERNELS = {
     "Efficient": SDPBackend.EFFICIENT_ATTENTION,
     "Cudnn": SDPBackend.CUDNN_ATTENTION,
 }
+_choosing = threading.RLock()  # The choice of kernels is the whole process's.
 
 
 def attention(call: Call) -> Any:
@@ -106,17 +109,21 @@ def _run_again(
     *operands: torch.Tensor,
 ) -> Any:
     """Return what the kernel saves, and then its result."""
-    given = [x if x.dtype in (dtype, torch.bool) else x.to(dtype) for x in operands]
-    inputs, mask = [x.detach().requires_grad_() for x in given[:3]], (*given, None)[3]
-    if mask is not None and type(mask) in TRACED:  # Or each block would save a copy in floats.
-        mask = operators.recast(mask, mask.dtype)
-    allowed = attention_kernels()
-    try:
-        allow_attention([kernel])
-        with torch.enable_grad(), without_autocast(), Saving() as slots:
-            result = function(*inputs, mask, *later, **options)
-    finally:
-        allow_attention(allowed)
+    query, key, value, *mask = [
+        x if x.dtype in (dtype, torch.bool) else x.to(dtype) for x in operands
+    ]
+    is_traced = type(query) in TRACED
+    if mask and is_traced:  # Or each block would save its own copy of it in floats.
+        mask = [operators.recast(mask[0], mask[0].dtype)]
+    inputs = [x.detach().requires_grad_() for x in (query, key, value)]
+    given: Any = *inputs, mask[0] if mask else None, *later
+    with _choosing, torch.enable_grad(), without_autocast(), Saving() as slots:
+        can_ask = not is_traced and ATTENTION[kernel]()
+        if can_ask and attention_choice(*given, **options) == kernel.value:
+            result = function(*given, **options)
+        else:
+            with sdpa_kernel(kernel):
+                result = function(*given, **options)
     # One of them would hold its own graph.
     return [*[slot.hold(slot.tensor.detach()) for slot in slots], result.detach()]
 

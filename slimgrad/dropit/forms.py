@@ -147,7 +147,7 @@ class _Rounding:
 
     @cached_property
     def _format(self) -> Format:
-        """That of real tensors without gaps. They need no view as a matrix."""
+        """The layout with any gaps closed. Real tensors in it need no view as a matrix."""
         shape, strides = self._layout
         if not self._order.dense:
             strides = self._order.undo(torch.empty(math.prod(shape), device="meta")).stride()

@@ -242,7 +242,7 @@ class LogSoftmaxGradient(Formula):
             factors = factors / result.log_sums.exp().to(factors.dtype)
         self._rest: Formula | None = None
         if isinstance(gradient, OneHot):
-            places, values = gradient.places.contiguous(), gradient.row_sums().contiguous()
+            places, values = gradient.places.long().contiguous(), gradient.row_sums().contiguous()
         else:
             places, values = torch.zeros_like(tops, dtype=torch.int64), torch.zeros_like(tops)
             self._rest = gradient

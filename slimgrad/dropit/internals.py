@@ -1,7 +1,7 @@
 """What DropIT needs of torch that has no public name."""
 
 import inspect
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from types import FrameType, FunctionType
@@ -13,7 +13,6 @@ from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.nn.attention import SDPBackend
 
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 TRACED = FakeTensor, FunctionalTensor  # What a compiler runs a graph on.
@@ -31,25 +30,7 @@ pop_hooks = _autograd._pop_saved_tensors_default_hooks
 suspend_hooks = _autograd._saved_tensors_hooks_set_tracing  # Returns whether they were.
 outer_hooks = partial(top_hooks, False)
 backward_pass = torch._C._current_graph_task_id
-_ATTENTION = {
-    SDPBackend.FLASH_ATTENTION: (torch._C._get_flash_sdp_enabled, torch._C._set_sdp_use_flash),
-    SDPBackend.EFFICIENT_ATTENTION: (
-        torch._C._get_mem_efficient_sdp_enabled,
-        torch._C._set_sdp_use_mem_efficient,
-    ),
-    SDPBackend.CUDNN_ATTENTION: (torch._C._get_cudnn_sdp_enabled, torch._C._set_sdp_use_cudnn),
-    SDPBackend.MATH: (torch._C._get_math_sdp_enabled, torch._C._set_sdp_use_math),
-}
-
-
-def attention_kernels() -> list[SDPBackend]:
-    return [kernel for kernel, (is_allowed, _) in _ATTENTION.items() if is_allowed()]
-
-
-def allow_attention(kernels: Container[SDPBackend]) -> None:
-    """`sdpa_kernel` takes as long as a small attention itself."""
-    for kernel, (_, allow) in _ATTENTION.items():
-        allow(kernel in kernels)
+attention_choice = torch._fused_sdp_choice  # The kernel that attention would take for these.
 
 
 def only_inlined(function: Callable[..., Any]) -> Any:

@@ -92,8 +92,8 @@ class _View(Value):
 Use = tuple[Slot, Value]  # A slot, and what it holds.
 
 
-Place = tuple[Any, ...]  # The version, type, offset, shape and strides.
-_Entry = tuple[object, Place, Value]  # A key comes first.
+Place = tuple[Any, ...]  # The type, offset, shape and strides.
+_Entry = tuple[object, int, Place, Value]  # The first two are a key and the version.
 
 
 class Ledger:
@@ -145,7 +145,7 @@ class Ledger:
 
     def close(self) -> None:
         waiting, self._waiting = self._waiting, {}
-        self._entries.clear()
+        self._entries.clear()  # Its keys hold it, through their callbacks.
         self.seal([slot for _, uses in waiting.values() for slot, _ in uses])
 
     def take(self, x: torch.Tensor) -> Value | None:
@@ -170,33 +170,34 @@ class Ledger:
 
     def find(self, x: torch.Tensor, key: object = None) -> Value | None:
         if entries := self._entries.get(weakref.ref(x.untyped_storage())):
-            place = _place(x)
-            for known, found, value in entries:
-                if known == key:
+            version, place = 0 if x.is_inference() else x._version, _place(x)
+            for known, noted_at, found, value in entries:
+                if known == key and noted_at == version:
                     if found == place:
                         return value
-                    if found[0] == place[0] and (view := _view(found, value, x, key is not None)):
+                    if view := _view(found, value, x, whole=key is not None):
                         return view
         return None
 
     def note(self, x: torch.Tensor, value: Value, key: object = None) -> None:
-        place, storage = _place(x), weakref.ref(x.untyped_storage(), self._entries.pop)
+        storage = weakref.ref(x.untyped_storage(), self._entries.pop)
         entries = self._entries.setdefault(storage, [])
-        if entries and entries[0][1][0] != place[0]:
+        version = 0 if x.is_inference() else x._version
+        if entries and entries[0][1] != version:
             entries.clear()
-        entries.insert(0, (key, place, value))
+        entries.insert(0, (key, version, _place(x), value))
 
     def forget(self, x: torch.Tensor) -> None:
         self._entries.pop(weakref.ref(x.untyped_storage()), None)
 
 
 def _place(x: torch.Tensor) -> Place:
-    return 0 if x.is_inference() else x._version, x.dtype, x.storage_offset(), x.shape, x.stride()
+    return x.dtype, x.storage_offset(), x.shape, x.stride()
 
 
 def _view(place: Place, parent: Value, x: torch.Tensor, whole: bool) -> Value | None:
     """Find x in a tensor of the same storage. It may be a part of it, unless `whole`."""
-    _, dtype, offset, shape, strides = place
+    dtype, offset, shape, strides = place
     order, size = forms.order_of(shape, strides), math.prod(shape)
     start = x.storage_offset() - offset
     last = start + sum([(n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True)])

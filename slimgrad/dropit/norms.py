@@ -15,6 +15,7 @@ from torch.nn import functional
 from slimgrad.dropit import forms
 from slimgrad.dropit.call import FINE, Call, Rule, is_large_activation, spellings
 from slimgrad.dropit.chains import BRANCH, following
+from slimgrad.dropit.internals import TRACED
 from slimgrad.dropit.ledger import NORMED, Rounding, Value
 from slimgrad.dropit.stored import Stored, stored
 
@@ -70,7 +71,9 @@ def _by_group(groups: int, x: torch.Tensor) -> Stored | None:
 def _centered(means: torch.Tensor | None, x: torch.Tensor, **settings: Any) -> Stored | None:
     if means is None:
         return forms.quantized(x, dithered=True, **settings)
-    form = forms.quantized(x.detach() - (means := means.to(x.dtype)), dithered=True, **settings)
+    # While a compiler traces, they may claim x's type and yet be wider.
+    means = means.to(x.dtype, copy=type(means) in TRACED)
+    form = forms.quantized(x.detach() - means, dithered=True, **settings)
     return form and stored(torch.Tensor.add_, means, sources=[form])
 
 

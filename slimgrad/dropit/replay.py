@@ -16,7 +16,7 @@ from typing import Any, TypeGuard
 import numpy as np
 import torch
 from torch import nn
-from torch.nn.attention import sdpa_kernel
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from slimgrad.dropit import ancestry, internals
@@ -31,6 +31,12 @@ ADVICE = (
 _SMALL_BUFFER = 1 << 16  # Entries. Larger ones are masks and tables, which a pass does not change.
 _TOLERANCE = 0.05  # Kernels that add in no fixed order move a few entries to the next level.
 _RUNNING_STATISTICS = nn.modules.batchnorm._NormBase  # A training pass does not read them.
+ATTENTION = {
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
+    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
+}
 
 # Calls a module as the outermost of a pass, whose rounded slots go to the recorder.
 Runner = Callable[[nn.Module, "Recorder", Any, Any], None]
@@ -101,7 +107,7 @@ class Replay:
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in ("cpu", "cuda")[: 1 + bool(gpus)]
         ]
-        self._attention = internals.attention_kernels()
+        self._attention = [kernel for kernel, is_allowed in ATTENTION.items() if is_allowed()]
         self._count, self._verdict = 0, (-1, True)
         self._found: dict[int, tuple[torch.Tensor, Stored]] = {}
 

@@ -10,11 +10,11 @@ from torch import Tensor
 
 
 class ByRow(NamedTuple):
-    """Columns. The places are int64, and the others fp32, or fp64 for this backend."""
+    """Columns with an entry for each row, in fp32 but for the places. This backend takes fp64."""
 
-    tops: Tensor
-    factors: Tensor
-    places: Tensor
+    tops: Tensor  # Taken from the entries, before the exponential.
+    factors: Tensor  # Of the exponentials.
+    places: Tensor  # int64: the one word whose entry gets the value added.
     values: Tensor
 
 
@@ -40,11 +40,8 @@ def exponentials(x: Tensor, start: int, by_row: ByRow, dtype: torch.dtype) -> Te
 
 def check(x: Tensor, by_row: ByRow) -> None:
     """Raw addresses reach compiled code, so this is the last place to catch a wrong column."""
-    kinds = torch.float32, torch.float32, torch.int64, torch.float32
+    (rows, _), kinds = x.shape, (torch.float32, torch.float32, torch.int64, torch.float32)
     for column, dtype in zip(by_row, kinds, strict=True):
-        if (
-            column.shape != (x.shape[0], 1)
-            or column.dtype is not dtype
-            or not column.is_contiguous()
-        ):
-            raise ValueError(f"expected a column of {len(x)} entries of {dtype}")
+        fits = (column.shape, column.dtype, column.device) == ((rows, 1), dtype, x.device)
+        if not (fits and column.is_contiguous()):
+            raise ValueError(f"expected a column of {rows} entries of {dtype} on {x.device}")

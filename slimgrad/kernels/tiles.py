@@ -41,8 +41,8 @@ Numbers = tuple[int, int, int, int, int, int, int]  # A format, for compiled cod
 class Format:
     """How tensors of one layout are quantized, each into one tensor of int32.
 
-    The layout is that of a matrix, whose rows may have gaps. Or it is any without gaps, and its
-    memory is read as the matrix. The features are the columns, or else the rows.
+    A layout is a shape and its strides. A matrix may have gaps between its rows. Any other tensor
+    must have none, and its memory is read as the matrix. The features are the columns, or the rows.
     """
 
     def __init__(
@@ -70,7 +70,8 @@ class Format:
             *size, bits, self.features * self.finds_centers
         )
         self.entries, starts = math.prod(size), (self.scales_at, self.grids_at, self.centers_at)
-        self.numbers: Numbers = *starts, +self.finds_centers, bits, +by_column, +dithered
+        finds = int(self.finds_centers)
+        self.numbers: Numbers = *starts, finds, bits, int(by_column), int(dithered)
 
     @classmethod
     def of(cls, matrix: torch.Tensor, *settings: object) -> "Format":

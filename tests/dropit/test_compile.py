@@ -253,3 +253,15 @@ def test_blocks_that_share_a_changing_buffer_stay_in_one_graph():
     x, model = torch.randn(512, 8), ours(Counting(), drop="auto")
     found = backward(model, x, torch.compile(model, backend="aot_eager", fullgraph=True))
     torch.testing.assert_close(found["output"], backward(Counting(), x)["output"])
+
+
+def test_a_layer_norm_of_a_narrow_input_with_wide_weights():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(96, 96), nn.LayerNorm(96), nn.Linear(96, 96))
+    slimgrad.apply_dropit(model, "auto")
+    x, found = torch.randn(2, 41, 96), []
+    for run in model, torch.compile(model, backend="aot_eager"):
+        with torch.autocast("cpu"):
+            loss = run(x).float().square().sum()
+        found.append(torch.autograd.grad(loss, model[2].weight)[0])
+    assert distance(*found) < 0.01

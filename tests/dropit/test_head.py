@@ -205,6 +205,7 @@ WHOLE = {
     "a long chain": lambda z: plain(reduce(lambda y, _: y.sin() + y / 9, range(40), z)),
     "writes through views": overwritten,
     "a hook": hooked,
+    "int32 words": lambda z: z.log_softmax(-1).clone().gather(-1, LABELS[..., None].int()),
 }
 
 

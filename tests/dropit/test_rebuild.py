@@ -5,6 +5,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import slimgrad
 from tests.dropit.equations import backward, count_saved, distance
@@ -154,3 +155,17 @@ def test_attentions_second_run_has_the_first_ones_kernel_and_leaves_the_scripts_
         assert torch.backends.cuda.math_sdp_enabled()
         assert not torch.backends.cuda.flash_sdp_enabled()
     assert_same(x.grad, first)
+
+
+def test_a_second_run_takes_no_kernel_of_attention_from_other_threads():
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            allowed.add(torch.backends.cuda.math_sdp_enabled())
+            return func(*args, **kwargs or {})
+
+    allowed = set()
+    slimgrad.apply_dropit(model := Calls(attention), "auto")
+    loss = model(nn.Parameter(torch.randn(2, 2, 64, 64)) * 1).sum()
+    with Spy():
+        loss.backward()
+    assert allowed == {True}

@@ -18,6 +18,7 @@ import slimgrad
 from slimgrad import ConfigError
 from slimgrad.dropit.options import Options, parse_options
 from tests.dropit.equations import backward, count_saved, expected
+from tests.dropit.test_other_layers import Calls
 from tests.models import assert_same, seeded
 
 LAYERS = ["stem", "block.up", "block.down", "head"]
@@ -207,6 +208,23 @@ def test_activations_are_freed_at_once_and_the_stored_forms_with_the_graph():
         assert all(ref() is None or ref().dtype is torch.float32 for ref in stored)
     finally:
         gc.enable()
+
+
+def test_a_function_that_is_defined_in_each_step_is_freed_with_what_it_holds():
+    def body(x, w):
+        masks.append(weakref.ref(mask := x > 0))
+
+        class Straight(torch.autograd.Function):
+            forward = staticmethod(lambda _, y: y.round())
+            backward = staticmethod(lambda _, gradient: gradient * mask)
+
+        return F.linear(Straight.apply(x), w)
+
+    masks = []
+    slimgrad.apply_dropit(model := Calls(body), "auto")
+    model(nn.Parameter(torch.randn(128, 64)) * 1).sum().backward()
+    gc.collect()
+    assert [mask() for mask in masks] == [None]
 
 
 def test_a_weight_changed_before_backward_is_still_an_error():

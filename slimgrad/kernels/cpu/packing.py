@@ -302,7 +302,7 @@ def _centers(matrix: Matrix, out: int, typical: bool) -> None:
         for i in range(1, 27):
             low = integers.minimum(low, simd.load(keys + _ROW * i, LANES))
             high = integers.maximum(high, simd.load(keys + _ROW * i, LANES))
-        for count in 9 * typical, 3 * typical, 1 * typical:
+        for count in 9 * typical, 3 * typical, int(typical):
             for i in range(count):
                 at = keys + 3 * _ROW * i
                 a, b = simd.load(at, LANES), simd.load(at + _ROW, LANES)
