@@ -126,6 +126,18 @@ def test_autocasts_copies_of_weights_are_not_kept():
         assert count_saved(layer, x) == {"Linear": x.nbytes // 2}
 
 
+class Spy(TorchDispatchMode):
+    """Lists what `look` finds at each operator."""
+
+    def __init__(self, look):
+        super().__init__()
+        self.look, self.found = look, []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.found.append(self.look(func, *args))
+        return func(*args, **kwargs or {})
+
+
 def test_layers_that_share_an_input_share_its_cast_in_the_backward_pass():
     def casts(layers):
         def body(x, w):
@@ -135,10 +147,12 @@ def test_layers_that_share_an_input_share_its_cast_in_the_backward_pass():
         slimgrad.apply_dropit(model := Calls(body), "auto")
         with torch.autocast("cpu"):
             loss = model(nn.Parameter(x) * 1).sum()
-        with torch.profiler.profile(record_shapes=True) as profile:
+        with Spy(narrows_the_input) as spy:
             loss.backward()
-        copies = (event for event in profile.events() if event.name == "aten::_to_copy")
-        return sum((e.input_shapes[0], e.input_dtypes[0]) == ([*x.shape], "float") for e in copies)
+        return sum(spy.found)
+
+    def narrows_the_input(func, y=None, *_):
+        return func is torch.ops.aten._to_copy.default and (y.shape, y.dtype) == (x.shape, x.dtype)
 
     x = torch.randn(256, 64, generator=seeded(0))
     assert casts(3) == casts(1) == 1
@@ -158,14 +172,8 @@ def test_attentions_second_run_has_the_first_ones_kernel_and_leaves_the_scripts_
 
 
 def test_a_second_run_takes_no_kernel_of_attention_from_other_threads():
-    class Spy(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            allowed.add(torch.backends.cuda.math_sdp_enabled())
-            return func(*args, **kwargs or {})
-
-    allowed = set()
     slimgrad.apply_dropit(model := Calls(attention), "auto")
     loss = model(nn.Parameter(torch.randn(2, 2, 64, 64)) * 1).sum()
-    with Spy():
+    with Spy(lambda *_: torch.backends.cuda.math_sdp_enabled()) as spy:
         loss.backward()
-    assert allowed == {True}
+    assert set(spy.found) == {True}
