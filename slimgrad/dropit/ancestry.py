@@ -61,13 +61,12 @@ def note_weight(x: Any) -> None:
 def _is_parameter(x: Tensor) -> bool:
     if type(x) in TRACED:
         return x.untyped_storage() in _traced_weights
-    return isinstance(x, Parameter)
+    return type(x) is not Tensor and isinstance(x, Parameter)
 
 
 def is_weight(x: Tensor, or_computed: bool = False) -> bool:
     """A parameter, or a view or a cast of one. With `or_computed`, also such as ``1 + weight``."""
-    base = x if x._base is None else x._base
-    if type(base) is not Tensor and _is_parameter(base):
+    if _is_parameter(x if x._base is None else x._base):
         return True
     return _leads_to_weights(x.grad_fn, or_computed, 5)
 
@@ -121,8 +120,10 @@ def note_activation(x: Tensor) -> None:
 
 
 def _node_of(x: Tensor) -> Any:
+    if node := x.grad_fn:
+        return node
     with torch.enable_grad():
-        return x.grad_fn or get_gradient_edge(x).node
+        return get_gradient_edge(x).node
 
 
 def note_shown(x: Tensor) -> None:
@@ -134,7 +135,7 @@ def note_shown(x: Tensor) -> None:
 def shows_gradient(*operands: Any) -> bool:
     """Say whether one depends on data that requires a gradient: that can only be for reading."""
     for x in operands:
-        if type(x) is Tensor and x.requires_grad and _leads_to_data(x.grad_fn or _node_of(x)):
+        if type(x) is Tensor and x.requires_grad and _leads_to_data(_node_of(x)):
             note_shown(x)
             return True
     return False
@@ -161,7 +162,7 @@ def _leads_to_data(start: Any) -> bool:
 
 
 def _is_data(leaf: Tensor | None) -> bool:
-    if type(leaf) is Parameter or leaf is None or _is_parameter(leaf) or leaf in _activations:
+    if leaf is None or _is_parameter(leaf) or leaf in _activations:
         return False
     if running_node() is None:  # Reentrant checkpointing makes leaves of its inputs, in backward.
         if _is_in_a_pipeline():

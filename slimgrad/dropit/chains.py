@@ -118,7 +118,7 @@ def _is_link(call: Call, x: Any) -> bool:
 
 def _large_and_other(call: Call) -> tuple[int, Any, Any]:
     """Return the place of the larger of two operands, that one, and the other."""
-    x, y = call.args if len(call.args) == 2 else call.leading("input", "other")
+    x, y = call.leading("input", "other")
     if isinstance(y, Tensor) and (not isinstance(x, Tensor) or y.numel() > x.numel()):
         return 1, y, x
     return 0, x, y
@@ -279,7 +279,7 @@ def note_copy(ledger: Ledger, x: Tensor, copy: Tensor) -> None:
 
 def _copy(call: Call) -> Any:
     """A cast, or a change of layout."""
-    result, x = call.run(), call.args[0] if call.args else call.kwargs["input"]
+    result, x = call.run(), call.argument(0, "input")
     if result is not x and is_plain(x) and is_plain(result) and result._base is None:
         note_copy(call.ledger, x, result)
     return result

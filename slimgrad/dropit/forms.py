@@ -194,14 +194,13 @@ def quantized(
     memory, or else the last dimension in memory. Their `offsets` are taken out first: the part that
     all samples share, a typical entry, which would spoil a small sample, or given means.
     """
-    is_given = isinstance(offsets, torch.Tensor)
-    settings = bits, channels, tokens, "given" if is_given else offsets, dithered
+    means = offsets if isinstance(offsets, torch.Tensor) else None
+    settings = bits, channels, tokens, offsets if means is None else "given", dithered
     if not (rounding := _rounding(x.shape, x.stride(), x.dtype, *settings)).saves:
         return None
-    if not is_given:
+    if means is None:
         return stored(rounding.restore, rounding.pack(x, None), rounded=True)
-    means = offsets.clone()  # type: ignore[union-attr]
-    return stored(rounding.restore, rounding.pack(x, means), means, rounded=True)
+    return stored(rounding.restore, rounding.pack(x, means), means.clone(), rounded=True)
 
 
 def narrowed(x: torch.Tensor) -> Stored:

@@ -54,9 +54,9 @@ def _form(frame: Frame, x: torch.Tensor, weight: torch.Tensor, rounds: bool) -> 
 
 
 def _linear(call: Call) -> Any:
-    if not (call.role.may_be_head and head.serves(*call.leading("input", "weight", "bias"))):
-        return _weighted(("input", "weight"), call)
     x, weight, bias = call.leading("input", "weight", "bias")
+    if not (call.role.may_be_head and head.serves(x, weight, bias)):
+        return _weighted(("input", "weight"), call)
     # The logits are made from the exact input, so a rounded copy would only add to it.
     form = _form(call.frame, x, weight if call.role.drops else weight.detach(), call.may_round())
     with Saving() as call.slots:

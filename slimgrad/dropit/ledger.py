@@ -170,7 +170,7 @@ class Ledger:
 
     def find(self, x: torch.Tensor, key: object = None) -> Value | None:
         if entries := self._entries.get(weakref.ref(x.untyped_storage())):
-            version, place = 0 if x.is_inference() else x._version, _place(x)
+            version, place = _version(x), _place(x)
             for known, noted_at, found, value in entries:
                 if known == key and noted_at == version:
                     if found == place:
@@ -182,13 +182,17 @@ class Ledger:
     def note(self, x: torch.Tensor, value: Value, key: object = None) -> None:
         storage = weakref.ref(x.untyped_storage(), self._entries.pop)
         entries = self._entries.setdefault(storage, [])
-        version = 0 if x.is_inference() else x._version
+        version = _version(x)
         if entries and entries[0][1] != version:
             entries.clear()
         entries.insert(0, (key, version, _place(x), value))
 
     def forget(self, x: torch.Tensor) -> None:
         self._entries.pop(weakref.ref(x.untyped_storage()), None)
+
+
+def _version(x: torch.Tensor) -> int:
+    return 0 if x.is_inference() else x._version
 
 
 def _place(x: torch.Tensor) -> Place:

@@ -127,7 +127,7 @@ class Format:
 def places(rows: int, columns: int, bits: int, centers: int) -> tuple[int, int, int, int]:
     """Return the words at which the scales, the grids and the centers start, and the end.
 
-    Each is a multiple of 16, for wide loads. A size may be a compiler's symbol.
+    Each start is a multiple of 16, for wide loads. A size may be a compiler's symbol.
     """
     words = ceil_div(rows, 32 // bits)
     scales = 16 * ceil_div(words * columns, 16)

@@ -354,6 +354,8 @@ def test_tensors_that_do_not_fit_their_format_are_refused():
     for source, centers in (packed[1:], means), (packed, means[:20]), (packed, means.double()):
         with pytest.raises(ValueError, match="does not fit 20 rows of 70"):
             cpu.dequantize(source, form, centers, torch.float32)
+    with pytest.raises(ValueError, match="does not fit 20 rows of 70"):
+        cpu.dequantize(packed, Format.of(x, 8, True, False, "given"), means, torch.float32)
     with pytest.raises(ValueError, match="is no matrix"):
         Format(((2, 10, 70), (0, 70, 1)), (20, 70), 4)
 

@@ -120,7 +120,8 @@ def spread(work: Callable[[int, int], T], shape: Vector, step: int = simd.LANES)
 
 def share(work: Callable[..., T], items: int, entries: int, *more: Any) -> list[T]:
     """Run `work(first, last, *more)` over items of like cost, which have so many entries in all."""
-    if entries < 2 * _GRAIN or (threads := min(threads_for(entries), items)) <= 1:
+    threads = min(threads_for(entries), items)
+    if threads <= 1:
         return [work(0, items, *more)]
     return _run(work, [items * thread // threads for thread in range(threads + 1)], *more)
 

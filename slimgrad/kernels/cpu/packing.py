@@ -116,7 +116,7 @@ def _parts(at: int, given: int, numbers: Numbers) -> Packed:
 
 
 @inline
-def _address(matrix: Matrix, row: int, column: int) -> int:
+def address_of(matrix: Matrix, row: int, column: int) -> int:
     address, kind, _, _, stride = matrix
     return address + (kind >> 1) * (row * stride + column)
 
@@ -146,8 +146,8 @@ def _fetch(matrix: Matrix, packed: Packed, start: int, height: int, column: int,
     """Copy 64 columns of a tile, centered and as fp32, and return the largest key."""
     peaks, count = integers.splat(0), matrix[3] - column
     for i in range(height):
-        lanes = narrow.load(_address(matrix, start + i, column), count, matrix[1])
-        simd.prefetch(_address(matrix, start + i + _ROWS_AHEAD, column))
+        lanes = narrow.load(address_of(matrix, start + i, column), count, matrix[1])
+        simd.prefetch(address_of(matrix, start + i + _ROWS_AHEAD, column))
         if packed[3]:
             lanes = narrow.difference(lanes, _center(packed, start + i, column, count))
         simd.store(strip + _ROW * i, lanes, LANES)
@@ -232,8 +232,8 @@ def _quantize(first: int, last: int, matrix: Matrix, own: int, given: int, form:
             narrow.store(scales + 2 * (tile * columns + column), scale, count, narrow.BF16)
             factors = narrow.quotient(np.float32(1), scale)
             # The next strip is asked for bit by bit, so that memory works while this one is coded.
-            ahead = _address(matrix, start, column + LANES)
-            ahead = ahead if count > LANES else _address(matrix, start + height, np.int64(0))
+            ahead = address_of(matrix, start, column + LANES)
+            ahead = ahead if count > LANES else address_of(matrix, start + height, np.int64(0))
             for i in range(height):
                 simd.prefetch_far(ahead + (kind >> 1) * stride * i)
                 simd.prefetch_far(ahead + (kind >> 1) * (stride * i + 32))
@@ -268,7 +268,7 @@ def _dequantize(first: int, last: int, matrix: Matrix, own: int, given: int, for
     for row in range(first * WORDS * depth, min(last * WORDS * depth, rows)):
         shift = simd.splat(_dither(packed, row))
         for column in range(0, columns, LANES):
-            count, at = columns - column, _address(matrix, row, column)
+            count, at = columns - column, address_of(matrix, row, column)
             simd.prefetch(at + _AHEAD)
             grid = np.int64(simd.uint16s(grids)[row * groups + column // LANES])
             words = simd.load(codes + 4 * (word * columns + column), count)
@@ -296,7 +296,7 @@ def _centers(matrix: Matrix, out: int, typical: bool) -> None:
     keys = np.int64(scratch.ctypes.data)
     for column in range(0, columns, LANES):
         for i in range(27):
-            at = _address(matrix, (i * DITHER & 0xFFFF) * rows >> 16, column)
+            at = address_of(matrix, (i * DITHER & 0xFFFF) * rows >> 16, column)
             simd.store(keys + _ROW * i, _ordered(narrow.load(at, columns - column, kind)), LANES)
         low, high = simd.load(keys, LANES), simd.load(keys, LANES)
         for i in range(1, 27):

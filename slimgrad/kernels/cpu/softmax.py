@@ -22,13 +22,12 @@ from slimgrad.kernels.cpu.codegen import (
 from slimgrad.kernels.cpu.compiling import inline, kernel
 from slimgrad.kernels.cpu.launch import share
 from slimgrad.kernels.cpu.narrow import KINDS
+from slimgrad.kernels.cpu.packing import Matrix, address_of
 from slimgrad.kernels.reference_softmax import ByRow, check
 
 _LARGEST = np.finfo(np.float32).max
 _SERIES = [math.log(2) ** n / math.factorial(n) for n in range(8)]  # Of 2**x, to fp32's precision.
 _WHOLE = 1.5 * 2**23 + 127  # Adding this rounds to a whole number, and gives it an exponent's bias.
-
-Matrix = tuple[int, int, int]  # The address, the kind and the columns.
 
 
 def normalizers(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,7 +46,8 @@ def exponentials(x: Tensor, start: int, by_row: ByRow, dtype: torch.dtype) -> Te
 
 
 def _matrix(x: Tensor) -> Matrix:
-    return x.data_ptr(), KINDS[x.dtype], x.shape[1]
+    rows, columns = x.shape
+    return x.data_ptr(), KINDS[x.dtype], rows, columns, columns
 
 
 @operation(Lanes, Lanes)
@@ -69,16 +69,10 @@ def _higher(builder: Builder, lanes: Value, tops: Value) -> Value:
 
 
 @inline
-def _address(matrix: Matrix, row: int, column: int) -> int:
-    address, kind, columns = matrix
-    return address + (kind >> 1) * (row * columns + column)
-
-
-@inline
 def _read(x: Matrix, row: int, column: int) -> Any:
     """Lanes past the row's end are -inf."""
-    count = x[2] - column
-    lanes = narrow.load(_address(x, row, column), count, x[1])
+    count = x[3] - column
+    lanes = narrow.load(address_of(x, row, column), count, x[1])
     if count < LANES:
         lanes = simd.add(lanes, simd.masked(~np.uint64(0) << np.uint64(count), -np.float32(np.inf)))
     return lanes
@@ -88,10 +82,10 @@ def _read(x: Matrix, row: int, column: int) -> Any:
 def _normalizers(first: int, last: int, x: Matrix, tops: int, sums: int) -> None:
     for row in range(first, last):
         highest, total = simd.splat(-_LARGEST), simd.splat(np.float32(0))
-        for column in range(0, x[2], LANES):
+        for column in range(0, x[3], LANES):
             highest = _higher(_read(x, row, column), highest)
         top = min(simd.most(highest), _LARGEST)
-        for column in range(0, x[2], LANES):
+        for column in range(0, x[3], LANES):
             total = simd.add(total, _exp(narrow.difference(_read(x, row, column), simd.splat(top))))
         simd.floats(tops)[row], simd.floats(sums)[row] = top, simd.total(total)
 
@@ -101,10 +95,10 @@ def _exponentials(first: int, last: int, x: Matrix, out: Matrix, start: int, by_
     tops, factors, places, values = by_row
     for row in range(first, last):
         top, place = simd.splat(simd.floats(tops)[row]), simd.int64s(places)[row] - start
-        for column in range(0, x[2], LANES):
+        for column in range(0, x[3], LANES):
             lanes = _exp(narrow.difference(_read(x, row, column), top))
             lanes = simd.times(lanes, simd.floats(factors)[row])
             if column <= place < column + LANES:
                 lane = np.uint64(1) << np.uint64(place - column)
                 lanes = simd.add(lanes, simd.masked(lane, simd.floats(values)[row]))
-            narrow.store(_address(out, row, column), lanes, x[2] - column, out[1])
+            narrow.store(address_of(out, row, column), lanes, x[3] - column, out[1])

@@ -85,7 +85,7 @@ def unthin(
         starts = places.numpy().searchsorted(np.arange(blocks + 1, dtype=np.int32) * _BLOCK)
     kept = values.data_ptr(), KINDS[values.dtype], places.data_ptr(), int(code.bitmap)
     target = out.data_ptr(), KINDS[dtype], code.size
-    share(lambda first, last: _expand(first, last, kept, starts, target), blocks, code.size)
+    share(_expand, blocks, code.size, kept, starts, target)
     return out
 
 
