@@ -173,10 +173,10 @@ def misses(group: str, shape: str, dtype: str, found: Found) -> list[str]:
     if group == "compiled":
         targets["peak within 15% of eager"] = 1.15 * lower["compile + auto"] >= lower["auto"]
     elif group == "eager":
-        least, peer = _LOWER.get((shape, dtype), 3), lower["checkpointing"]
-        either = max(lower["auto"], peer)
+        least, peer = _LOWER.get((shape, dtype), 3), max(lower["checkpointing"], lower[CHUNKED])
+        either = max(lower["auto"], lower["checkpointing"])
         targets[f"peak {least}x lower"] = lower["auto"] >= least
-        targets["peak at most checkpointing's"] = lower["auto"] >= peer
+        targets["peak at most the peers'"] = lower["auto"] >= peer
         targets["together lower than either"] = lower["auto + checkpointing"] > either
         if dtype == "fp32":
             targets["saved 10x smaller"] = found["saved stock"] >= 10 * found["saved auto"]
