@@ -31,6 +31,7 @@ class ParameterShard(Parameter):
         cut: gives a view of the range, in `held` or in any tensor that is laid out like it.
         shape: of the whole parameter.
         room: the entries that it counts for when buckets are planned, if not its own.
+        model: the model's own tensor, if `held` is a view of a master copy.
     """
 
     def __init__(
@@ -42,8 +43,9 @@ class ParameterShard(Parameter):
         shape: Sequence[int],
         start: int,
         room: int | None = None,
+        model: torch.Tensor | None = None,
     ) -> None:
-        vars(self).update(name=name, group=group, owned=None, model=None)
+        vars(self).update(name=name, group=group, owned=None, model=model)
         self._held, self.cut, self._shape = held, cut, list(shape)
         self.range = [start, start + self.weights.numel()]
         self._room = self.weights.numel() if room is None else room
@@ -83,6 +85,5 @@ def by_rows(parameter: Parameter, place: int, node_size: int) -> ParameterShard:
         return whole.narrow(dim or 0, first, last - first)
 
     room = ceil_div(rows, node_size) * width
-    return ParameterShard(
-        parameter.name, parameter.weights, parameter.group, cut, shape, first * width, room
-    )
+    name, group, model = parameter.name, parameter.group, parameter.model
+    return ParameterShard(name, parameter.weights, group, cut, shape, first * width, room, model)

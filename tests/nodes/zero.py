@@ -67,6 +67,21 @@ def bf16_is_close_to_stock(kind, ranks):
         assert_equals_stock(kind, ranks, BOTH[:1], 0.005, clip=0.5, **WIDE)
 
 
+@register(CASES, *KINDS)
+def auto_moves_master_copies_as_it_moves_fp32_weights(kind, ranks):
+    moves = []
+    for dtype in "fp32", "bf16":
+        job = start(kind, ranks, "auto", model=Streamed, optimizer=adam, dtype=dtype)
+        if (kind, dtype) == ("zero0", "fp32"):  # As DeepSpeed does in bf16, to make Adam's state.
+            for p in job.model.parameters():
+                p.grad = torch.zeros_like(p)
+            job.engine.basic_optimizer.step()
+        before = masters(job.engine)
+        job.train(range(3))
+        moves.append(masters(job.engine) - before)
+    assert (moves[0] - moves[1]).norm() < 0.1 * moves[0].norm()
+
+
 @register(CASES, ("zero1", {}), ("zero2", OFFLOAD), ("zero3", {}), ("zero3", OFFLOAD))
 def an_overflow_in_one_node_lowers_every_loss_scale(kind, zero, ranks):
     fp16 = {"enabled": True, "initial_scale_power": 6, "hysteresis": 1, "loss_scale_window": 2}
