@@ -249,9 +249,9 @@ class Synchronizer(Observer):
         self.step.before_accumulating()
         self.average_parameters()
         if self._attached and self.method.traits.local:
-            holders = self.context.meter if self.context.engine.nodes else self.meter
+            holders = self.context.holders.transport
             for member in self.optimizers.members:
-                average_over_ranks(member, holders.transport, self.context.device, gradients)
+                average_over_ranks(member, holders, self.context.device, gradients)
 
     def _announce(self) -> None:
         spec, given, engine = self.method.spec, self.selection.given, self.context.engine

@@ -76,7 +76,7 @@ class Divergence(Observer):
     def _average(self) -> None:
         context, self._times = self._context, self._times + 1
         if context.replica:
-            means = mean_weights(context.replica.buckets, context.everyone, "parted")
+            means = mean_weights(context.replica.buckets, context.holders, "parted")
         else:
             means = mean_weights(context.buckets + context.unoptimized, context.meter, "parted")
         for mean in means:

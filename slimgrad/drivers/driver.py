@@ -19,12 +19,14 @@ from slimgrad.drivers.verdict import Outstanding
 from slimgrad.kernels.reports import Reports
 from slimgrad.layout.buckets import Bucket, Parameter
 from slimgrad.layout.gradients import Gradients
+from slimgrad.layout.overlaps import Overlaps
 from slimgrad.layout.scaling import scale_if
 from slimgrad.layout.scratch import Scratch
 from slimgrad.layout.state import Store
 from slimgrad.methods.method import Method
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.optimizer.stepper import Stepper
+from slimgrad.work.copies import Copies
 from slimgrad.work.replica import Replica
 from slimgrad.work.work import Resources
 
@@ -51,6 +53,7 @@ class Engine:
     # If it shards and reduces inside these nodes. Parameters are then shards, and the adapter
     # counts the engine's traffic, and stock's.
     nodes: Nodes | None = None
+    overlaps: Overlaps = field(default_factory=Overlaps)  # Of those shards, in this rank's node.
     # If it steps the optimizer in parts, and the adapter calls `before_update` and `after_update`.
     steps_in_parts: bool = False
     skips_huge_gradients: bool = False  # Whether it skips a step whose squared norm overflows.
@@ -69,7 +72,7 @@ class Context:
     store: Store
     optimizers: Optimizers
     inside: Meter | None = None  # Over this rank's node, if there are nodes.
-    replica: Replica | None = None  # If its ranks each hold the whole model.
+    replica: Replica | Copies | None = None  # If its ranks hold the whole model, or equal parts.
     trained: list[Parameter] = field(default_factory=list)
     shards: list[Parameter] = field(default_factory=list)  # This rank's, if there are nodes.
     buckets: list[Bucket] = field(default_factory=list)  # Of those.
@@ -86,6 +89,11 @@ class Context:
     @property
     def device(self) -> torch.device:
         return self.trained[0].weights.device if self.trained else torch.device("cpu")
+
+    @property
+    def holders(self) -> Meter:
+        """Over ranks that hold just the tensors that this one does."""
+        return self.meter if self.engine.nodes else self.everyone
 
     @property
     def has_masters(self) -> bool:

@@ -12,6 +12,7 @@ from slimgrad.layout.shards import ParameterShard, Place, by_rows
 from slimgrad.layout.state import Served, Store, Whole
 from slimgrad.methods.method import Method
 from slimgrad.methods.registry import check_over_nodes, method_type
+from slimgrad.work.copies import Copies
 from slimgrad.work.replica import Replica
 
 
@@ -82,12 +83,16 @@ class Placement:
 
     def replica(
         self, spec: Spec, trained: Sequence[Parameter], inside: Meter | None
-    ) -> Replica | None:
-        if inside is None or self._engine.nodes:
+    ) -> Replica | Copies | None:
+        overlaps = self._engine.overlaps
+        if inside is None:
             return None
-        return Replica(inside, trained, spec.bucket_size)
+        if not self._engine.nodes:
+            return Replica(inside, trained, spec.bucket_size)
+        shared = any(parameter.name in overlaps.own for parameter in trained)
+        return Copies(inside, trained, spec.bucket_size, overlaps) if shared else None
 
     def shards(self, parameters: Iterable[Parameter], node_size: int) -> list[Parameter]:
         if self._engine.nodes or node_size == 1:
-            return list(parameters)
+            return list(map(self._engine.overlaps.narrow, parameters))
         return [by_rows(p, self._everyone.rank % node_size, node_size) for p in parameters]

@@ -51,6 +51,7 @@ from slimgrad.methods.method import (
 from slimgrad.optimizer.ensemble import held_by
 from slimgrad.optimizer.overrides import Overrides
 from slimgrad.optimizer.stepper import Stepper
+from slimgrad.work.replica import Replica
 
 # The first that fits a method drives it.
 _DRIVERS: list[tuple[type, type[Driver[Any]]]] = [
@@ -178,7 +179,7 @@ class Step:
 
     def start_inside(self, flat: torch.Tensor, names: Collection[str]) -> None:
         """Say that these gradients fill a flat buffer, which a node can average during backward."""
-        if self._context.replica:
+        if isinstance(self._context.replica, Replica):
             self._context.replica.start_mean(flat, names)
 
     def finish(self) -> None:

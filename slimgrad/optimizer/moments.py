@@ -51,8 +51,7 @@ def squares(
         held: state[key]
         for held, state in optimizers.state.items()
         for key in _SECOND_MOMENTS
-        # torchao's quantized tensors cannot be summed.
-        if isinstance(state, dict) and key in state and not hasattr(state[key], "codes")
+        if isinstance(state, dict) and key in state and not _is_quantized(state[key])
     }
     gradients = {
         held: held.grad
@@ -64,6 +63,11 @@ def squares(
     pairs = zip(_parts(moments, parameters), _parts(gradients, parameters), strict=True)
     for moment, gradient in pairs:
         yield moment if gradient is None else gradient.float().square().sum()
+
+
+def _is_quantized(tensor: torch.Tensor) -> bool:
+    """As torchao's are, which cannot be summed."""
+    return hasattr(getattr(tensor, "_local_tensor", tensor), "codes")
 
 
 def _is_fused(optimizer: object) -> bool:
