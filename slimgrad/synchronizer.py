@@ -240,6 +240,7 @@ class Synchronizer(Observer):
             self._make_ranks_alike(gradients)
             self.use(method, {}, {})
             self.meter.log.info(f"auto goes on with {method.spec}")
+            self.selection.tell_reason()
         method.update_sections()
         self.replan()
 
@@ -256,6 +257,7 @@ class Synchronizer(Observer):
     def _announce(self) -> None:
         spec, given, engine = self.method.spec, self.selection.given, self.context.engine
         announce(self.method, self.context, self.state_bytes())
+        self.selection.tell_reason()
         if self.selection.is_auto and not given.node_size:
             engine.hosts.warn_if_unequal()
         self.step.overrides.announce(spec)

@@ -10,7 +10,7 @@ from slimgrad.drivers.driver import Engine
 from slimgrad.drivers.placement import Placement
 from slimgrad.errors import ConfigError
 from slimgrad.layout.shards import Place
-from slimgrad.methods.auto import CHOICES, AutoSpec, choose
+from slimgrad.methods.auto import CHOICES, AutoSpec, Choice, explained
 from slimgrad.methods.method import Method
 from slimgrad.methods.registry import method_type, parse_spec
 from slimgrad.optimizer.ensemble import Optimizers
@@ -33,6 +33,7 @@ class Selection:
         self._common = isinstance(given, AutoSpec) and bool(given.common_gradients)
         self._dense = False  # It needs one that leaves nothing behind.
         self._resumed: AnyMethod | None = None
+        self._reason: str | None = None  # For the latest choice.
 
     @property
     def is_auto(self) -> bool:
@@ -47,6 +48,8 @@ class Selection:
     def see_names(self, names: Iterable[str]) -> None:
         if isinstance(self.given, AutoSpec) and self.given.common_gradients is None:
             self._common = any(_ADALORA in name.split(".") for name in names)
+            if self._common:
+                self._everyone.log.info("the model has AdaLoRA, which prunes by its gradients")
 
     def require_common_gradients(self, reason: str, running: AnyMethod) -> None:
         if not self.is_auto:
@@ -92,12 +95,18 @@ class Selection:
                 return self._resumed
         return running
 
+    def tell_reason(self) -> None:
+        if self._reason:
+            self._everyone.log.info(f"auto departs from its usual choice, because {self._reason}")
+
     def _choose(self) -> Spec:
-        if self._dense and isinstance(self.given, AutoSpec):
-            return self.given.as_dense()
         # Such an optimizer may step through another, which would then pass for the only one.
         self._common |= Family.UNKNOWN in families_of(self._optimizers)
-        return choose(self.given, self._optimizers, self._sharded, self._common)
+        choice = explained(self.given, self._optimizers, self._sharded, self._common)
+        if self._dense and isinstance(self.given, AutoSpec):
+            choice = Choice(self.given.as_dense())  # `require_dense` has said why.
+        self._reason = choice.reason
+        return choice.spec
 
     def _build(self, spec: Spec) -> AnyMethod:
         self.placement.check(spec)

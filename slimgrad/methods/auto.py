@@ -1,7 +1,7 @@
 """Choosing a method for the optimizer at hand. docs/choosing.md has the measurements."""
 
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from slimgrad.config.settings import (
     NODE_SIZE,
@@ -21,7 +21,7 @@ from slimgrad.methods.drift import DriftSpec
 from slimgrad.methods.method import Method, Traits
 from slimgrad.methods.topk import TopKSpec
 from slimgrad.optimizer.ensemble import Optimizers
-from slimgrad.optimizer.families import Family, families_of, why_not_plain_adam
+from slimgrad.optimizer.families import Family, describe, families_of, why_not_plain_adam
 
 
 def _spelled(keys: dict[str, Any]) -> str:
@@ -78,46 +78,60 @@ class Auto(Method[AutoSpec, NoState]):
     traits = Traits(over_nodes=True)
 
 
+class Choice(NamedTuple):
+    spec: Spec
+    reason: str | None = None  # Why it is not the usual one.
+
+
 def choose(spec: Spec, optimizers: Optimizers, sharded: bool, safe: bool = False) -> Spec:
     """Replace `auto` by a full spec.
 
     `sharded` says that no node has a whole optimizer, and `safe` that the script needs the same
     gradient on every rank.
     """
+    return explained(spec, optimizers, sharded, safe).spec
+
+
+def explained(spec: Spec, optimizers: Optimizers, sharded: bool, safe: bool) -> Choice:
     if not isinstance(spec, AutoSpec):
-        return spec
+        return Choice(spec)
     families, given = families_of(optimizers), spec.given_for(TopKSpec)
     if Family.SEARCHING in families:
-        return spec.as_dense()
+        return Choice(spec.as_dense(), describe(optimizers, {Family.SEARCHING}))
     ways: dict[str, Any] = {"two_way": not sharded}  # A sharded mean does not travel back.
     if families == {Family.SGD}:
-        return TopKSpec(**_FOR_SGD | ways | given)
-    if families - {Family.SGD, Family.ADAPTIVE, Family.SCALING} or (
-        (safe or spec.common_gradients) and not sharded
-    ):
-        return TopKSpec(**_FOR_ANY | ways | given)
+        return Choice(TopKSpec(**_FOR_SGD | ways | given), describe(optimizers, families))
+    others = families - {Family.SGD, Family.ADAPTIVE, Family.SCALING}
+    if others or ((safe or spec.common_gradients) and not sharded):
+        reason = describe(optimizers, others) or "the script needs one gradient on all ranks"
+        return Choice(TopKSpec(**_FOR_ANY | ways | given), reason)
     if sharded:
-        return TopKSpec(**_SHARDED | given)
+        reason = "the optimizer is split over all ranks, and not inside nodes"
+        return Choice(TopKSpec(**_SHARDED | given), reason)
     return _on_local_gradients(spec, optimizers, Family.SCALING in families)
 
 
-def _on_local_gradients(spec: AutoSpec, optimizers: Optimizers, scaling: bool) -> Spec:
+def _on_local_gradients(spec: AutoSpec, optimizers: Optimizers, scaling: bool) -> Choice:
     """Each rank's optimizer steps on its own gradient, and the ranks share those steps."""
     by_block = spec.values in (None, "sign") and (spec.density or 1) >= LEAST_DENSITY
+    reason = why_not_plain_adam(optimizers)
+    if not by_block or spec.momentum is not None:
+        reason = "adam_residual does not take these values, this density or a momentum"
     usual: AdamResidualSpec | DriftSpec
-    if by_block and spec.momentum is None and not why_not_plain_adam(optimizers):
+    if reason:
+        keys = _FOR_SCALING if scaling else {"outer_rate": "measured"}
+        usual = DriftSpec(lead=0.0, blocks=by_block or None, **keys)
+    else:
         # The residual stands in for momentum. A script that wants less of it needs larger messages.
         least = min(float(group["betas"][0]) for group in optimizers.param_groups)
         usual = AdamResidualSpec()
         if least < _USUAL_BETA:
             usual = replace(usual, density=round(DENSITY * 10 * (1 - least), 6), decay=least)
-    else:
-        keys = _FOR_SCALING if scaling else {"outer_rate": "measured"}
-        usual = DriftSpec(lead=0.0, blocks=by_block or None, **keys)
+            reason = f"Adam's first beta is {least}, and less momentum needs larger messages"
     # At a lower density an entry waits longer for its turn, so the residual must last longer.
     loss = (1 - usual.decay) * min((spec.density or 1) / usual.density, 1)
     decay = round(1 - max(loss, 0.001 * isinstance(usual, AdamResidualSpec)), 6)
-    return spec.applied_to(replace(usual, decay=decay))
+    return Choice(spec.applied_to(replace(usual, decay=decay)), reason)
 
 
 def advice(spec: Spec, optimizers: Optimizers, sharded: bool) -> str | None:

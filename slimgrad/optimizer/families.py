@@ -52,6 +52,14 @@ def families_of(optimizers: Optimizers) -> set[Family]:
     return {*map(family_of, optimizers.members), *(Family.UNKNOWN for _ in optimizers.wrappers)}
 
 
+def describe(optimizers: Optimizers, families: set[Family]) -> str:
+    """Name those of these families, and say what is known of them."""
+    kinds = {type(member): family_of(member) for member in optimizers.members}
+    kinds |= dict.fromkeys(optimizers.wrappers, Family.UNKNOWN)
+    found = ((kind.__name__, family) for kind, family in kinds.items() if family in families)
+    return "; ".join(f"the optimizer is {name}, and {family.value}" for name, family in found)
+
+
 def why_not_plain_adam(optimizers: Optimizers) -> str | None:
     """Say why we cannot work in their moments. Only Adams whose code is known will do."""
     if optimizers.wrappers:

@@ -11,8 +11,11 @@ from torch import optim
 
 from benchmarks.in_process import run_ranks
 from slimgrad import parse_spec
+from slimgrad.drivers.driver import Engine
+from slimgrad.layout.buckets import Parameter
 from slimgrad.methods import auto
 from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.synchronizer import Synchronizer
 from tests.engines import start
 from tests.models import adam, assert_same, flat, train
 
@@ -48,7 +51,8 @@ def test_auto_resumes_with_the_spec_that_it_saved(monkeypatch):
         assert_same(flat(model.parameters()), weights)
 
     results = run_ranks(2, first)
-    monkeypatch.setattr("slimgrad.drivers.selection.choose", lambda *_: parse_spec("topk"))
+    later = auto.Choice(parse_spec("topk"))
+    monkeypatch.setattr("slimgrad.drivers.selection.explained", lambda *_: later)
     run_ranks(2, second)
 
 
@@ -133,3 +137,30 @@ def test_auto_follows_the_engine_and_the_script():
     for kind in optim.SGD, optim.ASGD:
         assert chosen(kind, sharded=True) == replace(chosen(kind), two_way=False)
     assert chosen(optim.AdamW, safe=True) == parse_spec(auto.SAFE)
+
+
+@pytest.mark.parametrize(
+    ("make", "sharded", "reason"),
+    [
+        (torch.optim.AdamW, False, None),
+        (torch.optim.AdamW, True, "split over all ranks"),
+        (partial(torch.optim.Adam, betas=(0.5, 0.9)), False, "first beta is 0.5"),
+        (torch.optim.NAdam, False, "NAdam is not torch's or DeepSpeed's Adam"),
+        (torch.optim.SGD, False, "the optimizer is SGD"),
+        (torch.optim.Rprop, False, "the optimizer is Rprop, and it may need the mean gradient"),
+        (torch.optim.LBFGS, False, "the optimizer is LBFGS"),
+    ],
+)
+def test_every_other_choice_than_the_usual_one_is_logged_with_its_reason(
+    make, sharded, reason, caplog
+):
+    def run(transport):
+        weights, engine = torch.zeros(100, requires_grad=True), Engine(sharded=sharded)
+        parts = parse_spec("auto"), transport, make([weights]), [Parameter("w", weights)]
+        (synchronizer := Synchronizer(*parts, engine=engine)).attach()
+        synchronizer.remove()
+
+    with caplog.at_level("INFO", "slimgrad"):
+        run_ranks(2, run)
+    told = [line for line in caplog.messages if "departs from its usual choice" in line]
+    assert [reason in line for line in told] == [True] * bool(reason)
