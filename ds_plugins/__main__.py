@@ -3,12 +3,13 @@
 from ds_plugins.config import DROPIT, ENTRY
 from ds_plugins.entry import Launch, install
 from slimgrad.patching import Undo, replace, together
-from slimgrad.runners.command import Flags, Runner, run, warn_at_exit
+from slimgrad.runners.command import Flags, Runner, run
+from slimgrad.runners.idle import warn_if_idle
 
 
 def _switch_on(flags: Flags) -> Undo:
     given = [replace(Launch, name, getattr(flags, name)) for name in ("compression", "dropit")]
-    return together([*given, install(), warn_at_exit(_why_idle)])
+    return together([*given, install(), warn_if_idle(_why_idle)])
 
 
 def _why_idle() -> str | None:

@@ -7,7 +7,8 @@ from typing import Any
 from hvd_compress.compression import Override
 from slimgrad import logs
 from slimgrad.patching import Undo
-from slimgrad.runners.command import add_compression, warn_at_exit
+from slimgrad.runners.command import add_compression
+from slimgrad.runners.idle import warn_if_idle
 
 _UNUSED = "the script never built an hvd.DistributedOptimizer, so slimgrad's flags had no effect"
 
@@ -32,4 +33,4 @@ class _Apply(argparse.Action):
 @functools.cache
 def expect_an_optimizer() -> Undo:
     logs.show()
-    return warn_at_exit(lambda: None if Override.used else _UNUSED)
+    return warn_if_idle(lambda: None if Override.used else _UNUSED)

@@ -4,22 +4,26 @@ A node is `node_size` consecutive ranks. Between nodes, a rank talks only to tho
 own place in theirs.
 """
 
+import hashlib
 import math
 import os
 import weakref
 from collections import deque
 from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
 
 from slimgrad.comm.agreement import gather_bytes
 from slimgrad.comm.subset import Subset
 from slimgrad.comm.transport import TorchTransport, Transport, timeout_of
 from slimgrad.errors import ConfigError
 from slimgrad.logs import log
+from slimgrad.patching import replace
 
 # From torchrun and DeepSpeed's launcher, Open MPI, MPICH, and srun, which may have started those.
 _LOCAL_RANK = "LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"
@@ -30,6 +34,7 @@ Groups = tuple[dist.ProcessGroup, dist.ProcessGroup]  # Inside, and between.
 # By the job's own group, so that they end with it.
 _groups: "weakref.WeakKeyDictionary[object, dict[int, Groups]]" = weakref.WeakKeyDictionary()
 _copies: "weakref.WeakKeyDictionary[object, deque[dist.ProcessGroup]]" = weakref.WeakKeyDictionary()
+_by_ranks: "weakref.WeakKeyDictionary[object, dict[str, Any]]" = weakref.WeakKeyDictionary()
 _MOST_COPIES = 4  # On NCCL each takes memory, and scripts may wrap models over and over.
 
 
@@ -85,6 +90,25 @@ def apart(group: dist.ProcessGroup) -> dist.ProcessGroup:
     else:
         made.rotate(-1)
     return made[-1]
+
+
+def group_of(ranks: Sequence[int]) -> dist.ProcessGroup:
+    """Return a group of these ranks, in order. Only they call it, as a pipeline's stage must.
+
+    torch would name it by a count of earlier groups, which may differ among them, and would have
+    NCCL split it off the job's group, for which all ranks must come.
+    """
+    made = _by_ranks.setdefault(world := c10d._get_default_group(), {})
+    if len(ranks) == world.size():
+        return world
+    if (
+        name := f"slimgrad-{hashlib.sha256(repr(list(ranks)).encode()).hexdigest()[:16]}"
+    ) not in made:
+        with ExitStack() as stack:
+            stack.callback(replace(c10d, "_process_group_name", lambda *_, **__: name))
+            stack.callback(replace(c10d, "_get_split_source", lambda _: None))
+            made[name] = dist.new_group(ranks, timeout_of(world), use_local_synchronization=True)
+    return made[name]
 
 
 def launched_host() -> int:

@@ -1,22 +1,19 @@
-"""Every use of a private name of FSDP2. All changes are made in memory, to one model."""
+"""The private names of FSDP2 on a model that is sharded. All changes are made to that one model."""
 
 import copy
-from collections.abc import Callable, Mapping
+import importlib
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
 from slimgrad.errors import ConfigError
-from slimgrad.layout.shards import ParameterShard
-from slimgrad.patching import Undo, replace
+from slimgrad.integrations.fsdp_layout import Placed
+from slimgrad.patching import Undo, intercept, replace
 
-_MESH = (
-    'mesh = init_device_mesh("{device}", (nodes, ranks_a_node), mesh_dim_names=("replicate", '
-    '"shard")), and pass mesh=mesh to each fully_shard'
-)
 _GROUP_NAMES = (
     "all_reduce_grads",
     "_all_gather_result",
@@ -26,12 +23,41 @@ _GROUP_NAMES = (
 )
 
 
+class Listener(Protocol):
+    """`onward` says that stock would go on to the all-reduce."""
+
+    def on_gather(self, sent: int) -> None: ...
+    def on_scatter(self, size: int, shards: int, onward: bool) -> None: ...
+    def before_accumulating(self) -> None: ...
+    def after_backward(self, onward: bool) -> None: ...
+
+
 def is_sharded(model: object) -> bool:
     return hasattr(model, "_get_fsdp_state")
 
 
+def reshard(model: Any) -> None:
+    """After a forward pass, modules may still show their gathered parameters."""
+    for module in filter(is_sharded, model.modules()):
+        module.reshard()
+
+
+def groups_in(model: Any) -> list[Any]:
+    return [group for state in _states_in(model) for group in _groups_of(state)]
+
+
+def is_replicated(group: Any) -> bool:
+    return group.mesh_info.replicate_mesh_dim is not None
+
+
+def grid_of(mesh_info: Any) -> torch.Tensor:
+    """Return its ranks, with a row for each replica."""
+    ranks = mesh_info.mesh.mesh
+    return ranks.reshape(-1, 1 if mesh_info.shard_mesh_dim is None else ranks.size(-1))
+
+
 class Sharded:
-    """A model under `fully_shard`, on a (replicate, shard) mesh."""
+    """A model under `fully_shard`, on meshes that have a replicate dimension."""
 
     def __init__(self, model: Any) -> None:
         model = getattr(model, "_orig_mod", model)  # As torch.compile wraps it.
@@ -40,99 +66,108 @@ class Sharded:
                 f"expected a model under fully_shard, got {type(model).__name__}. Call "
                 "fully_shard on the whole model too. For DDP, use register_ddp_hook"
             )
-        self.model = model
-        self._states = list({m._get_fsdp_state(): 0 for m in model.modules() if is_sharded(m)})
-        self._groups = [group for state in self._states for group in _groups_of(state)]
+        self.model, self._groups = model, groups_in(model)
         if not self._groups:
             raise ConfigError("the model has no parameter under fully_shard")
-        self._mesh, self.device = self._groups[0].mesh_info.mesh, self._groups[0].device
+        self.device = self._groups[0].device
         for group in self._groups:
             self._check(group)
 
-    def process_groups(self) -> tuple[Any, Any, Any]:
-        """Return those of the whole mesh, of this rank's node, and of its peers in the others."""
-        ranks = self._mesh.mesh.flatten().tolist()
-        whole = len(ranks) == dist.get_world_size()
-        everyone = dist.group.WORLD if whole else self._mesh._flatten().get_group()
-        return everyone, self._mesh.get_group(1), self._mesh.get_group(0)
-
-    def shards(self, groups: Mapping[torch.Tensor, int]) -> list[ParameterShard]:
-        self.model.reshard()  # After a forward pass, the root shows its gathered parameters.
-        managed = {p.sharded_param for group in self._groups for p in group.fsdp_params}
-        shards = []
-        for name, p in self.model.named_parameters():
-            if p not in managed:  # As in FSDP itself, an ignored parameter is not reduced.
+    def parameters(self) -> list[Placed]:
+        reshard(self.model)
+        managed = {p.sharded_param: p for group in self._groups for p in group.fsdp_params}
+        ranks_of = cache(lambda mesh: frozenset(mesh.mesh.flatten().tolist()))
+        found = []
+        for name, tensor in self.model.named_parameters():
+            if (p := managed.get(tensor)) is None:  # As in FSDP, an ignored one is not reduced.
                 continue
-            if p.is_meta:
+            if tensor.is_meta:
                 raise ConfigError(f"'{name}' is on the meta device. Give the model weights first.")
-            if p.device_mesh.ndim != 2:
-                raise ConfigError(f"'{name}' is tensor-parallel, which slimgrad cannot compress.")
-            dim = p.placements[1].dim
-            shape = [p.shape[dim], *p.shape[:dim], *p.shape[dim + 1 :]]
-            rows = -(-shape[0] // self._mesh.size(1)) * self._mesh.get_local_rank(1)
-            start = min(rows, shape[0]) * (p.numel() // max(shape[0], 1))
-            shards.append(
-                ParameterShard(name, p, groups.get(p), partial(_local, dim), shape, start)
+            grid = grid_of(p.mesh_info)
+            row, column = (grid == dist.get_rank()).nonzero()[0]
+            where = ranks_of(tensor.device_mesh), grid[:, column].tolist(), grid[row].tolist()
+            found.append(
+                Placed(name, tensor, *where, p.fsdp_placement.dim, p._orig_size, _splits(p))
             )
-        if not any(shard.group is not None for shard in shards):
-            raise ConfigError(
-                "the optimizer has none of the sharded parameters. Make it after fully_shard."
-            )
-        return shards
+        return found
+
+    def process_groups(self) -> dict[tuple[int, ...], dist.ProcessGroup]:
+        """Return FSDP's own, by their ranks."""
+        meshes = {group.mesh_info.mesh: None for group in self._groups}
+        groups = (group for mesh in meshes for group in mesh.get_all_groups() if group.size() > 1)
+        return {tuple(dist.get_process_group_ranks(group)): group for group in groups}
 
     def take_over(
-        self,
-        on_gather: Callable[[int], None],
-        on_scatter: Callable[[int, bool], None],
-        on_end: Callable[[bool], None],
-        before_accumulating: Callable[[], None],
+        self, listener: Listener, nodes: int, replicas_inside: dist.ProcessGroup | None
     ) -> Undo:
-        """Stop the all-reduce between nodes, and report what FSDP does.
-
-        The calls give the bytes gathered, the bytes of a reduced shard, and the end of backward.
-        Their flag says that stock would have gone on to the all-reduce.
-        """
+        """Keep the all-reduce to the replicas inside this node, and report what FSDP does."""
 
         def wait_for_unshard(group: Any, stock: Callable[[], None]) -> None:
-            if group._all_gather_result and group._all_gather_process_group.size() > 1:
-                on_gather(group._all_gather_result.all_gather_output.nbytes)
+            if (gathered := group._all_gather_result) and group.mesh_info.shard_mesh_dim:
+                size = gathered.all_gather_output.nbytes
+                listener.on_gather(size - size // group._all_gather_process_group.size())
             stock()
 
         def post_backward(group: Any, stock: Callable[..., None], *unused: Any) -> None:
-            before_accumulating()
+            listener.before_accumulating()
             # With no all-reduce, FSDP would free a reduced shard while the hook's stream reads it.
             with ExitStack() as during:
                 stream = group.comm_ctx.reduce_scatter_stream
                 during.callback(replace(group, "_all_reduce_hook_stream", stream))
                 stock(*unused)
 
-        def scattered(group: Any, reduced: torch.Tensor) -> None:
+        def scattered(group: Any, shards: int, reduced: torch.Tensor) -> None:
             if getattr(group, "gradient_divide_factor", None):  # Stock would then add the nodes up.
-                reduced.mul_(self._mesh.size(0))
-            on_scatter(reduced.nbytes, group.all_reduce_grads)
+                reduced.mul_(nodes)
+            listener.on_scatter(reduced.nbytes, shards, group.all_reduce_grads)
 
         def end_backward(state: Any, stock: Callable[[], None]) -> None:
             stock()
             if reducing := [group for group in self._groups if group.reduce_grads]:
                 last = state._state_ctx.is_last_backward  # Otherwise its streams are still busy.
-                on_end(last and any(group.all_reduce_grads for group in reducing))
+                listener.after_backward(last and any(group.all_reduce_grads for group in reducing))
 
         stack = ExitStack()
         for group in self._groups:
             inside_only = copy.copy(group.mesh_info)
-            inside_only.replicate_process_group = None
+            inside_only.replicate_process_group = replicas_inside
             replaced = {
                 "mesh_info": inside_only,
                 "wait_for_unshard": partial(wait_for_unshard, group, group.wait_for_unshard),
                 "post_backward": partial(post_backward, group, group.post_backward),
-                "_all_reduce_hook": partial(scattered, group),
+                "_all_reduce_hook": partial(scattered, group, grid_of(inside_only).size(1)),
             }
             for name, value in replaced.items():
                 stack.callback(replace(group, name, value))
-        for state in self._states:
+        for state in _states_in(self.model):
             ended = partial(end_backward, state, state._root_post_backward_final_callback)
             stack.callback(replace(state, "_root_post_backward_final_callback", ended))
+        if hasattr(torch.optim, "Muon"):
+            held = (p.sharded_param for group in self._groups for p in group.fsdp_params)
+            self._meshes = {tensor.device_mesh for tensor in held}
+            muon = importlib.import_module("torch.optim._muon")
+            stack.callback(intercept(muon, "_zeropower_via_newtonschulz", self._in_one_replica))
         return stack.close
+
+    def _in_one_replica(
+        self, stock: Callable[..., Any], given: Any, *args: Any, **keys: Any
+    ) -> Any:
+        """DTensor takes every link for fast, and would spread Muon's products over the nodes."""
+        from torch.distributed.tensor import DTensor
+
+        mesh: Any = getattr(given, "device_mesh", None)
+        if mesh not in self._meshes:
+            return stock(given, *args, **keys)
+        wrap = partial(DTensor.from_local, shape=given.shape, stride=given.stride())
+        split = [dim for dim, each in enumerate(given.placements) if not each.is_replicate()]
+        if split:
+            inner = mesh[tuple(mesh.mesh_dim_names[dim] for dim in split)]
+            placements = [given.placements[dim] for dim in split]
+            own = wrap(given.to_local(), inner, placements)
+            result = stock(own, *args, **keys).redistribute(placements=placements).to_local()
+        else:
+            result = stock(given.to_local(), *args, **keys)
+        return wrap(result, mesh, given.placements)
 
     def _check(self, group: Any) -> None:
         if missing := [name for name in _GROUP_NAMES if not hasattr(group, name)]:
@@ -140,16 +175,18 @@ class Sharded:
                 f"FSDP in torch {torch.__version__} has no {', '.join(missing)}. "
                 "register_fsdp_hook is tested with torch 2.8 to 2.13. Install one of those."
             )
-        mesh, advice = group.mesh_info.mesh, _MESH.format(device=self.device.type)
-        if mesh.ndim != 2:
+        if not any(map(is_replicated, self._groups)):
             raise ConfigError(
-                f"the model is sharded on a {mesh.ndim}-D mesh, so its weights would cross the "
-                f"slow link. Shard inside each node: write {advice}."
+                "the model is sharded on a 1-D mesh, so its weights would cross the slow link. "
+                f'Shard inside each node: write mesh = init_device_mesh("{self.device.type}", '
+                '(nodes, ranks_a_node), mesh_dim_names=("replicate", "shard")), and pass mesh=mesh '
+                "to each fully_shard. Or launch with -m slimgrad --compression auto, which does so."
             )
-        ranks = mesh.mesh.flatten().tolist()
-        if ranks != sorted(ranks) or ranks != self._mesh.mesh.flatten().tolist():
+        if not is_replicated(group):
             raise ConfigError(
-                f"all modules need one mesh, whose rows are the nodes. Write {advice}."
+                f"ranks {grid_of(group.mesh_info)[0].tolist()} alone hold the parameters of "
+                f"{type(group.modules[0]).__name__}, while other nodes have replicas of the rest. "
+                "Keep expert parallelism inside a host, and give every mesh a replicate dimension."
             )
         if group._all_reduce_hook is not None:
             raise ConfigError(
@@ -158,12 +195,20 @@ class Sharded:
             )
 
 
+def _states_in(model: Any) -> list[Any]:
+    return list({m._get_fsdp_state(): None for m in model.modules() if is_sharded(m)})
+
+
 def _groups_of(state: Any) -> list[Any]:
     if hasattr(state, "_fsdp_param_groups"):
         return state._fsdp_param_groups
     return [state._fsdp_param_group] if state._fsdp_param_group else []  # As torch 2.8 has it.
 
 
-def _local(dim: int, tensor: Any) -> torch.Tensor:
-    """With the sharded dimension first, a shard is one range of the row-major order."""
-    return tensor._local_tensor.data.movedim(dim, 0)
+def _splits(p: Any) -> list[tuple[int | None, int, int]]:
+    """Say how the parameter was split before FSDP got it."""
+    if not p.is_dtensor:
+        return []
+    spec = getattr(p, "_unsharded_dtensor_spec", None) or p._tp_spec  # As older releases have it.
+    dims = zip(spec.placements, spec.mesh.shape, spec.mesh.get_coordinate(), strict=True)
+    return [(getattr(how, "dim", None), n, at) for how, n, at in dims if not how.is_replicate()]

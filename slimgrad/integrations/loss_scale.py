@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.amp import GradScaler
 
-from slimgrad.optimizer.ensemble import Optimizers, inside
+from slimgrad.optimizer.ensemble import Optimizers, inside, listed_in
 from slimgrad.patching import Undo, intercept, together
 
 _SEAM = {"__init__": "_on_new", "scale": "_on_scale", "unscale_": "_on_read", "step": "_on_read"}
@@ -55,7 +55,7 @@ class LossScale:
 
     def _on_read(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         optimizer = args[1] if len(args) > 1 else kwargs.get("optimizer")
-        if {optimizer, *inside(optimizer)} & set(self._optimizers.members):
+        if {optimizer, *inside(optimizer), *listed_in(optimizer)} & set(self._optimizers.members):
             self._settle()
         return stock(*args, **kwargs)
 

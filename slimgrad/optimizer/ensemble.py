@@ -56,6 +56,8 @@ class Optimizers:
         self.members.append(optimizer)
 
     def _unwrap(self, given: object) -> bool:
+        if listed := listed_in(given):
+            return all(map(self._unwrap, listed))
         if isinstance(given, Optimizer) and "param_groups" in vars(given) and _has_hooks(given):
             self.members += [] if given in self.members else [given]
             return True
@@ -76,6 +78,15 @@ def inside(wrapper: object) -> list[Optimizer]:
     return [
         each for each in getattr(wrapper, "__dict__", {}).values() if isinstance(each, Optimizer)
     ]
+
+
+def listed_in(container: object) -> list[Optimizer]:
+    """Return the optimizers that it steps one after another. They are followed in its place."""
+    for held in getattr(container, "__dict__", {}).values():
+        items = held.values() if type(held) is dict else held if type(held) in (list, tuple) else ()
+        if items and all(isinstance(each, Optimizer) for each in items):
+            return list(items)
+    return []
 
 
 def _has_hooks(optimizer: Optimizer) -> bool:

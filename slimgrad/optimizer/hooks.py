@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from slimgrad.optimizer.ensemble import holds_any
+from slimgrad.optimizer.ensemble import holds_any, listed_in
 from slimgrad.patching import Undo, replace
 
 
@@ -103,7 +103,7 @@ class Following:
         groups = len(optimizer.param_groups)
         if optimizer in self._hooks or self._foreign.get(optimizer) == groups:
             return
-        if not holds_any(optimizer, self._tensors()):
+        if listed_in(optimizer) or not holds_any(optimizer, self._tensors()):
             self._foreign[optimizer] = groups
         elif not any(hooks.in_step for hooks in self._hooks.values()):
             self._hook(optimizer)  # torch calls these hooks next, for this same step.

@@ -1,12 +1,9 @@
 """The command line of every runner: its flags, help and errors."""
 
 import argparse
-import atexit
-import os
 import re
 import sys
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,11 +11,10 @@ from slimgrad import logs
 from slimgrad.config.settings import Spec
 from slimgrad.dropit.options import Options, parse_options
 from slimgrad.errors import ConfigError
-from slimgrad.logs import log
 from slimgrad.methods.registry import METHODS, parse_spec
 from slimgrad.patching import Undo, together
 from slimgrad.runners import restarts
-from slimgrad.runners.script import run_script
+from slimgrad.runners.script import find_module, run_module, run_script
 
 _KEPT = 3
 
@@ -52,16 +48,21 @@ def run(runner: Runner) -> None:
     command = args.command[args.command[:1] == ["--"] :]
     if runner.needs_a_flag and not (args.compression or args.dropit or args.state):
         parser.error("give --compression SPEC, --dropit DROP or both, before the script")
-    if not command or not Path(command[0]).is_file():
+    if not command or not (args.module or Path(command[0]).is_file()):
         problem = f"'{command[0]}' is not a file" if command else "the script is missing"
-        parser.error(f"{problem}; give the path of a Python script after the flags")
+        parser.error(f"{problem}; give the path of a Python script after the flags, or -m MODULE")
     if args.state_keep and not args.state:
         parser.error("--state-keep has no effect without --state DIR")
     try:
         start(runner, Flags(args.compression, args.dropit, args.state, args.state_keep or _KEPT))
     except ConfigError as error:
         parser.error(str(error))
-    run_script(command[0], added + command[1:])
+    if not args.module:
+        run_script(command[0], added + command[1:])
+    elif module := find_module(command[0]):  # Only now, since its package may import the engine.
+        run_module(module, added + command[1:])
+    else:
+        parser.error(f"there is no module '{command[0]}' to run")
 
 
 def start(runner: Runner, flags: Flags) -> Undo:
@@ -79,19 +80,6 @@ def add_compression(parser: argparse.ArgumentParser, **options: Any) -> argparse
         help=f"method[:key=value,...], such as topk:density=0.01; methods: {', '.join(METHODS)}",
         **options,
     )
-
-
-def warn_at_exit(cause: Callable[[], str | None]) -> Undo:
-    """Say why the flags did nothing, if there is a cause by then and the script did not fail."""
-
-    def warn() -> None:
-        # The engine may never have been started, so the rank comes from the launcher.
-        ranks = map(os.environ.get, ("RANK", "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK"))
-        first = next(filter(None, ranks), "0") == "0"
-        if first and not hasattr(sys, "last_value") and (text := cause()):
-            log.warning(text)
-
-    return partial(atexit.unregister, atexit.register(warn))
 
 
 def _parser(runner: Runner) -> argparse.ArgumentParser:
@@ -120,6 +108,7 @@ def _parser(runner: Runner) -> argparse.ArgumentParser:
         type=_argument_type(_count),
         help=f"for how many of the script's latest checkpoints; default: {_KEPT}",
     )
+    parser.add_argument("-m", dest="module", action="store_true", help="the script is a module")
     # One list, because argparse would drop a "--" that follows a positional argument.
     parser.add_argument(
         "command", metavar="script.py ...", nargs=argparse.REMAINDER, help="and its own arguments"

@@ -13,22 +13,23 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed._composable.fsdp
-import torch.distributed.fsdp
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from slimgrad.config.settings import Spec
 from slimgrad.errors import ConfigError
 from slimgrad.integrations import ddp, fsdp
+from slimgrad.integrations.fsdp_seam import groups_in, is_replicated, is_sharded, reshard
+from slimgrad.integrations.fsdp_splitting import Splitting, was_split
 from slimgrad.integrations.handle import Handle
 from slimgrad.logs import log
-from slimgrad.optimizer.ensemble import holds_any, inside
+from slimgrad.optimizer.ensemble import holds_any, inside, listed_in
 from slimgrad.optimizer.hooks import before_any_step
 from slimgrad.patching import Around, Undo, before_forward, intercept, replace, together
 from slimgrad.runners.activations import drop_in_models_of
 from slimgrad.runners.command import Flags
-from slimgrad.runners.meshes import Meshes
+from slimgrad.runners.meshes import OneModel, make_one_model, shards_in_a_node
 from slimgrad.synchronizer import Synchronizer
 
 Stock = Callable[..., Any]
@@ -36,6 +37,20 @@ Stock = Callable[..., Any]
 _OWN_HOOK = (
     "the script registers a communication hook of its own, and DDP takes only one. Take it out of "
     "the script, or run without --compression."
+)
+_FSDP1 = (
+    "the model is under FullyShardedDataParallel, which slimgrad cannot compress. Use fully_shard: "
+    'under Accelerate write fsdp_version: 2, under Trainer fsdp_config={"version": 2}, and under '
+    "Lightning take ModelParallelStrategy. Or run without --compression."
+)
+_ONE_NODE = (
+    "FSDP shards over one node, so nothing is compressed. Between hosts it must be FSDP that "
+    "shards or replicates, and no other parallelism. To form nodes on one host, add node_size=N to "
+    "the spec."
+)
+_UNWRAPPED = (
+    ". Wrap the model that it trains in one of them. Trainer leaves it unwrapped if evaluate() "
+    "comes before train(): write eval_on_start=True in its place"
 )
 _OTHER_RUNNERS = {"deepspeed": "ds_plugins", "horovod.torch": "hvd_compress"}
 
@@ -49,20 +64,21 @@ class Discovery:
             weakref.WeakKeyDictionary()
         )
         self._attached: list[tuple[weakref.ref[Handle], weakref.ref[Synchronizer]]] = []
-        self._seen = dict.fromkeys(("model", "forward", "hook", "dropit"), False)
+        self._seen = dict.fromkeys(("model", "forward", "hook", "dropit", "one node"), False)
+        self._started: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()  # Sharded models.
         self._registering = False
         self._undos = undos = [intercept(Optimizer, "__init__", self._on_optimizer)]
         undos.append(replace(Handle, "maker", self._on_hook))
         if not self._spec:
             return
-        self._meshes = Meshes(self._spec)
+        self._splitting = Splitting(partial(shards_in_a_node, self._spec), self._on_fully_shard)
+        undos.append(self._splitting.install())
+        undos.append(intercept(FullyShardedDataParallel, "forward", _on_fsdp1_forward))
         undos.append(before_any_step(self._on_step))
         on_ddp: dict[str, Around] = {"__init__": self._on_ddp, "_pre_forward": self._on_ddp_forward}
         for name in "register_comm_hook", "_register_builtin_comm_hook":
             on_ddp[name] = self._on_comm_hook
         undos += (intercept(DistributedDataParallel, *each) for each in on_ddp.items())
-        for module in torch.distributed.fsdp, torch.distributed._composable.fsdp:
-            undos.append(intercept(module, "fully_shard", self._on_fully_shard))
 
     def remove(self) -> None:
         """Models that are compressed already stay so."""
@@ -72,20 +88,22 @@ class Discovery:
         seen = self._seen
         if self._dropit and not seen["dropit"]:
             return "no optimizer was made for a torch.nn.Module, so nothing was compressed"
-        if seen["hook"] or (self._dropit and not self._spec):
+        if seen["hook"] or seen["one node"] or (self._dropit and not self._spec):
             return None
         if seen["forward"]:
             return "no torch optimizer held the model's parameters, so nothing was compressed"
         if seen["model"]:
-            return "the script never trained its model, so nothing was compressed"
+            return (
+                "the script has not trained its model through the wrapper, so nothing was "
+                "compressed. Call what DistributedDataParallel or fully_shard returned"
+            )
         if not self._spec:
             return "--state needs --compression or a hook of slimgrad's, so nothing was compressed"
-        if self._meshes.stays_stock:
-            return None
-        others = (f"python -m {r}" for engine, r in _OTHER_RUNNERS.items() if engine in sys.modules)
+        others = (r for engine, r in _OTHER_RUNNERS.items() if engine in sys.modules)
         return (
             "the script made no DistributedDataParallel model and did not call fully_shard, so "
-            "nothing was compressed" + "".join(f". Perhaps it needs {other}" for other in others)
+            f"nothing was compressed{_UNWRAPPED * bool(self._optimizers)}"
+            + "".join(f". Perhaps it needs python -m {other}" for other in others)
         )
 
     def _on_optimizer(self, stock: Stock, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
@@ -105,8 +123,7 @@ class Discovery:
         """Lightning's first pass runs in a closure. Attached there, it would get no common norm."""
         for model in list(self._waiting) if has_closure else ():
             if holds_any(optimizer, set(model.parameters())):
-                is_ddp = isinstance(model, DistributedDataParallel)
-                self._attach(model, ddp.register_ddp_hook if is_ddp else fsdp.register_fsdp_hook)
+                self._attach(model)
 
     @contextmanager
     def _own_hooks(self) -> Iterator[None]:
@@ -117,7 +134,7 @@ class Discovery:
             self._registering = False
 
     def _on_ddp_forward(self, stock: Stock, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._attach(model, ddp.register_ddp_hook)
+        self._attach(model)
         return stock(model, *args, **kwargs)
 
     def _on_comm_hook(self, stock: Stock, *args: Any, **kwargs: Any) -> None:
@@ -125,41 +142,47 @@ class Discovery:
             raise ConfigError(_OWN_HOOK)
         stock(*args, **kwargs)
 
-    def _on_fully_shard(self, stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        mesh = self._meshes.in_place_of(kwargs.get("mesh"))
-        result = stock(*args, **kwargs | {"mesh": mesh})
-        if self._meshes.stays_stock:
-            return result
+    def _on_fully_shard(self, model: torch.nn.Module) -> None:
         self._seen["model"] = True
-        for model in result if isinstance(result, list) else [result]:
-            self._stop_waiting(model)  # Only the outermost is the model.
-            attach = partial(self._attach_sharded, weakref.ref(model))
-            self._waiting[model] = before_forward(model, attach)
-        return result
+        self._stop_waiting(model)  # Only the outermost is the model.
+        attach = partial(self._on_sharded_forward, weakref.ref(model))
+        self._waiting[model] = before_forward(model, attach)
 
-    def _attach_sharded(self, model: Callable[[], Any]) -> None:
-        self._attach(model(), fsdp.register_fsdp_hook)
+    def _on_sharded_forward(self, reference: Callable[[], Any]) -> None:
+        if not any(map(is_replicated, groups_in(model := reference()))):
+            self._stop_waiting(model)
+            if not self._seen["one node"] and _is_first() and _is_trained(model):
+                self._seen["one node"] = True
+                log.warning(_ONE_NODE)
+            return
+        self._attach(model)
+        if model not in self._served and model not in self._started:  # As for an evaluation.
+            self._started.add(model)
+            make_one_model(model)
 
     def _stop_waiting(self, model: torch.nn.Module) -> None:
         for module in model.modules():
             self._waiting.pop(module, lambda: None)()
 
     @torch.compiler.disable
-    def _attach(self, model: torch.nn.Module, register: Callable[..., Handle]) -> None:
-        if model in self._served or not torch.is_grad_enabled():
+    def _attach(self, model: Any) -> None:
+        if not self._spec or model in self._served or not torch.is_grad_enabled():
             return
+        if sharded := is_sharded(model):
+            if not any(map(is_replicated, groups_in(model))):
+                return
+            reshard(model)
         self._seen["forward"] = True
-        if hasattr(model, "reshard"):  # Or the root may show its gathered parameters.
-            model.reshard()  # type: ignore[operator]
         if self._optimizers_of(model):
             gc.collect()  # Ranks must find the same ones.
             if optimizers := self._optimizers_of(model):
+                register = fsdp.register_fsdp_hook if sharded else ddp.register_ddp_hook
                 register(model, optimizers, self._spec)
 
     def _optimizers_of(self, model: torch.nn.Module) -> list[Optimizer]:
         trained = {p for p in model.parameters() if p.requires_grad}
         alive = (each for reference in self._optimizers if (each := reference()) is not None)
-        found = [each for each in alive if holds_any(each, trained)]
+        found = [each for each in alive if holds_any(each, trained) and not listed_in(each)]
         return [each for each in found if not any(each in inside(other) for other in found)]
 
     def _on_hook(self, make: Callable[[Spec], Handle], model: Any, spec: Spec) -> Handle:
@@ -168,8 +191,11 @@ class Discovery:
             if spec != self._spec and _is_first():
                 log.warning(f"--compression {self._spec} overrides the script's {spec}")
             self._release(set(model.parameters()))
+        make_one_model(model)
         with self._own_hooks():
             hook = make(self._spec or spec)
+        if any(map(was_split, groups_in(model))):
+            hook._attached().step.observers.append(OneModel(hook._attached(), model))
         self._seen["hook"] = True
         self._served.add(model)
         self._stop_waiting(model)
@@ -188,6 +214,16 @@ class Discovery:
                 self._attached.remove(entry)
                 if owner := hook or synchronizer:
                     owner.remove()
+
+
+def _on_fsdp1_forward(stock: Stock, model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.is_grad_enabled() and _is_trained(model):
+        raise ConfigError(_FSDP1)
+    return stock(model, *args, **kwargs)
+
+
+def _is_trained(model: torch.nn.Module) -> bool:
+    return any(p.requires_grad for p in model.parameters())
 
 
 def _is_first() -> bool:

@@ -10,8 +10,9 @@ from typing import Any
 import torch.multiprocessing
 
 from slimgrad.patching import Undo, intercept, together
-from slimgrad.runners.command import Flags, Runner, start, warn_at_exit
+from slimgrad.runners.command import Flags, Runner, start
 from slimgrad.runners.discovery import Discovery
+from slimgrad.runners.idle import warn_if_idle
 
 
 class _Process:
@@ -23,7 +24,7 @@ class _Process:
                 self._discovery.remove,
                 *(intercept(module, "start_processes", self._on_spawn) for module in modules),
                 intercept(subprocess.Popen, "__init__", self._on_command),
-                warn_at_exit(lambda: None if self._has_spawned else self._discovery.why_idle()),
+                warn_if_idle(lambda: None if self._has_spawned else self._discovery.why_idle()),
             ]
         )
 
@@ -47,9 +48,13 @@ class _Process:
         self, stock: Callable[..., None], process: Any, /, args: Any, *rest: Any, **options: Any
     ) -> None:
         """Lightning runs the script again for each further rank."""
-        script = getattr(sys.modules["__main__"], "__file__", None)
+        main = sys.modules["__main__"]
+        script, module = getattr(main, "__file__", None), getattr(main, "__spec__", None)
         python = isinstance(args, list | tuple) and len(args) > 1 and args[0] == sys.executable
-        if python and script and Path(str(args[1])).resolve() == Path(script).resolve():
+        if python and (
+            (module and list(args[1:3]) == ["-m", module.name])
+            or (script and Path(str(args[1])).resolve() == Path(script).resolve())
+        ):
             args = [args[0], "-m", "slimgrad", *self._flags.as_arguments(), *args[1:]]
         stock(process, args, *rest, **options)
 

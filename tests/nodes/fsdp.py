@@ -141,7 +141,7 @@ def a_model_that_cannot_work_is_told_what_to_write(ranks):
     early = sgd(model := Real())
     fully_shard(model, mesh=mesh_of(2))
     refused("Make it after fully_shard", model, optimizer=early)
-    refused("node_size=4, but the mesh shards over 2", model, "topk:node_size=4")
+    refused("node_size=3, but the mesh shards over 2", model, "topk:node_size=3")
     refused("Call slimgrad.register_fsdp_hook", model, call=slimgrad.register_ddp_hook)
     refused("the ranks differ", model, f"topk:density=0.{1 + ranks.rank}")
 

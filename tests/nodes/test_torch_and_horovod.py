@@ -3,9 +3,9 @@
 import pytest
 
 from tests.launch import check, joined
-from tests.nodes import fsdp, replicated
+from tests.nodes import fsdp, replicated, stacks
 
-CASES, PLAN = joined(fsdp, replicated)
+CASES, PLAN = joined(fsdp, replicated, stacks)
 
 
 @pytest.mark.quick(r"ddp-4.*(lossless|are_clipped|an_inf)")

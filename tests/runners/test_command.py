@@ -41,6 +41,7 @@ def test_flags_come_before_the_script_and_can_be_written_again(tmp_path):
         ([SCRIPT], "give --compression SPEC"),
         (["--compression", "topk:densty=1", SCRIPT], "did you mean 'density'?"),
         (["--compression", "auto"], "the script is missing"),
+        (["--compression", "auto", "-m", "tests.absent.train"], "no module 'tests.absent.train'"),
         (["--compression", "auto", "--compression", "topk", SCRIPT], "given twice"),
         (["--compression", "auto", "--state", SCRIPT], "give a folder"),
         (["--compression", "auto", "--state", f"{SCRIPT}/state", SCRIPT], "can write to"),
@@ -52,6 +53,19 @@ def test_a_bad_command_names_the_fix(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         parse(*arguments)
     assert message in capsys.readouterr().err
+
+
+def test_a_module_runs_as_under_python_once_the_flags_are_on(tmp_path, monkeypatch, capsys):
+    (package := tmp_path / "a_trainer").mkdir()
+    (package / "__init__.py").write_text("print('imported')\nNAME = 'it'")
+    text = "import sys\nfrom . import NAME\nprint(NAME, __name__, sys.argv[1:], __spec__.name)"
+    (package / "__main__.py").write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", "--dropit", "auto", "-m", "a_trainer", "-m", "x"])
+    with mock.patch.dict(sys.modules), mock.patch.object(command, "start", lambda *_: print("on")):
+        command.run(RUNNER)
+    lines = capsys.readouterr().out.splitlines()
+    assert lines == ["on", "imported", "it __main__ ['-m', 'x'] a_trainer.__main__"]
 
 
 def test_ranks_that_the_script_spawns_are_compressed(tmp_path):
