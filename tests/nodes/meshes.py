@@ -86,8 +86,8 @@ def context_as_accelerate(host):
 
 def two_replicas_on_a_host(host):
     model = fsdp.fully_shard(Network(), mesh=mesh(copy=-1, shard=host // 2))
-    if dist.get_world_size() < 8:  # Gloo cannot scale a sum among several shards.
-        model.set_gradient_divide_factor(3.0)
+    model.set_gradient_divide_factor(3.0)
+    model.set_force_sum_reduction_for_comms(True)  # Gloo cannot scale a sum.
     return _reading(model, dist.get_rank())
 
 

@@ -62,7 +62,8 @@ def test_a_module_runs_as_under_python_once_the_flags_are_on(tmp_path, monkeypat
     (package / "__main__.py").write_text(text)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "argv", ["", "--dropit", "auto", "-m", "a_trainer", "-m", "x"])
-    with mock.patch.dict(sys.modules), mock.patch.object(command, "start", lambda *_: print("on")):
+    monkeypatch.setattr(command, "start", lambda *_: print("on"))
+    with mock.patch.dict(sys.modules):
         command.run(RUNNER)
     lines = capsys.readouterr().out.splitlines()
     assert lines == ["on", "imported", "it __main__ ['-m', 'x'] a_trainer.__main__"]
