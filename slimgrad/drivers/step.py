@@ -37,6 +37,7 @@ from slimgrad.drivers.summary import Summarizer, Summary
 from slimgrad.drivers.update import UpdateDriver
 from slimgrad.drivers.verdict import Outstanding, Verdict, worst
 from slimgrad.kernels import readback
+from slimgrad.kernels.capture import refuse_capture
 from slimgrad.layout.buckets import Bucket, parameters_in
 from slimgrad.layout.gradients import Gradients
 from slimgrad.methods.dense import Dense
@@ -61,6 +62,7 @@ _DRIVERS: list[tuple[type, type[Driver[Any]]]] = [
     (Averaging, AveragingDriver),
     (GradientMethod, GradientDriver),
 ]
+_PASS, _STEP = "a compressed model's pass", "the step of a compressed model's optimizer"
 _numbers = count()
 _steps: "weakref.WeakValueDictionary[int, Step]" = weakref.WeakValueDictionary()
 
@@ -137,6 +139,7 @@ class Step:
         """Settle the last step, and what the script has changed since. `submit` calls it."""
         if self.phase is Phase.BACKWARD:
             return
+        refuse_capture(_PASS)
         if not self._is_prepared:
             self.catch_up(closing=True)
         self._meet_if_ranks_have_disagreed()
@@ -304,6 +307,7 @@ class Step:
 
     def before_update(self, optimizer: Optimizer | None = None, last: bool = True) -> None:
         """It is about to change the weights. Before the `last` call, the script's hooks may run."""
+        refuse_capture(_STEP)
         optimizer, context = optimizer or self._optimizers.members[0], self._context
         if self.updating not in (None, optimizer):  # One optimizer steps another.
             return
@@ -429,6 +433,7 @@ class Step:
     # Going on, with or without an update.
 
     def before_zero_grad(self, optimizer: Optimizer) -> None:
+        refuse_capture(_STEP)
         if self.is_scaled:
             self._norm.forget(set(held_by(optimizer)))
         if self.updating is None:
@@ -438,6 +443,7 @@ class Step:
 
     def before_forward(self, communicates: bool = False) -> None:
         """`communicates` says that the engine may start a collective in this pass."""
+        refuse_capture(_PASS)
         # One rank may evaluate alone, and must not wait for the others unless the engine does.
         if self.updating is None and (communicates or torch.is_grad_enabled()):
             self.catch_up()
@@ -449,6 +455,7 @@ class Step:
 
     def before_accumulating(self) -> None:
         """More may be added to the gradients, so they are the rank's own again."""
+        refuse_capture(_PASS)
         self._restore_gradients()
 
     def catch_up(self, closing: bool = False) -> None:

@@ -34,6 +34,7 @@ from slimgrad.dropit.options import Options
 from slimgrad.dropit.replay import Recorder, Replay
 from slimgrad.dropit.roles import key_of, role_of
 from slimgrad.dropit.rules import RULED, Rules
+from slimgrad.kernels.capture import refuse_capture
 
 # Whoever gets a tensor's memory in these ways can change it without a trace.
 _BACK_DOORS = {torch.Tensor.data.__get__, torch.Tensor.data_ptr, torch.Tensor.numpy}  # type: ignore[attr-defined]
@@ -179,6 +180,8 @@ class Watcher:
         outer = current.frames[-1] if current.frames else None
         if outer is None and isinstance(module, _WRAPPERS):
             return
+        if outer is None:
+            refuse_capture("a pass under DropIT")
         # What a checkpoint stores must not depend on anything outside it.
         if shares := outer is not None and outer.hooks == hooks and not outer.opaque:
             ledger = outer.ledger
