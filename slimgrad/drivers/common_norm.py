@@ -4,15 +4,17 @@ The script then clips, logs and skips as in dense training. The optimizer gets t
 gradient back, times whatever the script has scaled it by.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch.optim import Optimizer
 
 from slimgrad.drivers.driver import Context
 from slimgrad.drivers.summary import Summary
+from slimgrad.kernels.copies import copy_each
 from slimgrad.kernels.readback import Readback
 from slimgrad.layout.buckets import Parameter
+from slimgrad.layout.scaling import scale
 from slimgrad.layout.shards import ParameterShard
 
 _HALF_RANGE = 2.0**10  # Of the factor, beyond which fp16 would lose the gradient.
@@ -38,14 +40,16 @@ class CommonNorm:
             factor = factor.clamp(1 / _HALF_RANGE, _HALF_RANGE)
         for dtype in sorted(types | {torch.float32}, key=lambda t: torch.finfo(t).eps):
             factor = factor.to(dtype)  # So that it is the same number in all of them.
-        self._factor, self._scaled = factor, list(gradients)
-        self._apply(torch._foreach_mul_, tensors)
+        self._factor, self._scaled = factor.float(), list(gradients)
+        scale(tensors, self._factor)
         self._stand_in(tensors, summary.norm, is_zero)
         if halves := [tensor for tensor in tensors if tensor.dtype is torch.half]:
             torch._foreach_clamp_max_(halves, most := torch.finfo(torch.half).max)
             torch._foreach_clamp_min_(halves, -most)
         probed = gradients.items() if probe and not self._context.has_masters else ()
-        self._probes = {p: _probe(tensor).clone() for p, tensor in probed if tensor.numel() > 2}
+        probes = {p: _probe(tensor) for p, tensor in probed if tensor.numel() > 2}
+        self._probes = {p: torch.empty_like(probe) for p, probe in probes.items()}
+        copy_each([*self._probes.values()], [*probes.values()])
 
     def _stand_in(
         self, tensors: list[torch.Tensor], norm: torch.Tensor, is_zero: torch.Tensor
@@ -53,8 +57,8 @@ class CommonNorm:
         """A gradient of zero shows the norm in one entry, which a factor of inf takes out again."""
         nodes = self._context.engine.nodes
         entry = (norm / (nodes.inside.size if nodes else 1) ** 0.5).where(is_zero, 0)
-        if last := [tensor for tensor in tensors if tensor.numel()][-1:]:
-            last[0][(0,) * last[0].dim()].add_(entry.to(last[0].device))
+        if (last := next((t for t in reversed(tensors) if t.numel()), None)) is not None:
+            last[(0,) * last.dim()].add_(entry.to(last.device))
         self._factor = self._factor.masked_fill(is_zero, torch.inf)
 
     @property
@@ -74,9 +78,12 @@ class CommonNorm:
         if probed := [p for p in found if p in self._probes and not found[p].is_sparse]:
             pairs = [(self._probes[p], _probe(found[p])) for p in probed]
             self._findings.append(Readback(_was_added_to(pairs)))
-        self._apply(
-            torch._foreach_div_, [g._values() if g.is_sparse else g for g in found.values()]
-        )
+        if found:
+            scale(
+                (g._values() if g.is_sparse else g for g in found.values()),
+                self._factor,
+                divide=True,
+            )
 
     def saw_addition(self) -> bool:
         """Say, once, if the script has added to what was scaled. It may wait for the device."""
@@ -98,12 +105,7 @@ class CommonNorm:
         elif not self._scaled:
             return
         masters = (master for group in groups for master in group["params"])
-        self._apply(torch._foreach_div_, [m.grad for m in masters if m.grad is not None])
-
-    def _apply(self, operation: Callable[..., object], tensors: list[torch.Tensor]) -> None:
-        """A factor of another type would cost a launch for each tensor."""
-        for kind in {(tensor.device, tensor.dtype) for tensor in tensors}:
-            operation([t for t in tensors if (t.device, t.dtype) == kind], self._factor.to(*kind))
+        scale((m.grad for m in masters if m.grad is not None), self._factor, divide=True)
 
 
 def _gradient_of(p: Parameter) -> torch.Tensor | None:

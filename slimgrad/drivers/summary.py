@@ -13,11 +13,11 @@ from slimgrad import kernels
 from slimgrad.comm.transport import summed
 from slimgrad.drivers.driver import Context
 from slimgrad.drivers.verdict import Verdict
-from slimgrad.kernels.operands import is_plain
+from slimgrad.kernels.operands import is_addressable
 from slimgrad.kernels.readback import Readback
 from slimgrad.layout.buckets import Bucket, Parameter, plan
 
-_IN_PLACE, _COPIED = 1 << 26, 1 << 22  # Entries for one launch.
+_IN_PLACE, _COPIED = 1 << 28, 1 << 22  # Entries for one launch.
 # A checksum travels as digits in this base. Sums of their squares are exact on 4,096 ranks.
 _BASE, _DIGITS = 61, 4
 
@@ -79,14 +79,14 @@ class Summarizer:
             rows = self._sketch(gradients, step)
             sketch, square = rows[0].view(-1, k).sum(0), rows[1].sum(0, keepdim=True)
             flags = damaged.view(1), square.new_full([1], self.saved)
-            own = torch.cat([sketch, square, *flags, self._digits()]).float()
+            own = torch.cat([sketch, square, *flags, _with_squares(self._digits())]).float()
             self.saved, self.checksum = False, None
         with context.health.timing("wait"):
             if context.inside:  # Then it is the node's.
                 own = context.inside.all_reduce("summary", own)()
-                own[-_DIGITS:] %= _BASE
-            squares = own.square()
-            own = torch.cat([own, squares[-_DIGITS:], squares[:k].sum(0, keepdim=True)])
+            if context.inside and context.engine.nodes:  # Its ranks hold one model between them.
+                own[-2 * _DIGITS :] = _with_squares(own[-2 * _DIGITS : -_DIGITS] % _BASE)
+            own = torch.cat([own, own[:k].square().sum(0, keepdim=True)])
             square = own[k].double()
             total = summed(context.meter, "summary", own)().double()
         sketch, (all_squares, damaged, saved), digits, digits_squared, sketched = total.split(
@@ -99,7 +99,7 @@ class Summarizer:
         if context.engine.skips_huge_gradients:
             finite &= all_squares < torch.finfo(torch.float32).max / 2
         verdict = (~finite).byte().masked_fill_(damaged > 0, Verdict.DAMAGED).view(1)
-        differ = (digits.square() != nodes * digits_squared).any()
+        differ = (digits.square() != context.holders.size * digits_squared).any()
         return Summary(verdict, norm, norm / square.sqrt(), torch.stack([saved > 0, differ]))
 
     def exchange_saved(self) -> bool:
@@ -109,14 +109,16 @@ class Summarizer:
 
     def _sketch(self, gradients: Mapping[str, torch.Tensor], step: int) -> torch.Tensor:
         """The hashes differ from step to step, so that no error persists, and by shard."""
-        context, total = self._context, None
+        context, sums = self._context, []
         place = context.inside.rank if context.inside else 0
-        for index, bucket in enumerate(self._buckets[all(map(is_plain, gradients.values()))]):
-            vector = bucket.view(gradients) or bucket.read(gradients, self._scratch(bucket))
+        for index, bucket in enumerate(self._buckets[all(map(is_addressable, gradients.values()))]):
+            vector = bucket.view(gradients, or_bf16=True)
+            vector = vector or bucket.read(gradients, self._scratch(bucket))
             seed = (step * 1_000_003 + place * 10_007 + index) % (1 << 31)
-            rows = kernels.sketch(vector, seed).sum(0).to(context.device, torch.double)
-            total = rows if total is None else total + rows
-        return torch.zeros(2, self._counters, device=context.device) if total is None else total
+            sums.append(kernels.sketch(vector, seed).sum(0).to(context.device))
+        if not sums:
+            return torch.zeros(2, self._counters, device=context.device)
+        return torch.stack(sums).sum(0, dtype=torch.double)
 
     def _scratch(self, bucket: Bucket) -> torch.Tensor:
         return self._context.scratch.take(bucket.size, bucket.device, "staging")
@@ -128,3 +130,7 @@ class Summarizer:
         if self._powers is None:
             self._powers = _BASE ** torch.arange(_DIGITS, device=device)
         return self.checksum.to(device) // self._powers % _BASE
+
+
+def _with_squares(digits: torch.Tensor) -> torch.Tensor:
+    return torch.cat([digits, digits.square()])

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from slimgrad.comm.transport import Pending
+from slimgrad.drivers.batching import Batching
 from slimgrad.drivers.driver import Context, Driver
 from slimgrad.drivers.verdict import Verdict, raise_if_any_damaged
 from slimgrad.kernels import halting
@@ -21,6 +22,7 @@ from slimgrad.logs import log
 from slimgrad.methods.method import UpdateMethod
 from slimgrad.optimizer.stepper import Stepper
 from slimgrad.work.pipeline import Pipeline
+from slimgrad.work.relay import Relay
 from slimgrad.work.update import UpdateWork
 
 M = TypeVar("M", bound=UpdateMethod[Any, Any])
@@ -45,6 +47,7 @@ class UpdateDriver(Driver[M]):
         self._reports = Reports()  # Of the exchanges. Others hear of damage in the next reduction.
         self._updating = False
         self._prepared: set[Bucket] = set()  # Those whose exchange has yet to start.
+        self._planned: Batching | None = None
         self._updates = 0  # Since the state was loaded. There may be several reductions to one.
         self._frozen: set[str] = set()  # As their optimizer's last step found them.
         self._held = ExitStack()  # It gives them back what they have not sent.
@@ -83,7 +86,8 @@ class UpdateDriver(Driver[M]):
         self._updating = True
         with self._context.health.timing("encode"), self._halting():
             self.method.before_prepare(self._context.buckets, self._context.meter.size)
-            for bucket in (fresh := [b for b in buckets if b not in self._prepared]):
+            fresh = [b for b in self._batching.of(buckets) if b not in self._prepared]
+            for bucket in fresh:
                 self._prepare(bucket)
                 self._prepared.add(bucket)
             self.method.watch_step(set(fresh), self._context.buckets)
@@ -94,9 +98,9 @@ class UpdateDriver(Driver[M]):
         if self._updating:
             self._exchange()
             self._held.close()
-            if replica := self._context.replica:
+            if (replica := self._context.replica) and (unshared := self._batching.unshared):
                 with self._context.health.timing("wait"):
-                    replica.join({p.name: p.weights.data for p in self._context.trained})
+                    replica.join({p.name: p.weights.data for p in unshared})
             self._updating, self._updates = False, self._updates + 1
             self._context.after_writing()
 
@@ -121,6 +125,12 @@ class UpdateDriver(Driver[M]):
     def on_load(self) -> None:
         self._updating, self._prepared, self._updates = False, set(), 0
         self._held = ExitStack()
+
+    @property
+    def _batching(self) -> Batching:
+        if not (self._planned and self._planned.buckets is self._context.buckets):
+            self._planned = Batching(self.method, self._context)
+        return self._planned
 
     @contextmanager
     def _holding(self, served: bool) -> Iterator[None]:
@@ -151,9 +161,9 @@ class UpdateDriver(Driver[M]):
         with context.health.timing("encode"):
             calibrating = self.method.calibrate(context.meter, context.trained)
         with self._halting():
-            for index, bucket in enumerate([b for b in context.buckets if b in self._prepared]):
-                self._prepared.remove(bucket)
-                work, state = self._work(bucket, f"update.{index}")
+            for index, batch in enumerate(self._batching.among(self._prepared)):
+                self._prepared.remove(batch.bucket)
+                work, state = self._work(batch.bucket, f"update.{index}", batch.relay)
                 work.is_watched = context.health.is_due(self._updates)
                 pipeline.start(self.method.exchange(work, state))
                 works += [] if work.bucket.dense else [work]
@@ -189,8 +199,10 @@ class UpdateDriver(Driver[M]):
     def _residuals(self, works: list[UpdateWork]) -> Iterable[torch.Tensor]:
         return [work.norms[1] for work in works if work.norms] or self._context.store.residuals()
 
-    def _work(self, bucket: Bucket, name: str = "") -> tuple[UpdateWork, Any]:
-        work = UpdateWork(name, bucket, self._context.resources(self._reports))
+    def _work(
+        self, bucket: Bucket, name: str = "", relay: Relay | None = None
+    ) -> tuple[UpdateWork, Any]:
+        work = UpdateWork(name, bucket, self._context.resources(self._reports), relay)
         return work, work.state(self.method.state_for(self._context.meter.size))
 
 

@@ -9,7 +9,8 @@ from types import ModuleType
 import numpy as np
 import torch
 
-from slimgrad.kernels import halting, reference, selfcheck
+from slimgrad.kernels import caches, halting, reference, selfcheck
+from slimgrad.kernels.capture import refuse_capture
 from slimgrad.kernels.operands import (
     IndexCode,
     Operand,
@@ -39,9 +40,12 @@ def _backend(device: torch.device) -> ModuleType:
 
 
 def _triton(device: torch.device) -> ModuleType:
+    refuse_capture("the first use of the kernels")
     try:
         backend = importlib.import_module("slimgrad.kernels.cuda")
-        with halting.unless(None):  # The first use may fall in a step that is not finite.
+        # The first use may fall in a step that is not finite. Or in the warm-up of Inductor's
+        # CUDA graphs, which raises if memory of its pool stays in use.
+        with halting.unless(None), caches.leaving_nothing():
             selfcheck.compare(backend, device)
     except Exception as error:  # No Triton, no compiler, a GPU too old, or a wrong result.
         log.warning(
@@ -102,6 +106,11 @@ def assign_in_turn(*pairs: tuple[Vector, Operand]) -> None:
     else:
         for out, source in pairs:
             assign(out, source)
+
+
+def scale(out: Vector, factor: torch.Tensor, divide: bool) -> None:
+    if not _is_halted(out.device):
+        _backend(out.device).scale(out, factor, divide)
 
 
 def displace(weights: Sequence[torch.Tensor], residual: Vector, factor: np.ndarray) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -62,10 +63,13 @@ class Sum(Operand):
 
 
 class Vector(Operand):
-    """Flat, contiguous fp32 tensors, read and written in place as if they were joined."""
+    """Flat, contiguous fp32 tensors, read and written in place as if they were joined.
+
+    For the kernels for picks, `sketch` and `scale`, any part may be in bf16. They compute in fp32.
+    """
 
     def __init__(self, parts: Sequence[torch.Tensor]) -> None:
-        self.parts = list(parts)
+        self.parts = self._tensors = list(parts)
         self.sizes = [part.numel() for part in self.parts]
         self.offsets = list(accumulate(self.sizes, initial=0))
         self.size = self.offsets[-1]
@@ -74,9 +78,19 @@ class Vector(Operand):
     @cached_property
     def addresses(self) -> tuple[int, ...]:
         # Raw addresses reach compiled code, so this is the last place to catch a wrong layout.
-        if not all(map(is_plain, self.parts)):
+        if not all(map(is_plain, self._tensors)):
             raise TypeError("the parts of a Vector must be contiguous fp32 tensors")
-        return tuple(part.data_ptr() for part in self.parts)
+        return self._starts()
+
+    @cached_property
+    def tagged(self) -> tuple[int, ...]:
+        """The addresses, with 1 added for a part in bf16."""
+        if not all(map(is_addressable, self._tensors)):
+            raise TypeError("the parts of a Vector must be contiguous fp32 or bf16 tensors")
+        return self._starts()
+
+    def _starts(self) -> tuple[int, ...]:
+        return tuple(map(_tagged, self._tensors))
 
     def slice(self, start: int, stop: int) -> Vector:
         if start == stop:
@@ -105,33 +119,62 @@ class Vector(Operand):
             part.copy_(source)
 
 
+class Spans(NamedTuple):
+    """Where the parts of `Ranges` lie. It can be kept for as long as the tensors' sizes stay."""
+
+    starts: list[tuple[int, int]]  # Each one's tensor, by its index, and its first entry there.
+    sizes: list[int]
+    offsets: list[int]
+
+    @classmethod
+    def within(cls, lengths: Sequence[int], spans: Iterable[tuple[int, slice]]) -> Spans:
+        ranges = [(index, range(lengths[index])[span]) for index, span in spans]
+        sizes = [len(span) for _, span in ranges]
+        return cls([(i, span.start) for i, span in ranges], sizes, [*accumulate(sizes, initial=0)])
+
+
 class Ranges(Vector):
-    """Ranges of contiguous fp32 tensors of any shape.
+    """Ranges of contiguous tensors of any shape, or with no `spans` all of each.
 
     Most kernels need only their addresses, and a view of each would cost more Python than the rest
-    of the call. So the parts are made when they are first asked for.
+    of the call. So the parts are made when they are first asked for. Whoever keeps it while the
+    script runs must give it aliases, since a script may give its own tensors other memory.
     """
 
-    def __init__(self, tensors: Iterable[torch.Tensor], spans: Iterable[slice]) -> None:
-        # An alias keeps the memory, even if the script gives its tensor other data.
-        pairs = zip(tensors, spans, strict=True)
-        self._ranges = [(tensor.data, range(tensor.numel())[span]) for tensor, span in pairs]
-        self.sizes = [len(span) for _, span in self._ranges]
-        self.offsets = list(accumulate(self.sizes, initial=0))
-        self.size, self.device = self.offsets[-1], self._ranges[0][0].device
+    def __init__(self, tensors: Iterable[torch.Tensor], spans: Spans | None = None) -> None:
+        self._tensors = list(tensors)
+        self._places = spans and spans.starts
+        self.sizes = spans.sizes if spans else [tensor.numel() for tensor in self._tensors]
+        self.offsets = spans.offsets if spans else list(accumulate(self.sizes, initial=0))
+        self.size, self.device = self.offsets[-1], self._tensors[0].device
 
     @cached_property
     def parts(self) -> list[torch.Tensor]:  # type: ignore[override]
-        return [tensor.view(-1)[span.start : span.stop] for tensor, span in self._ranges]
+        flat = [tensor.view(-1) for tensor in self._tensors]
+        if not self._places:
+            return flat
+        pairs = zip(self._places, self.sizes, strict=True)
+        return [flat[index][start : start + size] for (index, start), size in pairs]
 
-    @cached_property
-    def addresses(self) -> tuple[int, ...]:
-        return tuple(tensor.data_ptr() + 4 * span.start for tensor, span in self._ranges)
+    def _starts(self) -> tuple[int, ...]:
+        bases = super()._starts()
+        if not self._places:
+            return bases
+        return tuple([bases[i] + start * (2 if bases[i] & 1 else 4) for i, start in self._places])
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Say whether kernels can work in its memory."""
+    """Say whether all kernels can work in its memory."""
     return tensor.dtype is torch.float32 and tensor.is_contiguous()
+
+
+def is_addressable(tensor: torch.Tensor) -> bool:
+    """Say whether those can that take bf16 too."""
+    return tensor.dtype in (torch.float32, torch.bfloat16) and tensor.is_contiguous()
+
+
+def _tagged(tensor: torch.Tensor) -> int:
+    return tensor.data_ptr() + (tensor.dtype is torch.bfloat16)
 
 
 class Exchange(Sum):
@@ -248,6 +291,12 @@ def check_terms(source: Operand, *coded: type[Operand]) -> None:
 def check_vector(vector: Vector) -> None:
     if not isinstance(vector, Vector):
         raise TypeError(f"this kernel needs a Vector, not a {type(vector).__name__}")
+
+
+def check_factor(factor: torch.Tensor, vector: Vector) -> None:
+    check_vector(vector)
+    if (factor.numel(), factor.dtype, factor.device) != (1, torch.float32, vector.device):
+        raise ValueError(f"a factor must be one fp32 number on {vector.device}")
 
 
 def check_halves(weights: Sequence[torch.Tensor], *vectors: Vector) -> None:

@@ -58,12 +58,15 @@ class Picks:
     def __init__(self, parts: Sequence[Part], cuts: Sequence[int], group: int) -> None:
         ends = np.cumsum([0, *(part.size for part in parts)])
         rising = len(cuts) > 1 and all(a <= b for a, b in pairwise(cuts))
-        if not (rising and cuts[0] == 0 and cuts[-1] == ends[-1] < 1 << 30):
+        if not (rising and cuts[0] == 0 and cuts[-1] == ends[-1]):
             raise ValueError(f"cuts must rise from 0 to {ends[-1]}, unlike {cuts}")
+        if max(np.diff(cuts).max(), np.diff(ends).max(), ends[-1] // WORD) >= 1 << 30:
+            raise ValueError("kernels count blocks, and a shard's or a part's entries, in int32")
         if not 1 <= group <= LARGEST_GROUP:
             raise ValueError(f"a group cannot have {group} entries")
         if not all(min(part) >= 0 and part.phase < part.width <= 1 << 30 for part in parts):
             raise ValueError("a part does not start within a row")
+        self._part_sizes = [part.size for part in parts]
         self.parts, self.group, self.base = list(parts), group, 2 * group + 1
         self.digits = max(d for d in range(1, 11) if self.base**d <= 1 << 16)
         self.words = ceil_div(WORD, self.digits)
@@ -96,7 +99,7 @@ class Picks:
 
     def check_vector(self, vector: Vector) -> None:
         check_vector(vector)
-        if vector.sizes != [part.size for part in self.parts]:
+        if vector.sizes != self._part_sizes:
             raise ValueError(f"a Vector with parts {vector.sizes} does not fit these picks")
 
     def check_units(self, residual: Vector, units: Units) -> None:

@@ -20,6 +20,7 @@ from slimgrad.kernels.operands import (
     Sum,
     Vector,
     ceil_div,
+    check_factor,
     check_halves,
     check_terms,
     shape_of,
@@ -90,6 +91,13 @@ def assign(out: Vector, source: Operand) -> None:
     check_terms(source, Sparse, SparseRows, Signs, Messages)
     check_messages(out, source)
     out.copy_(_evaluate(source, out))
+
+
+def scale(out: Vector, factor: torch.Tensor, divide: bool) -> None:
+    """Multiply or divide by one number, which stays on the device."""
+    check_factor(factor, out)
+    for part in out.parts:
+        part.copy_(part.float() / factor.view(1) if divide else part.float() * factor.view(1))
 
 
 def displace(weights: Sequence[torch.Tensor], residual: Vector, factor: np.ndarray) -> None:

@@ -15,13 +15,13 @@ def units_of(residual: Vector, picks: Picks, units: Units) -> torch.Tensor:
     """Return every entry's unit, as one tensor."""
     picks.check_units(residual, units)
     slot, row = picks.places(residual.device)
-    square = units.slots[slot, 0] * (units.second.joined() if units.second else 1)
+    square = units.slots[slot, 0] * (units.second.joined().float() if units.second else 1)
     if units.rows is not None:
         square = square * units.rows[row, 0] + units.rows[row, 1]
     unit = square.double().sqrt().float() + units.slots[slot, 1]  # torch's in fp32 may be inexact.
     if not units.second:
         return unit
-    least = residual.joined().abs() * (1 / MOST_UNITS)
+    least = residual.joined().float().abs() * (1 / MOST_UNITS)
     return least.where(least > unit, unit)
 
 
@@ -35,9 +35,10 @@ def extract_picks(residual: Vector, picks: Picks, units: Units, damping: float) 
     every = units_of(residual, picks, units).split(picks.table[:, LENGTH].tolist())
     for (part, skip, length, _, at, *_), unit in zip(picks.table.tolist(), every, strict=True):
         x = residual.parts[part][skip : skip + length]
-        symbols, scales = _choose(_as_blocks(x / unit, picks.group), damping)
+        wide = x.float()
+        symbols, scales = _choose(_as_blocks(wide / unit, picks.group), damping)
         sent = _expand(symbols, scales, picks.group)[:length]
-        x.copy_(x.where(sent == 0, x - sent * unit))
+        x.copy_(wide.where(sent == 0, wide - sent * unit))
         digits = pad(symbols, (0, picks.digits * picks.words - WORD))
         words = (digits.view(-1, picks.digits, picks.words) * _powers(picks, x)[:, None]).sum(1)
         blocks = torch.cat([scales, words], 1).flatten()
@@ -67,12 +68,14 @@ def add_picks(
     senders = messages.view(torch.int16).chunk(picks.senders(messages))
     for part, skip, length, _, at, _, slot, *_ in picks.table.tolist():
         x = out.parts[part][skip : skip + length]
-        total, count = torch.zeros_like(x), ceil_div(length, WORD * picks.group)
+        wide = x.float()
+        total, count = torch.zeros_like(wide), ceil_div(length, WORD * picks.group)
         for halves in senders:
             blocks = halves[at:][: count * (picks.words + 1)].view(count, -1).long() & 0xFFFF
             digits = blocks[:, None, 1:] // _powers(picks, x)[:, None] % picks.base
             total += _expand(digits.flatten(1)[:, :WORD], blocks[:, :1], picks.group)[:length]
-        x.copy_(x.where(report[DAMAGED] > 0, x * factors[slot, 0] + total * factors[slot, 1]))
+        new = wide * factors[slot, 0] + total * factors[slot, 1]
+        x.copy_(wide.where(report[DAMAGED] > 0, new))
 
 
 def _as_blocks(flat: torch.Tensor, group: int) -> torch.Tensor:

@@ -124,6 +124,7 @@ def exercise(
     backend.assign(r, r + backend.receive(message ^ 1, shards, report))
     yield from (("receive", part) for part in (report[reports.DAMAGED], data))
     yield from _exercise_picks(backend, data, sizes, shards.cuts)
+    yield from _exercise_bf16(backend, data, sizes)
 
 
 def _exercise_picks(
@@ -143,3 +144,27 @@ def _exercise_picks(
     backend.check_picks(both ^ 1, picks, report)
     backend.add_picks(g, both, picks, pairs, report)
     yield from (("check_picks", part) for part in (report, data))
+
+
+def _exercise_bf16(
+    backend: ModuleType, data: torch.Tensor, sizes: Sequence[int]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each part is in bf16 in some of the Vectors, and in fp32 in the others."""
+
+    def mixed(row: torch.Tensor, turn: int) -> Vector:
+        parts = enumerate(row.split(list(sizes)), turn)
+        return Vector([part.bfloat16() if i % 2 else part.clone() for i, part in parts])
+
+    g, e, v = mixed(data[0], 0), mixed(data[1], 1), mixed(data[2].abs(), 1)
+    pairs = data[:2].t().abs().add(0.5).repeat(3, 1).contiguous()
+    picks = Picks(
+        [Part(size, i % 2, i % 3, 5, 23) for i, size in enumerate(sizes)], (0, g.size), 19
+    )
+    message = backend.extract_picks(e, picks, Units(pairs, pairs, v), 0.75)
+    yield from (("extract_picks", part) for part in (message, e.joined()))
+    backend.add_picks(e, message, picks, pairs, reports.blank(data.device))
+    yield "add_picks", e.joined()
+    yield "sketch", backend.sketch(e, 12345)
+    for out, divide in (g, False), (e, False), (g, True), (e, True):
+        backend.scale(out, data.new_full([], 0.3), divide)
+        yield "scale", out.joined()

@@ -26,7 +26,7 @@ def sketch(vector: Vector, seed: int) -> torch.Tensor:
     lanes = torch.arange(WIDTH, device=vector.device)
     for part, offset, rows in zip(vector.parts, vector.offsets, rows_of(vector), strict=False):
         size = min(ceil_div(len(part), WIDTH) * WIDTH, SPAN)
-        spans = pad(part, (0, rows * size - len(part))).view(rows, size)
+        spans = pad(part.float(), (0, rows * size - len(part))).view(rows, size)
         starts = torch.arange(rows, device=vector.device)[:, None] * SPAN + offset + (seed << 32)
         sums = spans.new_zeros(rows, 2, WIDTH)
         for at in range(0, size, WIDTH):

@@ -13,7 +13,15 @@ import torch
 
 from slimgrad.errors import ConfigError
 from slimgrad.kernels.copies import copy_each
-from slimgrad.kernels.operands import WHOLE, Ranges, Vector, ceil_div, is_plain
+from slimgrad.kernels.operands import (
+    WHOLE,
+    Ranges,
+    Spans,
+    Vector,
+    ceil_div,
+    is_addressable,
+    is_plain,
+)
 
 MOST_BUCKETS = 1 << 16
 
@@ -81,18 +89,38 @@ class Bucket:
     owner: int | None = None  # The one rank that needs the result, or None for all.
     pieces: list[Piece] = field(default_factory=list)
     size: int = 0
+    # What the pieces count for. Unlike them, it is the same for every shard of the parameters.
+    rooms: list[Piece] = field(default_factory=list)
+    _spans: tuple[list[int], Spans] | None = field(default=None, init=False, repr=False)
+
+    @cached_property
+    def parameters(self) -> list[Parameter]:
+        return parameters_in([self])
+
+    def fill(self, parameters: Mapping[str, Parameter]) -> "Bucket":
+        """Take the pieces from these shards, which may not fill their room."""
+        for room in self.rooms:
+            size = (parameter := parameters[room.parameter.name]).weights.numel()
+            self.pieces.append(Piece(parameter, min(room.start, size), min(room.stop, size)))
+        # It keeps a piece, for its device.
+        self.pieces = [p for p in self.pieces if p.start < p.stop] or self.pieces[:1]
+        self.size = sum(piece.stop - piece.start for piece in self.pieces)
+        return self
 
     @property
     def device(self) -> torch.device:
         return self.pieces[0].parameter.weights.device
 
+    def cuts(self, ranks: int) -> tuple[int, ...]:
+        return shard_cuts(self.size, ranks)
+
     def shard(self, rank: int, ranks: int) -> tuple[int, int]:
         """Return the range that a rank serves."""
-        cuts = shard_cuts(self.size, ranks)
+        cuts = self.cuts(ranks)
         return cuts[rank], cuts[rank + 1]
 
     def weights(self) -> dict[str, torch.Tensor]:
-        return {piece.parameter.name: piece.parameter.weights.data for piece in self.pieces}
+        return {parameter.name: parameter.weights.data for parameter in self.parameters}
 
     def pieces_within(self, start: int, stop: int) -> list[Piece]:
         pieces, offset = [], 0
@@ -104,10 +132,17 @@ class Bucket:
             offset += piece.stop - piece.start
         return pieces
 
-    def view(self, tensors: Tensors) -> Vector | None:
+    def view(self, tensors: Tensors, or_bf16: bool = False) -> Vector | None:
         """Return the tensors' own memory, or None if kernels cannot work on it."""
-        given = [tensors[piece.parameter.name] for piece in self.pieces]
-        return Ranges(given, [p.span for p in self.pieces]) if all(map(is_plain, given)) else None
+        given = [tensors[parameter.name] for parameter in self.parameters]
+        if not all(map(is_addressable if or_bf16 else is_plain, given)):
+            return None
+        lengths = [tensor.numel() for tensor in given]
+        if self._spans is None or self._spans[0] != lengths:
+            index = {parameter: i for i, parameter in enumerate(self.parameters)}
+            spans = ((index[piece.parameter], piece.span) for piece in self.pieces)
+            self._spans = lengths, Spans.within(lengths, spans)
+        return Ranges(given, self._spans[1])
 
     def cut(self, flat: torch.Tensor) -> Vector:
         return Vector(flat[: self.size].split([piece.stop - piece.start for piece in self.pieces]))
@@ -119,12 +154,20 @@ class Bucket:
         return vector
 
     def write(self, tensors: Tensors, vector: Vector) -> None:
-        given = {piece.parameter.name: tensors[piece.parameter.name] for piece in self.pieces}
-        ordered = {name: tensor.contiguous() for name, tensor in given.items()}
-        copy_each([p.of(ordered[p.parameter.name]) for p in self.pieces], vector.parts)
-        for name, tensor in given.items():
-            if ordered[name] is not tensor:
-                tensor.copy_(ordered[name])
+        write_all([(self, tensors, vector)])
+
+
+def write_all(writes: Iterable[tuple[Bucket, Tensors, Vector]]) -> None:
+    """Copy each Vector to its bucket's range of the tensors, in few launches."""
+    targets, sources, strided = [], [], []
+    for bucket, tensors, vector in writes:
+        ordered = {p.name: tensors[p.name].contiguous() for p in bucket.parameters}
+        targets += [piece.of(ordered[piece.parameter.name]) for piece in bucket.pieces]
+        sources += vector.parts
+        strided += [(tensors[n], t) for n, t in ordered.items() if t is not tensors[n]]
+    copy_each(targets, sources)
+    for tensor, row_major in strided:
+        tensor.copy_(row_major)
 
 
 def parameters_in(buckets: Iterable[Bucket]) -> list[Parameter]:
@@ -159,7 +202,6 @@ def plan(
     filling: dict[tuple[bool, int | None, torch.device, int], Bucket] = {}
     taken: dict[Bucket, int] = {}  # Room, in the order of the last addition.
     for parameter in reversed(parameters):
-        size = parameter.weights.numel()
         for rank, (first, last) in enumerate(parameter.owned or [(0, parameter.room)]):
             owner = rank if parameter.owned else None
             section = (sections or {}).get(parameter.group, 0)
@@ -169,10 +211,9 @@ def plan(
                 if kind not in filling or taken[filling[kind]] + stop - start > capacity:
                     filling[kind] = Bucket(*kind[:2])
                 bucket = filling[kind]
-                bucket.pieces.append(piece := Piece(parameter, min(start, size), min(stop, size)))
-                bucket.size += piece.stop - piece.start
+                bucket.rooms.append(Piece(parameter, start, stop))
                 taken[bucket] = taken.pop(bucket, 0) + stop - start
-    for bucket in taken:  # A shard may not fill its room. A bucket keeps a piece, for its device.
-        bucket.pieces = [p for p in bucket.pieces if p.start < p.stop] or bucket.pieces[:1]
+    for bucket in taken:
         bucket.dense |= taken[bucket] < dense_below
-    return list(taken)
+    by_name = {parameter.name: parameter for parameter in parameters}
+    return [bucket.fill(by_name) for bucket in taken]

@@ -31,6 +31,7 @@ class Sample:
             start = (size - 1 - stride * (count - 1)) // 2
             self._runs.append((int(index), slice(start, start + stride * (count - 1) + 1, stride)))
             owners += [index] * count
+        self.drawn = [index for index, _ in self._runs]  # The parameters that it reads.
         self.owners = np.array(owners, np.int64)  # Each entry's place in `parameters`.
 
     def read(

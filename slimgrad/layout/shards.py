@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from slimgrad.kernels.operands import ceil_div
+from slimgrad.kernels.operands import WHOLE, ceil_div
 from slimgrad.layout.buckets import Parameter
 
 Cut = Callable[[torch.Tensor], torch.Tensor]
@@ -53,7 +53,7 @@ class ParameterShard(Parameter):
     @property
     def weights(self) -> torch.Tensor:
         """A new view each time, since scripts and engines may replace a parameter's memory."""
-        return self.cut(self.held).data
+        return self.cut(self._held).data
 
     @property
     def held(self) -> torch.Tensor:
@@ -61,7 +61,7 @@ class ParameterShard(Parameter):
 
     @property
     def gradient(self) -> torch.Tensor | None:
-        return None if self.held.grad is None else self.cut(self.held.grad)
+        return None if (whole := self._held.grad) is None else self.cut(whole)
 
     @property
     def shape(self) -> list[int]:
@@ -79,10 +79,11 @@ def by_rows(parameter: Parameter, place: int, node_size: int) -> ParameterShard:
     rows = 1 if dim is None else shape[dim]
     first, last = (rows * at // node_size for at in (place, place + 1))
     width = size // max(rows, 1)
+    index = (*[WHOLE] * dim, slice(first, last)) if dim else slice(first, last)
 
     def cut(tensor: torch.Tensor) -> torch.Tensor:
-        whole = tensor.data.view(1) if dim is None else tensor.data
-        return whole.narrow(dim or 0, first, last - first)
+        whole = tensor.data if tensor.requires_grad else tensor
+        return (whole.view(1) if dim is None else whole)[index]
 
     room = ceil_div(rows, node_size) * width
     name, group, model = parameter.name, parameter.group, parameter.model

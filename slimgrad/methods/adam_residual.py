@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 
@@ -29,7 +30,7 @@ from slimgrad.methods.calibration import Settings
 from slimgrad.methods.method import Traits
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.optimizer.families import why_not_plain_adam
-from slimgrad.optimizer.moments import Moments, adam_moments
+from slimgrad.optimizer.moments import Moments, adam_moments, first_moments
 from slimgrad.optimizer.stepper import Group, Stepper
 from slimgrad.work.update import UpdateWork
 
@@ -66,14 +67,23 @@ class AdamResidual(Blockwise[AdamResidualSpec, Server]):
     state_type, one_way_state = Server, NoState
     is_adam = True
     # At a rate of zero, m would pile up, and come at once when the rate rises.
-    traits = Traits(over_nodes=True, local=True, sends_at_rate_zero=True)
+    traits = Traits(over_nodes=True, local=True, sends_at_rate_zero=True, only_picks=True)
 
     def __init__(self, spec: AdamResidualSpec, optimizers: Optimizers) -> None:
         super().__init__(spec, optimizers)
         if why_not := why_not_plain_adam(optimizers):
             raise ConfigError(f"adam_residual works in Adam's moments, but {why_not}. Use auto.")
         self._uncorrected: set[str] = set()  # DeepSpeed's Adams can do without bias correction.
-        self._moments: dict[str, Moments | None] = {}  # During an update.
+        self._found: dict[str, Moments | None] = {}
+
+    @property
+    def _moments(self) -> dict[str, Moments | None]:
+        """From the optimizer's step to the end of the update."""
+        if not self._found:
+            parameters = self.calibration.parameters
+            found = adam_moments(self.optimizers, parameters)
+            self._found = {p.name: each for p, each in zip(parameters, found, strict=True)}
+        return self._found
 
     @property
     def step_length(self) -> float:
@@ -116,13 +126,12 @@ class AdamResidual(Blockwise[AdamResidualSpec, Server]):
 
     def end_update(self, kept: bool) -> None:
         super().end_update(kept)
-        self._moments = {}  # The script may replace them.
+        self._found = {}  # The script may replace them.
 
     def tracked(self) -> torch.Tensor:
-        parameters = self.calibration.parameters
-        found = adam_moments(self.optimizers, parameters)
-        self._moments = {p.name: each for p, each in zip(parameters, found, strict=True)}
-        return self.calibration.read(lambda slot: (moments := found[slot]) and moments.first)
+        parameters, drawn = self.calibration.parameters, self.calibration.sample.drawn
+        firsts = first_moments(self.optimizers, [parameters[slot] for slot in drawn])
+        return self.calibration.read(dict(zip(drawn, firsts, strict=True)).get)
 
     def change(
         self, before: torch.Tensor, after: torch.Tensor, stepped: Sequence[Settings]
@@ -132,16 +141,16 @@ class AdamResidual(Blockwise[AdamResidualSpec, Server]):
         return after.sub(before, alpha=self.spec.decay), lengths
 
     def slots(self, stepped: Sequence[Settings]) -> torch.Tensor:
-        upload = self.calibration.upload
         seconds = [self.settings[n].second * (n not in self._uncorrected) for n in self._moments]
-        second, eps = upload([seconds, [settings.eps for settings in stepped]])
+        settings, upload = [seconds, [each.eps for each in stepped]], self.calibration.upload
         steps = [each.step if each else 1 for each in self._moments.values()]
         if all(getattr(step, "is_cpu", True) for step in steps):
-            counts = upload([float(step) for step in steps])
-        else:  # To read them would be to wait for the device.
-            one = torch.ones_like(second[0])
-            counts = torch.stack([s.to(one) if torch.is_tensor(s) else one * s for s in steps])
-        return torch.stack([(1 - second ** counts.clamp(min=1)).reciprocal(), eps], 1)
+            numbers = np.array([*settings, [*map(float, steps)]], np.float32)
+            return upload(_slots(*torch.from_numpy(numbers)).numpy())
+        second, eps = upload(settings)  # To read the steps would be to wait for the device.
+        one = torch.ones_like(second[0])
+        counts = torch.stack([s.to(one) if torch.is_tensor(s) else one * s for s in steps])
+        return _slots(second, eps, counts)
 
     def row_means(self, slots: torch.Tensor) -> torch.Tensor:
         rows, seconds = self.calibration.rows, (m and m.second for m in self._moments.values())
@@ -160,14 +169,17 @@ class AdamResidual(Blockwise[AdamResidualSpec, Server]):
 
     @contextmanager
     def residual(self, work: UpdateWork, state: Server) -> Iterator[tuple[Vector, Vector]]:
-        firsts, seconds = {}, {}
-        for piece in work.bucket.pieces:
-            name, weights = piece.parameter.name, piece.parameter.weights
-            found = self._moments[name] or 2 * [torch.zeros_like(weights)]
-            firsts[name], seconds[name] = found[:2]
+        firsts, seconds, moments = {}, {}, self._moments
+        for p in work.bucket.parameters:
+            found = moments[p.name] or 2 * [torch.zeros_like(p.weights)]
+            firsts[p.name], seconds[p.name] = found[:2]
         with work.staged(firsts, "staging", write=True) as m, work.staged(seconds, "swap") as v:
             yield m, v
 
     def _firsts(self) -> list[torch.Tensor]:
-        found = adam_moments(self.optimizers, self.calibration.parameters)
-        return [moments.first for moments in found if moments]
+        found = first_moments(self.optimizers, self.calibration.parameters)
+        return [first for first in found if first is not None]
+
+
+def _slots(second: torch.Tensor, eps: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:
+    return torch.stack([(1 - second ** steps.clamp(min=1)).reciprocal(), eps], 1)

@@ -202,8 +202,8 @@ class Blockwise(Decaying[S, State]):
 
     def exchange(self, work: UpdateWork, state: State) -> Collectives[None]:
         bucket, calibration = work.bucket, self.calibration
-        cuts = (0, bucket.size) if bucket.dense or self._one_way else work.cuts
-        picks = picking.layout(tuple(map(calibration.rows.part, bucket.pieces)), cuts, self._group)
+        servers = 1 if bucket.dense or self._one_way else work.transport.size
+        picks = calibration.picks(bucket, servers, self._group)
         with self.residual(work, state) as (a, second), work.watching(a):
             units = Units(self._slots, calibration.row_table, second)
             if bucket.dense:

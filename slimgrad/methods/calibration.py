@@ -14,6 +14,7 @@ import torch
 
 from slimgrad.comm.transport import Transport, summed
 from slimgrad.diagnostics.gauge import Gauge, Reading
+from slimgrad.kernels.picks import Picks
 from slimgrad.kernels.readback import Readback
 from slimgrad.layout.buckets import Bucket, parameters_in
 from slimgrad.layout.sample import Sample
@@ -66,6 +67,14 @@ class Calibration:
         self.plain_row, self._never = self.upload([1, 0]), self.upload([0])
         self.row_table, self._went_back = self.plain_row.repeat(self.rows.count, 1), self._never
         self._unread: tuple[Readback, float, np.ndarray] | None = None
+        self._picks: dict[Bucket, Picks] = {}
+
+    def picks(self, bucket: Bucket, servers: int, group: int) -> Picks:
+        picks = self._picks.get(bucket)
+        if not (picks and (len(picks.sizes), picks.group) == (servers, group)):
+            parts = [*map(self.rows.part, bucket.pieces)]
+            picks = self._picks[bucket] = Picks(parts, bucket.cuts(servers), group)
+        return picks
 
     def upload(self, numbers: Iterable[Any]) -> torch.Tensor:
         host = torch.from_numpy(np.asarray(numbers, np.float32))

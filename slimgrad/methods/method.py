@@ -40,6 +40,8 @@ class Traits:
     absorbs: bool = False  # It begins with `residual += gradient`, so that can be done early.
     has_momentum: bool = False  # Its state repeats what the optimizer has taken.
     sends_at_rate_zero: bool = False  # Otherwise what a parameter has not sent waits meanwhile.
+    # The optimizer moves no weight. Only picks do, and they do not depend on the buckets.
+    only_picks: bool = False
 
     @property
     def follows_optimizer(self) -> bool:

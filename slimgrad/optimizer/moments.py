@@ -23,8 +23,7 @@ class Moments(NamedTuple):
 
 def adam_moments(optimizers: Optimizers, parameters: Sequence[Parameter]) -> list[Moments | None]:
     """There are none for a parameter that has never been stepped."""
-    every = (pair for member in optimizers.members for pair in member.state.items())
-    states = {held: state for held, state in every if "exp_avg" in state}
+    states = _adam_states(optimizers)
     steps: dict[torch.Tensor, int] = {}
     for member in optimizers.members:
         # DeepSpeed's counts the steps of a group in the state of its last parameter alone.
@@ -37,10 +36,28 @@ def adam_moments(optimizers: Optimizers, parameters: Sequence[Parameter]) -> lis
             found.append(None)
             continue
         state = states[held]
-        tensors = state["exp_avg"], state.get("max_exp_avg_sq", state["exp_avg_sq"])
-        first, second = (_part(parameter, held, tensor) for tensor in tensors)
+        first = _part(parameter, held, state["exp_avg"])
+        second = _part(parameter, held, state.get("max_exp_avg_sq", state["exp_avg_sq"]))
         found.append(Moments(first, second, steps.get(held, state["step"])))
     return found
+
+
+def first_moments(
+    optimizers: Optimizers, parameters: Sequence[Parameter]
+) -> list[torch.Tensor | None]:
+    """Those of `adam_moments`, for half the work."""
+    states = _adam_states(optimizers)
+    pairs = zip(parameters, _holders(states, parameters), strict=True)
+    return [None if held is None else _part(p, held, states[held]["exp_avg"]) for p, held in pairs]
+
+
+def _adam_states(optimizers: Optimizers) -> dict[torch.Tensor, Any]:
+    return {
+        held: state
+        for member in optimizers.members
+        for held, state in member.state.items()
+        if "exp_avg" in state
+    }
 
 
 def squares(

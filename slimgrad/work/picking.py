@@ -12,8 +12,6 @@ from slimgrad.work.patterns import round_trip
 from slimgrad.work.pipeline import Collectives
 from slimgrad.work.update import UpdateWork
 
-layout = lru_cache(maxsize=1 << 13)(Picks)  # Two for each bucket of a large model.
-
 
 def send(
     work: UpdateWork, message: torch.Tensor, picks: Picks, error: Vector | None
@@ -28,7 +26,7 @@ def send(
         return (yield transport.all_gather(f"{work.name}.share", message, sizes))
 
     def reply(received: torch.Tensor) -> torch.Tensor:
-        own = layout(tuple(map(Part, error.sizes)), (0, error.size), picks.group)
+        own = _served(tuple(error.sizes), picks.group)
         kernels.check_picks(received, own, report := work.server_report)
         kernels.add_picks(error, received, own, _pair(1 / transport.size, error.device), report)
         return kernels.extract_picks(error, own, Units(_pair(0, error.device)), 1.0)
@@ -37,8 +35,12 @@ def send(
 
 
 def apply(work: UpdateWork, messages: torch.Tensor, picks: Picks, factors: torch.Tensor) -> None:
+    bucket = work.relay.whole if work.relay else work.bucket
+    if work.relay:
+        messages, picks, factors = work.relay.share(work.name, messages, picks, factors)
     kernels.check_picks(messages, picks, work.report)
-    work.write(lambda w: kernels.add_picks(w, messages, picks, factors, work.report))
+    with work.staged(bucket.weights(), "staging", write=True, bucket=bucket) as weights:
+        kernels.add_picks(weights, messages, picks, factors, work.report)
 
 
 def extract_all(
@@ -54,6 +56,11 @@ def extract_all(
 def apply_all(work: UpdateWork, total: torch.Tensor, picks: Picks, factors: torch.Tensor) -> None:
     keep, rate = factors[picks.places(total.device)[0]].unbind(1)
     work.write(lambda w: kernels.assign(w, work.bucket.cut(w.joined() * keep + total * rate)))
+
+
+@lru_cache(maxsize=1 << 13)
+def _served(sizes: tuple[int, ...], group: int) -> Picks:
+    return Picks([*map(Part, sizes)], (0, sum(sizes)), group)
 
 
 @cache

@@ -7,10 +7,11 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import torch
 
 from slimgrad.comm.transport import Pending, Transport
-from slimgrad.layout.buckets import Bucket, Parameter, Tensors, plan
+from slimgrad.layout.buckets import Bucket, Parameter, Tensors, plan, write_all
 from slimgrad.layout.shards import by_rows
 
-_MOST_BUCKETS = 1 << 10  # A small bucket_size is for selection, and would only slow this down.
+# Buckets grow with the model, for few collectives. Two are in flight, which is then 6% of it.
+_BUCKETS, _LARGEST = 32, 1 << 26
 
 Landing = Callable[[], None]  # Waits for a bucket, and writes it to its tensors.
 
@@ -21,16 +22,12 @@ class Replica:
     def __init__(self, inside: Transport, trained: Sequence[Parameter], capacity: int) -> None:
         self._inside, self._trained = inside, trained
         entries = sum(parameter.room for parameter in trained)
-        self._capacity = max(capacity // 2, entries // _MOST_BUCKETS, inside.size)
+        self._capacity = max(capacity // 2, min(entries // _BUCKETS, _LARGEST), inside.size)
         self.buckets = plan(trained, self._capacity, ())
-        # By rank. Their lists of buckets are equally long.
-        self._shards = [
+        self.shards = [  # By rank.
             {p.name: by_rows(p, rank, inside.size) for p in trained} for rank in range(inside.size)
         ]
-        self._shard_buckets = [
-            plan(list(shards.values()), self._capacity // inside.size, ())
-            for shards in self._shards
-        ]
+        self._joins: dict[frozenset[str], list[tuple[Bucket, ...]]] = {}
         self._started: list[Pending[torch.Tensor]] = []
         self._covered: set[str] = set()
 
@@ -54,7 +51,7 @@ class Replica:
         buckets = plan(rest, self._capacity, ()) if self._covered else self.buckets
         _two_at_a_time(start(*each) for each in enumerate(buckets))
         self.abandon()
-        own = self._shards[self._inside.rank]
+        own = self.shards[self._inside.rank]
         return {name: own[name].cut(gradient) for name, gradient in gradients.items()}
 
     def abandon(self) -> None:
@@ -62,24 +59,34 @@ class Replica:
 
     def join(self, tensors: Tensors) -> None:
         """Give every rank the others' shards of these tensors."""
-        own = self._inside.rank
-        parts = [{name: s.cut(tensors[name]) for name, s in of.items()} for of in self._shards]
+        own, ranks = self._inside.rank, self._inside.size
+        parts = [{name: of[name].cut(t) for name, t in tensors.items()} for of in self.shards]
 
         def start(index: int, buckets: Sequence[Bucket]) -> Landing:
-            dtype, sizes = _type_of(buckets, tensors), [bucket.size for bucket in buckets]
-            message = _read(buckets[own], parts[own], dtype).view(torch.uint8)
-            wait = self._inside.all_gather(
-                f"join.{index}", message, [dtype.itemsize * n for n in sizes]
-            )
+            # Padded, since a gather of unequal sizes would be an all-to-all.
+            dtype, size = _type_of(buckets, tensors), max(bucket.size for bucket in buckets)
+            flat = torch.empty(size, dtype=dtype, device=buckets[own].device)
+            buckets[own].read(parts[own], flat)
+            flat[buckets[own].size :] = 0
+            message = flat.view(torch.uint8)
+            wait = self._inside.all_gather(f"join.{index}", message, [len(message)] * ranks)
 
             def land() -> None:
-                for rank, flat in enumerate(wait().view(dtype).split(sizes)):
-                    if rank != own:
-                        buckets[rank].write(parts[rank], buckets[rank].cut(flat))
+                flats = wait().view(dtype).view(ranks, size)
+                others = (rank for rank in range(ranks) if rank != own)
+                write_all((buckets[r], parts[r], buckets[r].cut(flats[r])) for r in others)
 
             return land
 
-        _two_at_a_time(start(*each) for each in enumerate(zip(*self._shard_buckets, strict=True)))
+        _two_at_a_time(start(*each) for each in enumerate(self._join_of(frozenset(tensors))))
+
+    def _join_of(self, names: frozenset[str]) -> list[tuple[Bucket, ...]]:
+        """Return each gather's buckets, by rank."""
+        if names not in self._joins:
+            capacity = self._capacity // self._inside.size
+            by_rank = ([s for s in of.values() if s.name in names] for of in self.shards)
+            self._joins[names] = [*zip(*(plan(s, capacity, ()) for s in by_rank), strict=True)]
+        return self._joins[names]
 
 
 def _type_of(buckets: Sequence[Bucket], tensors: Tensors) -> torch.dtype:

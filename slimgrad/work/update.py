@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -12,17 +13,25 @@ from slimgrad.kernels import reports
 from slimgrad.kernels.norms import joint_norm
 from slimgrad.kernels.operands import Exchange, Operand, Vector
 from slimgrad.layout.buckets import Bucket, Tensors
+from slimgrad.work.relay import Relay
 from slimgrad.work.work import Commit, Resources, Work
 
 
 class UpdateWork(Work):
     """The optimizer's step cannot be taken back, so there is no guard."""
 
-    def __init__(self, name: str, bucket: Bucket, resources: Resources) -> None:
-        super().__init__(name, bucket, bucket.weights(), resources)
+    def __init__(
+        self, name: str, bucket: Bucket, resources: Resources, relay: Relay | None = None
+    ) -> None:
+        super().__init__(name, bucket, resources)
+        self.relay = relay  # If the ranks of a node apply each other's messages.
         self._message: tuple[Codec, torch.Tensor, Cuts] | None = None
         self.is_watched = False  # Whether this step's norms are wanted.
         self.norms: list[torch.Tensor] = []  # From `watching`: of what was sent, and what is left.
+
+    @cached_property
+    def _tensors(self) -> Tensors:  # type: ignore[override]
+        return self.bucket.weights()
 
     @contextmanager
     def watching(self, residual: Vector) -> Iterator[None]:
@@ -34,14 +43,20 @@ class UpdateWork(Work):
             self.norms = [(before.square() - left.square()).clamp(min=0).sqrt(), left]
 
     @contextmanager
-    def staged(self, tensors: Tensors, use: str, write: bool = False) -> Iterator[Vector]:
-        """Give the bucket's range of other tensors, in scratch memory unless they are fp32."""
-        if view := self.bucket.view(tensors):
+    def staged(
+        self, tensors: Tensors, use: str, write: bool = False, bucket: Bucket | None = None
+    ) -> Iterator[Vector]:
+        """Give a bucket's range of tensors for the kernels for picks, in scratch if need be.
+
+        A dense bucket's is always in fp32.
+        """
+        bucket = bucket or self.bucket
+        if view := bucket.view(tensors, or_bf16=not bucket.dense):
             yield view
             return
-        yield (copy := self.bucket.read(tensors, self._buffer(use)))
+        yield (copy := bucket.read(tensors, self.scratch.take(bucket.size, bucket.device, use)))
         if write:
-            self.bucket.write(tensors, copy)
+            bucket.write(tensors, copy)
 
     def count_sent(self, codec: Codec, message: torch.Tensor, cuts: Cuts = None) -> None:
         super().count_sent(codec, message, cuts)

@@ -11,7 +11,7 @@ from slimgrad.comm.owners import ToOwners
 from slimgrad.comm.transport import Transport
 from slimgrad.kernels.operands import Vector
 from slimgrad.kernels.reports import Reports
-from slimgrad.layout.buckets import Bucket, Tensors, shard_cuts
+from slimgrad.layout.buckets import Bucket, Tensors
 from slimgrad.layout.scratch import Scratch
 from slimgrad.layout.state import Store, roles_of
 
@@ -31,11 +31,16 @@ class Resources(NamedTuple):
 class Work:
     """Kernels work in the tensors' own memory. Strided and narrow ones are staged in scratch."""
 
-    def __init__(self, name: str, bucket: Bucket, tensors: Tensors, resources: Resources) -> None:
-        self.name, self.bucket, self._tensors = name, bucket, tensors
+    _tensors: Tensors
+
+    def __init__(self, name: str, bucket: Bucket, resources: Resources) -> None:
+        self.name, self.bucket = name, bucket
         self.transport, self._store, self.scratch, self.owners, self._reports = resources
-        self._view = bucket.view(tensors)
         self.sent = bucket.size  # Entries.
+
+    @cached_property
+    def _view(self) -> Vector | None:
+        return self.bucket.view(self._tensors)
 
     @property
     def report(self) -> torch.Tensor:
@@ -54,7 +59,7 @@ class Work:
 
     @property
     def cuts(self) -> tuple[int, ...]:
-        return shard_cuts(self.bucket.size, self.transport.size)
+        return self.bucket.cuts(self.transport.size)
 
     @property
     def recent_sizes(self) -> list[list[int]]:

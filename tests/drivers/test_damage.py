@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from benchmarks.in_process import run_ranks
+from slimgrad.drivers import batching
 from slimgrad.errors import MessageError
 from slimgrad.kernels import readback
 from tests.engines import start
@@ -82,6 +83,7 @@ def test_under_an_update_method_the_next_thing_that_ranks_do_together_raises(
     spec, stage, then, ahead, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(readback, "runs_ahead", lambda _: ahead)
+    monkeypatch.setattr(batching, "_BUCKETS", 2)  # So that there is a second batch.
 
     def rank(transport):
         model, wrapped = begin(spec, transport, adam)

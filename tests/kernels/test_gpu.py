@@ -8,7 +8,7 @@ from slimgrad.kernels import reference, reports, selfcheck
 from slimgrad.kernels.operands import IndexCode, Vector
 from slimgrad.kernels.shards import VALUES, Shard, Shards
 from slimgrad.plan.timing import Echo, Rank
-from tests.kernels import test_picks
+from tests.kernels import test_picks, test_scaling
 from tests.kernels.test_kernels import PATTERNS, assign_all, moves, packings, sources, vectors
 from tests.kernels.test_sharded import forge, outcome, receive, sign_outcome
 from tests.kernels.test_softmax import assert_follows_the_equations
@@ -40,6 +40,11 @@ def test_the_self_check_keeps_the_triton_kernels():
 def test_every_kernel_on_another_stream(sizes):
     with torch.cuda.stream(torch.cuda.Stream()):
         selfcheck.compare(kernels._backend(GPU), GPU, sizes, DTYPES)
+
+
+@pytest.mark.parametrize("divide", [False, True])
+def test_scaling_of_both_types(divide):
+    assert_agrees(lambda backend, device: test_scaling.outcome(backend, divide, device))
 
 
 @pytest.mark.parametrize("seed", range(45))

@@ -16,6 +16,10 @@ GROUPS = 1, 2, 3, 7, 19, 20, 127, 128, LARGEST_GROUP
 PLAIN = torch.tensor([[1.0, 0.0]])
 
 
+def narrowed(vector, draw):
+    return Vector([part.bfloat16() if draw.random() < 0.7 else part for part in vector.parts])
+
+
 def outcome(backend, seed, most=5000, device="cpu"):
     """Two senders' messages of a random layout, and all that the kernels write."""
     draw = random.Random(seed)
@@ -34,12 +38,21 @@ def outcome(backend, seed, most=5000, device="cpu"):
     units = Units(
         *[slots.to(device), rows.to(device), Vector(second.split(sizes))][: 3 - seed % 5 % 3]
     )
+    if seed % 3 == 2:  # Any part may be in bf16.
+        a, out = (narrowed(each, draw) for each in (a, out))
+        units = units._replace(second=units.second and narrowed(units.second, draw))
     if seed % 7 == 0 and a.size:
         next(part for part in a.parts if len(part))[0] = torch.nan if seed % 2 else -torch.inf
     both = torch.cat([backend.extract_picks(x, picks, units, draw.random()) for x in (a, b)])
     backend.check_picks(both, picks, report := reports.blank(device))
     backend.add_picks(out, both, picks, slots.clamp(max=2).to(device), report)
-    return {"messages": both, "memory": memory, "report": report}
+    return {
+        "messages": both,
+        "memory": memory,
+        "a": a.joined(),
+        "out": out.joined(),
+        "report": report,
+    }
 
 
 def sent(backend, x, group):
@@ -55,6 +68,22 @@ def test_the_vector_kernels_equal_the_reference(seed):
     found = outcome(cpu, seed)
     assert_same(found, outcome(reference, seed))
     assert not found["report"].any()
+
+
+@pytest.mark.parametrize("backend", [cpu, reference])
+def test_parts_in_bf16_end_as_their_copies_in_fp32_would(backend):
+    def run(dtype):
+        m, v, w = torch.randn(3, 5000, generator=seeded(0)).bfloat16().to(dtype)
+        picks = Picks([Part(5000)], (0, 5000), 19)
+        units = Units(PLAIN, None, Vector([v.abs()]))
+        message = backend.extract_picks(Vector([m]), picks, units, 0.9)
+        backend.add_picks(
+            Vector([w]), message, picks, torch.full((1, 2), 0.9), reports.blank("cpu")
+        )
+        sketch = backend.sketch(Vector(w.bfloat16().to(dtype).split([77, 4923])), 5)
+        return {"message": message, "m": m.bfloat16(), "w": w.bfloat16(), "sketch": sketch}
+
+    assert_same(run(torch.bfloat16), run(torch.float32))
 
 
 def test_threads_change_nothing():
@@ -121,3 +150,6 @@ def test_operands_that_do_not_fit_are_refused():
     for arguments in ((0, 99), 3), ((0, 100), 0), ((0, 100), LARGEST_GROUP + 1):
         with pytest.raises(ValueError, match=r"must rise|cannot have"):
             Picks([Part(100)], *arguments)
+    assert Picks([Part(1 << 29)] * 4, range(0, 5 << 29, 1 << 29), 19).size == 1 << 31
+    with pytest.raises(ValueError, match="in int32"):
+        Picks([Part(1 << 29)] * 2, (0, 1 << 30), 19)

@@ -19,7 +19,7 @@ from slimgrad.kernels.operands import Exchange, IndexCode, Vector
 from slimgrad.kernels.shards import VALUES, Shard, Shards
 from slimgrad.kernels.windows import Windows
 from slimgrad.plan.timing import Echo, Rank
-from tests.kernels import test_picks
+from tests.kernels import test_picks, test_scaling
 from tests.kernels.test_kernels import (
     PATTERNS,
     assert_refuses_unknown_operands,
@@ -119,6 +119,11 @@ def interpret_signs():
         case, cuts = ([130, 1, 2500], pattern, i), (0, 0, 1 + 43 * i, 2631)
         setting = (64, 192, 4096)[i % 3], VALUES[i % 3], i == 2
         on_cuda_and_reference(lambda b: sign_outcome(b, case, 1 + i, cuts, *setting))  # noqa: B023
+
+
+def interpret_scaling():
+    for divide in False, True:
+        on_cuda_and_reference(functools.partial(test_scaling.outcome, divide=divide))
 
 
 def interpret_picks():

@@ -91,4 +91,4 @@ def _tensors(value):
 
 
 def _bytes(tensor):
-    return tensor.detach().numpy().tobytes()
+    return tensor.detach().contiguous().view(-1).view(torch.uint8).numpy().tobytes()

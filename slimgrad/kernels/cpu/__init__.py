@@ -8,6 +8,7 @@ from slimgrad.kernels.cpu.indices import pack_indices, unpack_indices
 from slimgrad.kernels.cpu.packing import dequantize, pack_mask, quantize, unpack_mask
 from slimgrad.kernels.cpu.picking import add_picks, check_picks, extract_picks
 from slimgrad.kernels.cpu.receiving import assign, assign_in_turn, receive
+from slimgrad.kernels.cpu.scaling import scale
 from slimgrad.kernels.cpu.selection import at_least, top_k
 from slimgrad.kernels.cpu.sharded import encode_shards, extract_shards
 from slimgrad.kernels.cpu.sign_messages import encode_signs
@@ -37,6 +38,7 @@ __all__ = [
     "quantize",
     "receive",
     "round_into",
+    "scale",
     "signs",
     "sketch",
     "take_back",

@@ -119,6 +119,11 @@ def product(builder: Builder, a: Value, b: Value) -> Value:
 
 
 @operation(Lanes, Lanes, Lanes)
+def ratio(builder: Builder, a: Value, b: Value) -> Value:
+    return builder.fdiv(a, b)
+
+
+@operation(Lanes, Lanes, Lanes)
 def difference(builder: Builder, a: Value, b: Value) -> Value:
     return builder.fsub(a, b)
 

@@ -7,7 +7,7 @@ import torch
 from llvmlite import ir
 from numba import types
 
-from slimgrad.kernels.cpu import integers, simd
+from slimgrad.kernels.cpu import integers, simd, tagged
 from slimgrad.kernels.cpu.codegen import (
     F32,
     FLAGS,
@@ -24,7 +24,7 @@ from slimgrad.kernels.cpu.codegen import (
 )
 from slimgrad.kernels.cpu.compiling import inline, kernel
 from slimgrad.kernels.cpu.launch import share, to_line
-from slimgrad.kernels.cpu.narrow import product
+from slimgrad.kernels.cpu.narrow import product, ratio
 from slimgrad.kernels.operands import NAN_BITS, Vector
 from slimgrad.kernels.picks import (
     AT,
@@ -45,14 +45,13 @@ from slimgrad.kernels.reports import DAMAGED
 from slimgrad.kernels.shards import CHECK_TOTAL
 
 LANES = simd.LANES
-_AHEAD = 4096  # Bytes.
 _HALF = np.float32(0.5)
 
 
 def extract_picks(residual: Vector, picks: Picks, units: Units, damping: float) -> torch.Tensor:
     picks.check_units(residual, units)
-    second = units.second.addresses if units.second else [0] * len(residual.sizes)
-    addresses, message = np.array([residual.addresses, second]), np.zeros(picks.nbytes, np.uint8)
+    second = units.second.tagged if units.second else [0] * len(residual.sizes)
+    addresses, message = np.array([residual.tagged, second]), np.zeros(picks.nbytes, np.uint8)
     tables = units.slots.data_ptr(), 0 if units.rows is None else units.rows.data_ptr()
     given = picks.table, _code(picks), addresses, *tables, damping, message.ctypes.data
     share(lambda first, last: _extract(*given, first, last), picks.blocks, picks.size)
@@ -75,17 +74,12 @@ def add_picks(
     halves = np.concatenate([margin, messages.numpy().view(np.uint16), margin])
     senders = halves[LANES:-LANES].reshape(count, -1)
     if not report[DAMAGED]:
-        given = picks.table, _code(picks), np.array(out.addresses), factors.data_ptr(), senders
+        given = picks.table, _code(picks), np.array(out.tagged), factors.data_ptr(), senders
         share(lambda first, last: _add(*given, first, last), picks.blocks, picks.size)
 
 
 def _code(picks: Picks) -> tuple[int, int, int]:
     return picks.group, picks.digits, picks.words
-
-
-@operation(Lanes, Lanes, Lanes)
-def _quotient(builder: Builder, a: Value, b: Value) -> Value:
-    return builder.fdiv(a, b)
 
 
 @operation(Lanes, Lanes)
@@ -225,11 +219,9 @@ def _extract(
             sizes, symbols, units = zeros, zeros, ones
             for at in range(start, stop, LANES):
                 count = min(stop - at, LANES)
-                simd.prefetch(residual + 4 * at + _AHEAD)
-                x, unit, square = simd.load(residual + 4 * at, count), fixed, ones
+                x, unit, square = tagged.stream(residual, at, count), fixed, ones
                 if second:
-                    simd.prefetch(second + 4 * at + _AHEAD)
-                    square = simd.load(second + 4 * at, count)
+                    square = tagged.stream(second, at, count)
                 square = simd.times(square, correction)
                 if rows:
                     square, pair, left = _by_row(square, pair, left, width, count)
@@ -237,7 +229,7 @@ def _extract(
                     unit = simd.add(_root(square), eps)
                 if second:
                     unit = _higher(simd.times(simd.magnitude(x), np.float32(1 / MOST_UNITS)), unit)
-                value = _quotient(x, unit)
+                value = ratio(x, unit)
                 if count < LANES:
                     value = simd.only(~_from_lane(count), value)
                 size = integers.minimum(simd.magnitude(value), nan)  # So that all NaNs tie.
@@ -250,10 +242,9 @@ def _extract(
             lines, values = _read_symbols(symbols, np.uint32(bits << 16).view(np.float32))
             _store_places(places.ctypes.data, lines)
             simd.store(sent.ctypes.data, product(values, units), LANES)
-            entries = simd.floats(residual + 4 * start)
             while bits and kept:
                 lane = np.uint64(simd.lowest_bit(kept))
-                entries[places[lane]] -= sent[lane]
+                tagged.subtract(residual, start + places[lane], sent[lane])
                 kept &= kept - np.uint64(1)
             numbers, out = zeros, simd.uint16s(halves + 2 * (segment[AT] + block * (words + 1)))
             for digit in range(digits - 1, -1, -1):
@@ -302,14 +293,13 @@ def _add(
             start = segment[SKIP] + block * LANES * group
             stop = min(start + LANES * group, segment[SKIP] + segment[LENGTH])
             for entry in range(start, stop, LANES):
-                simd.prefetch(out + 4 * entry + _AHEAD)
                 line, total = simd.splat(np.float32((entry - start) // LANES)), zeros
                 for sender in range(len(senders)):
                     at = picked.ctypes.data + 8 * LANES * sender
                     values = simd.load(at + 4 * LANES, LANES)
                     total = simd.add(total, _if_equal(simd.load(at, LANES), line, values))
-                old = simd.times(simd.load(out + 4 * entry, stop - entry), keep)
-                simd.store(out + 4 * entry, simd.add(old, simd.times(total, rate)), stop - entry)
+                old = simd.times(tagged.stream(out, entry, stop - entry), keep)
+                tagged.store(out, entry, simd.add(old, simd.times(total, rate)), stop - entry)
 
 
 @kernel

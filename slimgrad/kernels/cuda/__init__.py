@@ -18,6 +18,7 @@ from slimgrad.kernels.cuda.packing import (
 )
 from slimgrad.kernels.cuda.picking import add_picks, check_picks, extract_picks
 from slimgrad.kernels.cuda.receiving import receive
+from slimgrad.kernels.cuda.scaling import scale
 from slimgrad.kernels.cuda.sharded import at_least, encode_shards, extract_shards, top_k
 from slimgrad.kernels.cuda.sketching import sketch
 from slimgrad.kernels.cuda.softmax import exponentials, normalizers
@@ -45,6 +46,7 @@ __all__ = [
     "quantize",
     "receive",
     "round_into",
+    "scale",
     "signs",
     "sketch",
     "take_back",

@@ -1,11 +1,10 @@
 """Taking the signs of a Sum, and each block's mean magnitude."""
 
-from functools import lru_cache
-
 import torch
 import triton
 import triton.language as tl
 
+from slimgrad.kernels.caches import on_device
 from slimgrad.kernels.cuda import launch, segments, wire
 from slimgrad.kernels.cuda.launch import as_word, kernel
 from slimgrad.kernels.cuda.segments import FIRST_BLOCK, FIRST_WORD, SHARD, evaluate, locate, within
@@ -36,7 +35,7 @@ def as_messages(packed: Signs, shape: Vector) -> Messages:
     return Messages(torch.cat([s.view(torch.uint8) for s in sections if len(s)]), layout)
 
 
-@lru_cache(maxsize=4096)
+@on_device(4096)
 def _whole(parts: tuple[int, ...], block: int) -> SignShards:
     return SignShards(parts, (0, sum(parts)), block, "fp32")
 

@@ -44,7 +44,7 @@ def _run(
 
 
 @triton.jit
-def _narrowed(x: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
+def narrowed(x: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
     """Return the bits of the nearest 16-bit number."""
     if BF16:
         bits = x.to(tl.int32, bitcast=True)
@@ -55,7 +55,7 @@ def _narrowed(x: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _widened(bits: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
+def widened(bits: tl.tensor, BF16: tl.constexpr) -> tl.tensor:
     if BF16:
         x = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     else:
@@ -98,19 +98,19 @@ def _move_tile(
     held = tl.load(residual, inside, other=0.0)
     if MOVE == _DISPLACE:
         old = tl.load(weights, inside, other=0)
-        exact = held * -factor + _widened(old, BF16)
-        new = _narrowed(exact, BF16)
-        lost = _narrowed(exact - _widened(new, BF16), True)
+        exact = held * -factor + widened(old, BF16)
+        new = narrowed(exact, BF16)
+        lost = narrowed(exact - widened(new, BF16), True)
         held = (lost.to(tl.int32) << 16 | old.to(tl.int32) & 0xFFFF).to(tl.float32, bitcast=True)
     elif MOVE == _TAKE_BACK:
         both = held.to(tl.int32, bitcast=True)
         new = both.to(tl.int16)
-        moved = _widened(new, BF16) - _widened(tl.load(weights, inside, other=0), BF16)
-        held = (moved - _widened((both >> 16).to(tl.int16), True)) * factor
+        moved = widened(new, BF16) - widened(tl.load(weights, inside, other=0), BF16)
+        held = (moved - widened((both >> 16).to(tl.int16), True)) * factor
         tl.debug_barrier()  # What is stored does not depend on the weights that are still read.
     else:
         exact = tl.load(floats(row + TERMS + 2, skipped, WIDE) + at, inside, other=0.0)
-        new = _narrowed(exact, BF16)
-        held -= exact - _widened(new, BF16)
+        new = narrowed(exact, BF16)
+        held -= exact - widened(new, BF16)
     tl.store(weights, new, inside)
     tl.store(residual, held, inside)

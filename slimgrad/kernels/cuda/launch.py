@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ import triton
 import triton.language as tl
 
 from slimgrad.kernels import halting
+from slimgrad.kernels.caches import on_device
 
 
 class Queue(NamedTuple):
@@ -60,7 +60,7 @@ def halt(device: torch.device) -> torch.Tensor:
     return flag if flag is not None and flag.device == device else zeros(device)
 
 
-@cache
+@on_device(None)
 def _zeros(queue: Queue) -> torch.Tensor:
     return torch.zeros(2, dtype=torch.int32, device=queue.device)
 

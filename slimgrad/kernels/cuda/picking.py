@@ -1,7 +1,5 @@
 """The kernels for `picks`. A program works on one block, and needs nothing from any other."""
 
-from functools import lru_cache
-
 import numpy as np
 import torch
 import triton
@@ -9,7 +7,8 @@ import triton.language as tl
 
 from slimgrad.kernels import picks as layout
 from slimgrad.kernels import reports, shards
-from slimgrad.kernels.cuda import launch
+from slimgrad.kernels.caches import on_device
+from slimgrad.kernels.cuda import launch, tagged
 from slimgrad.kernels.cuda.launch import kernel
 from slimgrad.kernels.cuda.segments import key_of
 from slimgrad.kernels.cuda.wire import by_halves
@@ -55,18 +54,18 @@ def add_picks(
 
 
 def _search(picks: Picks, out: Vector, second: Vector) -> tuple[torch.Tensor | int, ...]:
-    table = _table(launch.queue_of(out.device), picks, out.addresses, second.addresses)
+    table = _table(launch.queue_of(out.device), picks, out.tagged, second.tagged)
     depth = max(len(picks.table) - 1, 0).bit_length()
     return table, len(picks.table), depth, picks.group, picks.digits, picks.words
 
 
-@lru_cache(maxsize=1 << 14)  # Four for each bucket of a large model.
+@on_device(1 << 14)  # Four for each bucket of a large model.
 def _table(queue: launch.Queue, picks: Picks, *addresses: tuple[int, ...]) -> torch.Tensor:
     out, second = np.array(addresses)[:, picks.table[:, layout.PART]]
     return launch.upload(np.column_stack([out, picks.table[:, 1:], second]), queue.device)
 
 
-@lru_cache(maxsize=1 << 13)
+@on_device(1 << 13)
 def _heads(queue: launch.Queue, picks: Picks) -> torch.Tensor:
     return launch.upload(picks.heads, queue.device)
 
@@ -85,11 +84,6 @@ def _locate(table: tl.tensor, rows: tl.tensor, depth: tl.tensor, group: tl.tenso
 
 
 @triton.jit
-def _entries(cell: tl.tensor) -> tl.tensor:
-    return tl.load(cell).to(tl.pointer_type(tl.float32))
-
-
-@triton.jit
 def _read(
     segment: tl.tensor,
     at: tl.tensor,
@@ -100,9 +94,9 @@ def _read(
     MOMENT: tl.constexpr,
 ) -> tl.tensor:
     """Return the entries, their units, and the one over the other."""
-    x, square = tl.load(_entries(segment + OUT) + at, inside, other=0.0), at * 0.0 + 1.0
+    x, square = tagged.load(tl.load(segment + OUT), at, inside), at * 0.0 + 1.0
     if MOMENT:
-        square = tl.load(_entries(segment + SECOND) + at, inside, other=0.0)
+        square = tagged.load(tl.load(segment + SECOND), at, inside)
     slot = slots + 2 * tl.load(segment + SLOT)
     square *= tl.load(slot)
     if ROWS:
@@ -156,7 +150,7 @@ def _extract(
     tl.debug_barrier()  # Several threads hold each pick, and all must have read it.
     written = kept & (bits != 0) & (tl.load(halt) == 0)
     left = x - tl.where(picked < 0, -scale, scale) * unit
-    tl.store(_entries(segment + OUT) + start + place, left, written)
+    tagged.store(tl.load(segment + OUT), start + place, left, written)
 
     symbols = tl.where(kept, 1 + 2 * line + (picked < 0).to(tl.int32), 0)
     packed = lanes * 0
@@ -220,6 +214,6 @@ def _add(
             values = tl.where(symbols % 2 == 1, scale, -scale)[None, :]
             total += tl.where((symbols[None, :] - 1) >> 1 == lines, values, 0.0)
         at = lines * 64 + lanes[None, :]
-        out = _entries(segment + OUT) + start + at
-        old = tl.load(out, at < length, other=0.0)
-        tl.store(out, old * tl.load(slot) + total * tl.load(slot + 1), at < length)
+        out = tagged.advanced(tl.load(segment + OUT), start.to(tl.int64))
+        new = tagged.load(out, at, at < length) * tl.load(slot) + total * tl.load(slot + 1)
+        tagged.store(out, at, new, at < length)

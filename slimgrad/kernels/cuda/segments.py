@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
+from slimgrad.kernels.caches import on_device
 from slimgrad.kernels.cuda import launch
 from slimgrad.kernels.operands import MAX_VECTORS, WORD, Exchange, Operand, Vector, Weight
 from slimgrad.kernels.shards import Layout, SignShards
@@ -62,9 +63,9 @@ def describe(
 
 
 def by_part(out: Vector, unit: int) -> Table:
-    """Give each part one segment, wherever it lies in memory."""
+    """Give each part one segment, wherever it lies in memory. Its address is tagged."""
     shape = tuple(out.offsets), (0, out.size), unit, WORD
-    return tables(launch.queue_of(out.device), shape, (out.addresses,))(())
+    return tables(launch.queue_of(out.device), shape, (out.tagged,))(())
 
 
 def kinds(source: Operand) -> tuple[int, bool]:
@@ -72,7 +73,7 @@ def kinds(source: Operand) -> tuple[int, bool]:
     return sum(isinstance(term, Vector) for _, term in source.terms), isinstance(source, Exchange)
 
 
-@lru_cache(maxsize=1 << 15)  # A few for each bucket of a large model.
+@on_device(1 << 15)  # A few for each bucket of a large model.
 def tables(queue: launch.Queue, shape: Shape, addresses: Addresses) -> Callable[[Weights], Table]:
     """Weights may follow the learning rate, and then never come back."""
     return lru_cache(maxsize=8)(partial(_table, queue, shape, addresses))

@@ -1,10 +1,9 @@
 """Picking entries, and making messages of them."""
 
-from functools import lru_cache
-
 import torch
 
 from slimgrad.kernels import reference
+from slimgrad.kernels.caches import on_device
 from slimgrad.kernels.cuda import wire
 from slimgrad.kernels.cuda.arithmetic import assign
 from slimgrad.kernels.cuda.selection import select
@@ -45,6 +44,6 @@ def _encoded(
     return message, picked
 
 
-@lru_cache(maxsize=4096)
+@on_device(4096)
 def _whole(size: int, k: int) -> Shards:
     return Shards([Shard(0, size, k, k)], "fp32")

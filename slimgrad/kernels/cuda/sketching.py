@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 
 from slimgrad.kernels import sketches
-from slimgrad.kernels.cuda import launch, segments
+from slimgrad.kernels.cuda import launch, segments, tagged
 from slimgrad.kernels.cuda.launch import kernel
-from slimgrad.kernels.cuda.segments import OFFSET, OUT, floats, locate
+from slimgrad.kernels.cuda.segments import OFFSET, OUT, locate
 from slimgrad.kernels.operands import Vector, check_vector
 
 _WIDTH, _SPAN = tl.constexpr(sketches.WIDTH), tl.constexpr(sketches.SPAN)
@@ -28,14 +28,14 @@ def _sketch(
 ) -> None:
     program = tl.program_id(0)
     row, skipped, length = locate(table, rows, depth, program, _SPAN)
-    start, lane = floats(row + OUT, skipped, False), tl.arange(0, _WIDTH)
+    start, lane = tagged.advanced(tl.load(row + OUT), skipped), tl.arange(0, _WIDTH)
     origin = (seed.to(tl.int64) << 32) + tl.load(row + OFFSET) + skipped
     counters, squares = tl.zeros([_WIDTH], tl.float32), tl.zeros([_WIDTH], tl.float32)
     for first in range(0, length, _WIDTH):
-        x = tl.load(start + first + lane, first + lane < length, other=0.0)
+        x = tagged.load(start, first + lane, first + lane < length)
         squares += x * x
         at = first + ((lane - _hash(~(origin + first)).to(tl.int32)) & (_WIDTH - 1))
-        x = tl.load(start + at, at < length, other=0.0)
+        x = tagged.load(start, at, at < length)
         signs = (_hash(origin + at // 64 * 64) >> (at % 64).to(tl.int64)) & 1
         counters += tl.where(signs == 0, x, -x)
     own = out + program.to(tl.int64) * 2 * _WIDTH + lane
