@@ -7,8 +7,9 @@ import pytest
 import torch
 import triton.language as tl
 
-from benchmarks.launches import sass, steps, traffic
+from benchmarks.launches import sass, steps, traffic, whole_steps
 from benchmarks.launches.device import Device
+from benchmarks.launches.llamas import JOBS
 from benchmarks.launches.rank import Wire
 from slimgrad.kernels.cuda import launch
 from tests.launch import FULL, run
@@ -107,9 +108,30 @@ def test_the_cuda_path_meets_its_targets():
     """Counts and machine code do not depend on the machine's speed. The other rows take minutes."""
     rows = "^(operations a bucket|host waits|launches|collectives)|held: auto|top-k's|, 4 bits$"
     command = [sys.executable, "-m", "benchmarks.launches", "--shrink", "8"]
-    status, log = run([*command, "--only", "" if FULL else rows], timeout=1800)
+    status, log = run([*command, "--only", "^(?!Python)" if FULL else rows], timeout=1800)
     assert status == 0, log[-6000:]
     assert log.count("|\n") >= 25
+
+
+def test_a_foreach_operator_takes_a_launch_for_every_21_million_entries():
+    x = torch.empty(3 * 320 << 16, device="meta")
+    with Device() as device:
+        torch._foreach_zero_([x])
+    assert len(device.operations) == 3
+
+
+@pytest.mark.parametrize(
+    ("job", "dtype"), [*zip(JOBS, (torch.bfloat16, torch.float32), strict=True)]
+)
+@np.errstate(divide="ignore")  # The host reads zeros from the device.
+def test_a_step_of_a_large_model_queues_little(job, dtype):
+    """These 20 steps have the norms and the rows' means in their usual shares."""
+    ours, dense = whole_steps.counted(job, dtype, steps=20)
+    launches, collectives = whole_steps.totals(ours)
+    assert 100 < launches <= 200
+    assert 5 < collectives <= 40
+    assert bool(dense) == job.startswith("DDP")
+    assert "all_to_all" not in {each.name for each in ours}
 
 
 def interpret():

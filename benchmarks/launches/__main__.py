@@ -2,7 +2,8 @@
 
     python -m benchmarks.launches [--only PATTERN ...] [--verbose] [--shrink 8]
 
-A bucket, like a saved tensor, has 4M entries. Three figures are for 2, 8 and 64 ranks.
+A bucket, like a saved tensor, has 4M entries. Three figures are for 2, 8 and 64 ranks. Only
+the rows of Python's time depend on the machine.
 """
 
 import argparse

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-_FOREACH = 64  # Tensors that one launch takes, roughly.
+# One launch of a `_foreach` operator takes about so many tensors, or so many chunks of this size.
+_FOREACH, _CHUNKS, _CHUNK = 64, 320, 1 << 16
 # These launch nothing. The last is made on the host, where a GPU is given a number.
 _FREE = {
     *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"),
@@ -31,7 +32,8 @@ def launches(operator: Any, args: tuple[Any, ...], result: object) -> int:
     if operator.is_view or torch.Tag.inplace_view in operator.tags or name in _FREE:
         return 0
     if name.startswith("_foreach_"):
-        return -(-len(args[0]) // _FOREACH)
+        chunks = sum(-(-x.numel() // _CHUNK) for x in args[0])
+        return max(-(-len(args[0]) // _FOREACH), -(-chunks // _CHUNKS))
     return int(any(x.numel() for x in tensors_in(result) or tensors_in(args)))
 
 

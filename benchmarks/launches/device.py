@@ -46,11 +46,11 @@ class Device(TorchDispatchMode):
         self.operations: list[Operation] = []
         self.waits: list[str] = []
         self.memory = Allocator()
-        self._on_launch, self._counting = on_launch, True
+        self._on_launch, self._counting = on_launch, False
         self._done = 0  # The operations that are known to have ended.
 
     def __enter__(self) -> "Device":
-        self._patches = ExitStack()
+        self._patches, self._counting = ExitStack(), True
         self._patches.enter_context(patch.object(kernels, "_backend", lambda device: cuda))
         wrappers = [
             (launch, "run", self._run),
@@ -71,6 +71,7 @@ class Device(TorchDispatchMode):
     def __exit__(self, *error: Any) -> None:
         super().__exit__(*error)
         self._patches.close()
+        self._counting = False
 
     @contextmanager
     def uncounted(self) -> Iterator[None]:
@@ -83,6 +84,11 @@ class Device(TorchDispatchMode):
     def queue(self, kind: str, name: str, times: int = 1) -> None:
         if self._counting and times:
             self.operations += [Operation(kind, name, _caller())] * times
+
+    def send(self, name: str, *messages: torch.Tensor) -> None:
+        self.queue("collective", name)
+        for message in messages if self._counting else ():
+            self.memory.block(message).is_message = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, aten.name_of(func)
@@ -100,7 +106,7 @@ class Device(TorchDispatchMode):
         if on_device and (masked or name in _SIZED_BY_VALUES):
             self.queue("aten", name)
             self._block(name)
-            zeros = torch.utils._pytree.tree_map_only(torch.Tensor, _zeros, args)
+            zeros = torch.utils._pytree.tree_map_only(torch.Tensor, zeros_on_host, args)
             result = func(*zeros, **kwargs).to("meta")
         else:
             result = func(*args, **kwargs)
@@ -118,7 +124,7 @@ class Device(TorchDispatchMode):
         else:
             self._block(name)
         if source.is_meta:
-            args = [_zeros(x) if x is source else x for x in args]
+            args = [zeros_on_host(x) if x is source else x for x in args]
         return func(*args, **kwargs)
 
     def _block(self, name: str) -> None:
@@ -135,7 +141,7 @@ class Device(TorchDispatchMode):
             self.queue("kernel", kernel_name(function))
             self._on_launch(Launch(function, args, options))
 
-        stock(_Grid(record), *args, **options)
+        stock(Grid(record), *args, **options)
 
     def _upload(self, stock: Any, *args: Any) -> torch.Tensor:
         self.queue("copy", "upload")
@@ -157,7 +163,7 @@ class Device(TorchDispatchMode):
 
     def _read_back(self, stock: Any, readback: Any, tensor: torch.Tensor) -> None:
         self.queue("copy", "Readback", int(tensor.is_meta))
-        stock(readback, _zeros(tensor) if tensor.is_meta else tensor)
+        stock(readback, zeros_on_host(tensor) if tensor.is_meta else tensor)
         readback.position = len(self.operations) * tensor.is_meta
 
     def _get(self, stock: Any, readback: Any) -> Any:
@@ -165,7 +171,7 @@ class Device(TorchDispatchMode):
         return stock(readback)
 
 
-class _Grid:
+class Grid:
     """Takes a kernel's place in ``kernel[grid](...)``."""
 
     def __init__(self, call: Callable[..., None]) -> None:
@@ -185,7 +191,7 @@ def kernel_name(function: Any) -> str:
     return f"{function.fn.__module__.rpartition('.')[2]}.{function.fn.__name__}"
 
 
-def _zeros(like: torch.Tensor) -> torch.Tensor:
+def zeros_on_host(like: torch.Tensor) -> torch.Tensor:
     return torch.zeros(like.shape, dtype=like.dtype)
 
 

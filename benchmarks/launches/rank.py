@@ -44,9 +44,7 @@ class Wire:
         return self._start("all_to_all", messages, messages.new_empty(sum(received)))
 
     def _start(self, kind: str, sent: torch.Tensor, result: torch.Tensor) -> Pending[torch.Tensor]:
-        self._device.queue("collective", kind)
-        for message in (sent, result):
-            self._device.memory.block(message).is_message = True
+        self._device.send(kind, sent, result)
         return lambda: result
 
 

@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
-from benchmarks.launches import sass, steps, traffic
+import torch
+
+from benchmarks.launches import sass, steps, traffic, whole_steps
 from benchmarks.launches.device import Device, Launch
+from benchmarks.launches.llamas import JOBS
 from benchmarks.launches.passes import ENCODING, FORMS, PASSES
 from benchmarks.launches.rank import BUCKET
 
@@ -21,6 +24,7 @@ _VARIANTS = (
 )
 _WAITING = "topk", _LIEC, "momentum_delta", "signsgd", "drift", "cser", "local_steps", "none"
 _STAGES = {2: "ZeRO 1 and 2", 3: "ZeRO 3"}
+_TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 class Result(NamedTuple):
@@ -124,6 +128,28 @@ def _machine_code(name: str, shrink: int) -> Result:
     return Result(measured, not (narrow or spilling), [str(code) for code in codes])
 
 
+def _python(job: str, dtype: torch.dtype) -> Result:
+    milliseconds = 1000 * whole_steps.seconds(job, dtype)
+    return Result(f"{milliseconds:.1f} ms", milliseconds <= 20)
+
+
+def _whole_step(job: str, dtype: torch.dtype) -> Result:
+    ours, dense = whole_steps.counted(job, dtype)
+    launches, collectives = whole_steps.totals(ours)
+    measured = f"{launches:.1f} and {collectives:g}"
+    if dense:
+        measured += " (and {:g} and {:g} in place of DDP's own)".format(*whole_steps.totals(dense))
+    return Result(measured, launches <= 200 and collectives <= 40, _lines(ours))
+
+
+def _step_rows(job: str, dtype: str) -> list[Row]:
+    what, given = f"a step on 2 nodes of 8: {job}, {dtype}", (job, _TYPES[dtype])
+    return [
+        Row(f"Python in {what}", "20 ms", partial(_python, *given)),
+        Row(f"queued in {what}", "200 launches, 40 collectives", partial(_whole_step, *given)),
+    ]
+
+
 def _pass_rows(label: str, name: str, most: int, shrink: int) -> list[Row]:
     return [
         Row(f"bytes an entry: {label}", str(most), partial(_bytes, name, most, shrink)),
@@ -134,6 +160,7 @@ def _pass_rows(label: str, name: str, most: int, shrink: int) -> list[Row]:
 def table(shrink: int) -> list[Row]:
     """Bytes are counted on `shrink` times fewer entries."""
     return [
+        *(row for job in JOBS for dtype in _TYPES for row in _step_rows(job, dtype)),
         *(Row(f"operations a bucket: {s}", "20, flat", partial(_operations, s)) for s in _METHODS),
         *(
             Row(f"operations an owner's bucket: {n}", "20", partial(_operations_by_owner, s))
