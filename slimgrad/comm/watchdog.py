@@ -6,13 +6,18 @@ more than a waiting rank has started, in two posts running, each is waiting for 
 
 import json
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import islice
 
 from slimgrad.comm.side_channel import SideChannel, repeat
 from slimgrad.comm.transport import Transport
 
 _PERIOD = 5.0  # Seconds between posts, and between looks at them.
 _PATIENCE = 4  # Periods before the first.
+_MOST_READ = (
+    8  # Posts in one look. If all read all, 1,024 ranks would ask the store a million times.
+)
 
 _DEADLOCK = (
     "rank {} is in a collective of the script's, and this rank waits for it to step or to skip, "
@@ -25,7 +30,8 @@ _DEADLOCK = (
 
 class Watchdog:
     def __init__(self, channel: SideChannel, transport: Transport) -> None:
-        self._channel, self._rank, self._ranks = channel, transport.rank, transport.size
+        self._channel, self._rank = channel, transport.rank
+        self._others = deque([*range(self._rank + 1, transport.size), *range(self._rank)])
         self._origin: dict[str, int] = {}
         self._expected_since: float | None = None
         self.stop = repeat(self._post, _PERIOD)
@@ -45,7 +51,7 @@ class Watchdog:
         while not is_ready():
             time.sleep(min(((now := time.monotonic()) - began) / 32, 0.01))
             if now > look:
-                look, before, ahead = now + _PERIOD, ahead, self._ranks_ahead()
+                look, before, ahead = now + _PERIOD, ahead, self._ranks_ahead(ahead)
                 for rank in ahead.keys() & before.keys():
                     if ahead[rank] != before[rank]:
                         self._channel.abandon()
@@ -60,10 +66,12 @@ class Watchdog:
         if overdue and self._channel.may_be_waiting():
             self._channel.post(f"started.{self._rank}", json.dumps([now, self._started()]))
 
-    def _ranks_ahead(self) -> dict[int, float]:
-        """Give each with the time of its post."""
+    def _ranks_ahead(self, before: Iterable[int]) -> dict[int, float]:
+        """Look at these and at the next few. Give each that is ahead with the time of its post."""
         own, found = self._started(), {}
-        for rank in set(range(self._ranks)) - {self._rank}:
+        ranks = {*before, *islice(self._others, _MOST_READ)}
+        self._others.rotate(-_MOST_READ)
+        for rank in ranks:
             when, started = json.loads(self._channel.read(f"started.{rank}") or "[0, {}]")
             if any(count > own.get(group, count) for group, count in started.items()):
                 found[rank] = when

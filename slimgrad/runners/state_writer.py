@@ -33,6 +33,7 @@ from slimgrad.synchronizer import Synchronizer
 
 _WITHIN = "in the middle of a step", "Save after step(), or after zero_grad() on a skip."
 _SOONEST = 0.25  # Seconds after which a step can be overdue, and between two looks.
+_MOST_LOOKS = 1000  # In a second, by all ranks together. One thread of the store answers them.
 
 
 class StateWriter(Observer):
@@ -55,7 +56,8 @@ class StateWriter(Observer):
             hook = torch.compiler.disable(self._before_forward)
             undo.callback(torch.nn.modules.module.register_module_forward_pre_hook(hook).remove)
         elif self._channel:
-            undo.callback(repeat(self._look_for_a_save, _SOONEST))
+            period = max(_SOONEST, synchronizer.meter.size / _MOST_LOOKS)
+            undo.callback(repeat(self._look_for_a_save, period))
         undo.callback(atexit.unregister, atexit.register(self._on_exit))
         weakref.finalize(synchronizer, self.close).atexit = False
 
