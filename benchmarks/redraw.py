@@ -9,7 +9,7 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from benchmarks import deepspeed_link, memory, predictors, ranks, records, speed
+from benchmarks import deepspeed_link, memory, predictors, ranks, records, saving, speed
 from benchmarks.contest import published as contest
 from benchmarks.convergence import published as convergence
 from benchmarks.dropit import accuracy, cost, overhead
@@ -29,7 +29,7 @@ def draw(figures: Path) -> dict[str, str]:
     found["nodes"] = {p: table(records.load(f"nodes.{p}")) for p, table in nodes.TABLES.items()}
     found["dropit"] = cost.draw(records.load(cost.RECORD)) | {"accuracy": accuracy.draw()}
     found["dropit"]["overhead"] = overhead.draw(records.load(overhead.RECORD))
-    for module in (deepspeed_link, memory, predictors, ranks, speed):
+    for module in (deepspeed_link, memory, predictors, ranks, saving, speed):
         name = module.__name__.removeprefix("benchmarks.")
         found[name] = module.draw(records.load(name))
     return {f"{name} {key}": table for name, own in found.items() for key, table in own.items()}

@@ -1,5 +1,7 @@
 """A checkpoint's folder, on hosts that may or may not share a disk."""
 
+import hashlib
+import json
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -7,8 +9,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from slimgrad.comm import objects
 from slimgrad.comm.agreement import gather_json, on_all_ranks
-from slimgrad.comm.transport import Transport
+from slimgrad.comm.transport import Transport, broadcast
 from slimgrad.logs import log
 
 T = TypeVar("T")
@@ -42,7 +45,7 @@ class Disks:
     def fetch(self, folder: Path, wants: Callable[[int, str], bool]) -> set[str]:
         """Copy in the files that a rank wants and only others have. Return the names of all."""
         for _ in range(self._transport.size + 1):  # Others may share the disk that has been filled.
-            listings = self.gather(self.everywhere(lambda: _listing(folder)))
+            listings = self._listings(folder)
             holders = {name: rank for rank, listing in enumerate(listings) for name in listing}
             lacks = (
                 (rank, [name for name in holders if name not in listing and wants(rank, name)])
@@ -61,8 +64,18 @@ class Disks:
                 self._send(folder / name, sizes[name], holders[name], target)
         return set(holders)
 
+    def _listings(self, folder: Path) -> list[dict[str, int]]:
+        """Return each rank's. Each has a file for every rank, so those alike travel only once."""
+        own = json.dumps(self.everywhere(lambda: _listing(folder))).encode()
+        digests = self.gather(hashlib.sha256(own).hexdigest())
+        told = {
+            digest: json.loads(objects.tell(self._transport, self._device, own, rank))
+            for digest, rank in {digest: rank for rank, digest in enumerate(digests)}.items()
+        }
+        return [told[digest] for digest in digests]
+
     def _send(self, path: Path, size: int, source: int, target: int) -> None:
-        rank, ranks = self._transport.rank, range(self._transport.size)
+        rank = self._transport.rank
         partial = path.with_name(f".{path.name}.partial")
 
         def read(start: int) -> torch.Tensor:
@@ -84,10 +97,7 @@ class Disks:
 
         for start in range(0, max(size, 1), _PIECE):
             piece = self.everywhere(lambda: read(start)).to(self._device)  # noqa: B023
-            count = min(_PIECE, size - start)
-            sent = [count * (rank == source and other == target) for other in ranks]
-            received = [count * (rank == target and other == source) for other in ranks]
-            arrived = self._transport.all_to_all("file", piece, sent, received)()
+            arrived = broadcast(self._transport, "file", piece, min(_PIECE, size - start), source)
             self.everywhere(lambda: write(start, arrived))  # noqa: B023
 
 

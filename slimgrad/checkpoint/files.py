@@ -4,6 +4,8 @@ import os
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from ctypes import CDLL, c_size_t, c_void_p
+from mmap import MADV_DONTNEED, PAGESIZE
 from pathlib import Path
 from typing import Any
 
@@ -61,16 +63,47 @@ def reading(
 ) -> Iterator[dict[str, Any]]:
     """Give a file's content, which has `key`. Whatever fails inside is told with its name."""
     with naming(path, advice):
-        try:
-            verify(path)
+        with _opening(path):
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-        except ConfigError:
-            raise
-        except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
-            raise ConfigError(f"{error.strerror}.") from error
-        except Exception as error:  # A damaged file fails in many ways.
-            raise ConfigError("it is cut short, or is not a file that slimgrad saved.") from error
         yield checked(content, key, newest)
+
+
+class Mapped:
+    """A file of `torch.save`, whose tensors stay on the disk until they are used."""
+
+    def __init__(self, path: Path, weights_only: bool | None = True) -> None:
+        self._storages = storages = list[Any]()  # They keep the mapping alive.
+
+        def note(storage: Any, _: str) -> Any:
+            storages.append(storage)
+            return storage
+
+        self.content = torch.load(path, note, weights_only=weights_only, mmap=True)
+        spans = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages if s.nbytes()]
+        start, stop = (min(spans)[0], max(spans)[1]) if spans else (0, 0)
+        self._span = c_void_p(start - start % PAGESIZE), c_size_t(stop - start + start % PAGESIZE)
+
+    def release(self) -> None:
+        """Give back the memory of all that was read. It can be read again."""
+        CDLL(None).madvise(*self._span, MADV_DONTNEED)
+
+
+def mapped(path: Path) -> Mapped:
+    with _opening(path):
+        return Mapped(path)
+
+
+@contextmanager
+def _opening(path: Path) -> Iterator[None]:
+    try:
+        verify(path)
+        yield
+    except ConfigError:
+        raise
+    except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
+        raise ConfigError(f"{error.strerror}.") from error
+    except Exception as error:  # A damaged file fails in many ways.
+        raise ConfigError("it is cut short, or is not a file that slimgrad saved.") from error
 
 
 @contextmanager

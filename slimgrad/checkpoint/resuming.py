@@ -1,10 +1,10 @@
 """Finding the state that belongs to the weights with which a run starts."""
 
 import hashlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slimgrad.checkpoint import consolidation
 from slimgrad.checkpoint.format import Checkpoint
 from slimgrad.checkpoint.saver import Saver
 from slimgrad.checkpoint.state_folder import StateFolder, order_of, read
@@ -79,10 +79,9 @@ def _survey(
 def _load(
     synchronizer: Synchronizer, folder: StateFolder, entry: Path | None, seen: list[_Seen | None]
 ) -> bool:
-    def every_rank() -> dict[str, Any]:
+    def every_rank() -> Iterator[dict[str, Any]]:
         assert entry
-        by_rank = [read(path) for path in folder.all_files(entry)]
-        return {"format": consolidation.FORMAT, "by_rank": by_rank}
+        return map(read, folder.all_files(entry))
 
     def own() -> dict[str, Any] | None:
         path = entry and folder.own_file(entry)

@@ -1,21 +1,21 @@
 """Saving and loading a synchronizer's state: one rank's, or that of all in one file."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from slimgrad.checkpoint import files, resizing
-from slimgrad.checkpoint.consolidation import Consolidation, Source
+from slimgrad.checkpoint import files, own_rows, resizing
+from slimgrad.checkpoint.consolidation import Consolidation, Entry, Source
 from slimgrad.checkpoint.format import Checkpoint
 from slimgrad.comm.transport import Transport
 from slimgrad.drivers.history import History
 from slimgrad.drivers.selection import AnyMethod
 from slimgrad.layout.shards import Place, Ranges
 from slimgrad.methods.auto import CHOICES
-from slimgrad.optimizer.state import load_local, local_state
+from slimgrad.optimizer.state import load_local, local_state, taken_apart
 from slimgrad.synchronizer import Synchronizer
 
 _ALONE = 60  # Seconds for which rank 0 waits for the others to call save().
@@ -33,33 +33,36 @@ class Saver:
         """Its traffic is not counted."""
         return Consolidation(self, self._meter.transport, self._context.device)
 
-    def save(self, path: Path) -> None:
-        self.consolidation.write(path, self.gather())
+    def save(self, path: Path, within: Callable[[Any], dict[str, Any]] = dict) -> None:
+        """Write every rank's entry, on rank 0. `within` makes it a part of other content."""
+        self.consolidation.write(self._offer(), lambda ours: files.write(path, within(ours)))
 
     def load(self, source: Source, settings: bool = True) -> None:
         self.take_up(*self.consolidation.load(source), settings)
 
     def gather(self) -> dict[str, Any]:
-        """Give rank 0 the content of a file with every rank's entry. All ranks call it."""
-        self._require_all_ranks()
-        self._step.check_messages()
-        self._owner.average_parameters()
-        return self.consolidation.gather(self._entry_between_steps)
+        """Give rank 0 what `save` writes, which takes memory for all ranks. All call it."""
+        return self.consolidation.gather(self._offer())
 
-    def entry(self) -> dict[str, Any]:
+    def entry(self) -> Entry:
         """Return all that this rank would lose in a restart. No step may have changed it yet."""
         self._owner.average_parameters()
         self._step.driver.reveal()
         state = self._checkpoint(self._owner.method).to_dict()
-        return {"state": state, "optimizer": self.own_optimizer()}
+        return {"state": state, "optimizer": self.optimizer_part()}
 
     def take_up(self, state: Checkpoint, optimizer: dict[str, Any] | None, settings: bool) -> None:
-        """`settings` says whether the optimizers' rates and the like are loaded too."""
-        optimizers = self._owner.optimizers
-        self.consolidation.everywhere(
-            lambda: None if optimizer is None else load_local(optimizers, optimizer, settings)
-        )
+        """All ranks call it. With `settings`, the optimizers' rates and the like load too."""
+        owner = self._owner
+
+        def load() -> None:
+            if optimizer is not None:
+                whole = own_rows.padded(owner, optimizer, state.node_size)
+                load_local(owner.optimizers, whole, settings)
+
+        self.consolidation.everywhere(load)
         self.restore(state)
+        own_rows.join(owner, optimizer)
 
     def tell_loss(self, advice: str) -> None:
         """The run resumes without the method's state."""
@@ -90,6 +93,11 @@ class Saver:
         """Scripts save rank 0's optimizer alone, which is enough only if all ranks' are equal."""
         differs = self._owner.method.traits.local
         return files.plain(local_state(self._owner.optimizers)) if differs else None
+
+    def optimizer_part(self) -> dict[str, Any] | None:
+        """Return the part of `own_optimizer` that this rank must save, for `take_up`."""
+        whole = self.own_optimizer()
+        return whole and files.plain(taken_apart(own_rows.cut(self._owner, whole)))
 
     def check_state(self, state: Mapping[str, Any], any_rank: bool = False) -> Checkpoint:
         """Return a copy of a saved state, or raise ConfigError if it cannot be loaded."""
@@ -153,7 +161,13 @@ class Saver:
         self.restore(self.consolidation.resize(own))
         self._step.driver.attach()
 
-    def _entry_between_steps(self) -> dict[str, Any]:
+    def _offer(self) -> Entry:
+        self._require_all_ranks()
+        self._step.check_messages()
+        self._owner.average_parameters()
+        return self.consolidation.everywhere(self._entry_between_steps)
+
+    def _entry_between_steps(self) -> Entry:
         self._require_rest()
         return self.entry()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from slimgrad.checkpoint import files
 
-FORMAT = 2
+FORMAT = 3
 
 _ASIDE = "aside"
 _ENTRY = re.compile(r"run-(\d+)-step-(\d+)")

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from slimgrad.comm.transport import Transport
+from slimgrad.comm.transport import Transport, as_bytes, as_message
 from slimgrad.errors import ConfigError
 
 T = TypeVar("T")
@@ -38,18 +38,25 @@ def on_all_ranks(transport: Transport, device: torch.device, action: Callable[[]
         result = action()
     except Exception as error:
         report = f"{'OSError' if isinstance(error, OSError) else ''}:{error}"
-        gather_bytes(transport, "outcome", report.encode(errors="replace"), device)
+        _reports(transport, device, report.encode(errors="replace"))
         raise
-    for rank, told in enumerate(gather_bytes(transport, "outcome", b"", device)):
+    for rank, told in enumerate(_reports(transport, device, b"")):
         if told:
             kind, _, cause = told.decode().partition(":")
             raise (OSError if kind else ConfigError)(f"on rank {rank}: {cause}")
     return result
 
 
+def _reports(transport: Transport, device: torch.device, own: bytes) -> list[bytes]:
+    """As a rule there are none, which one byte from each rank can tell."""
+    failed = as_message(bytes([bool(own)]), device)
+    if not transport.all_gather("failed", failed, [1] * transport.size)().any():
+        return []
+    return gather_bytes(transport, "outcome", own, device)
+
+
 def gather_bytes(transport: Transport, name: str, data: bytes, device: torch.device) -> list[bytes]:
-    message = torch.tensor(list(data), dtype=torch.uint8, device=device)
-    return [bytes(other.tolist()) for other in transport.all_gather_ragged(name, message)()]
+    return list(map(as_bytes, transport.all_gather_ragged(name, as_message(data, device))()))
 
 
 def gather_json(transport: Transport, name: str, value: object, device: torch.device) -> list[Any]:

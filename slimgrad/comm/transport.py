@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_default_group
@@ -31,7 +32,10 @@ class Transport(Protocol):
     def all_gather(
         self, name: str, message: torch.Tensor, sizes: Sequence[int]
     ) -> Pending[torch.Tensor]:
-        """Give every rank every message. Rank r's has ``sizes[r]`` bytes."""
+        """Give every rank every message. Rank r's has ``sizes[r]`` bytes.
+
+        With equal sizes, or one sender, it needs only a ring. Otherwise it may be an all-to-all.
+        """
 
     def all_gather_ragged(self, name: str, message: torch.Tensor) -> Pending[list[torch.Tensor]]:
         """The same, for sizes that only the sender knows. Each travels as 8 more bytes.
@@ -42,7 +46,10 @@ class Transport(Protocol):
     def all_to_all(
         self, name: str, messages: torch.Tensor, sent: Sequence[int], received: Sequence[int]
     ) -> Pending[torch.Tensor]:
-        """Send rank r the next ``sent[r]`` bytes, and receive ``received[r]`` from it."""
+        """Send rank r the next ``sent[r]`` bytes, and receive ``received[r]`` from it.
+
+        NCCL connects every pair of ranks for it, even for no bytes. So it is for methods alone.
+        """
 
 
 class TorchTransport:
@@ -64,6 +71,11 @@ class TorchTransport:
     def all_gather(
         self, name: str, message: torch.Tensor, sizes: Sequence[int]
     ) -> Pending[torch.Tensor]:
+        if max(sizes) == sum(sizes) > 0:
+            options = dist.BroadcastOptions()
+            options.rootRank = sizes.index(max(sizes))
+            result = message.clone() if len(message) else message.new_empty(max(sizes))
+            return _Arrival(self.group.broadcast([result], options), result)
         # An all-gather into one tensor takes equal sizes only, and MPI's came late to torch.
         if len(set(sizes)) > 1 or self.group.name() == "mpi":
             own = [len(message)] * self.size
@@ -85,14 +97,33 @@ class TorchTransport:
 def gather_ragged(
     transport: Transport, name: str, message: torch.Tensor
 ) -> Pending[list[torch.Tensor]]:
-    """Gather the sizes, and then the messages."""
+    """Gather the sizes, and then the messages, padded to one size so that a ring will do."""
     told = transport.all_gather(f"{name}.size", size_of(message), [8] * transport.size)
 
     def wait() -> list[torch.Tensor]:
         sizes = told().view(torch.int64).tolist()
-        return list(transport.all_gather(name, message, sizes)().split(sizes))
+        room, ranks = max(sizes), transport.size
+        padded = torch.cat([message, message.new_zeros(room - len(message))])
+        rows = transport.all_gather(name, padded, [room] * ranks)().view(ranks, room)
+        return [row[:size] for row, size in zip(rows, sizes, strict=True)]
 
     return wait
+
+
+def broadcast(
+    transport: Transport, name: str, message: torch.Tensor, size: int, source: int
+) -> torch.Tensor:
+    """Give every rank the source's message, which has `size` bytes."""
+    sizes = [size * (rank == source) for rank in range(transport.size)]
+    return transport.all_gather(name, message[: sizes[transport.rank]], sizes)()
+
+
+def as_message(data: bytes, device: torch.device) -> torch.Tensor:
+    return torch.tensor(np.frombuffer(data, np.uint8), device=device)
+
+
+def as_bytes(message: torch.Tensor) -> bytes:
+    return message.cpu().numpy().tobytes()
 
 
 def summed(transport: Transport, name: str, own: torch.Tensor) -> Pending[torch.Tensor]:

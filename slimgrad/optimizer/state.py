@@ -6,11 +6,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from slimgrad.comm.agreement import agree, gather_bytes
 from slimgrad.comm.transport import Transport
 from slimgrad.errors import ConfigError
 from slimgrad.optimizer.ensemble import Optimizers, held_by
+
+_WRAPPER = "slimgrad.wrapper"  # The key under which a tensor that was taken apart has its class.
 
 
 def local_state(optimizers: Optimizers) -> dict[str, Any]:
@@ -27,8 +30,14 @@ def local_state(optimizers: Optimizers) -> dict[str, Any]:
     return joint
 
 
+def taken_apart(saved: dict[str, Any]) -> dict[str, Any]:
+    """Replace each tensor that wraps others, as torchao's do, so that a file opens without it."""
+    return saved | {"state": {i: _each(held, _unwrapped) for i, held in saved["state"].items()}}
+
+
 def load_local(optimizers: Optimizers, saved: dict[str, Any], settings: bool = True) -> None:
     """`settings` says whether the groups' rates and the like are loaded too."""
+    saved = saved | {"state": {i: _each(held, _wrapped) for i, held in saved["state"].items()}}
     groups = list(saved["param_groups"])
     for added in () if settings else optimizers.param_groups[len(groups) :]:  # Since the restart.
         first = sum(len(group["params"]) for group in groups)
@@ -56,7 +65,7 @@ def has_history(optimizers: Optimizers) -> bool:
     """Say whether they have seen a gradient, in this process or before a checkpoint."""
     held = (state for state in optimizers.state.values() if isinstance(state, dict))
     tensors = (_local(value) for state in held for value in state.values())
-    return any(torch.is_tensor(t) and t.dim() and (t != 0).any() for t in tensors)
+    return any(torch.is_tensor(t) and t.dim() and (_values(t) != 0).any() for t in tensors)
 
 
 @torch.no_grad()
@@ -95,7 +104,7 @@ def average_over_ranks(
     for (holder, key), value in zip(numbers, first, strict=True):
         holder[key] = value
     for tensor in tensors.values():
-        flat = tensor.to_dense().to(device, torch.float32, copy=True).reshape(-1)
+        flat = _values(tensor).to_dense().to(device, torch.float32, copy=True).reshape(-1)
         if not tensor.is_floating_point() and transport.rank:
             flat.zero_()
         total = transport.all_reduce("optimizer", flat)().view(tensor.shape)
@@ -116,6 +125,40 @@ def _local(value: Any) -> Any:
     return value.detach().to_local() if hasattr(value, "to_local") else value
 
 
+def _values(tensor: torch.Tensor) -> torch.Tensor:
+    """torchao's quantized tensors take hardly any operation."""
+    return tensor.dequantize() if hasattr(tensor, "codes") else tensor
+
+
+def _unwrapped(value: Any) -> Any:
+    if not is_traceable_wrapper_subclass(value):
+        return value
+    names, context = value.__tensor_flatten__()
+    inner = {name: _unwrapped(getattr(value, name)) for name in names}
+    layout = {"shape": list(value.shape), "stride": value.stride()}
+    return {_WRAPPER: _name(type(value)), "tensors": inner, "context": context, **layout}
+
+
+def _wrapped(value: Any) -> Any:
+    """A file can name no class that `torch.load` would refuse."""
+    if not (isinstance(value, dict) and _WRAPPER in value):
+        return value
+    safe = (k for k in torch.serialization.get_safe_globals() if hasattr(k, "__tensor_unflatten__"))
+    kind: Any = next((kind for kind in safe if _name(kind) == value[_WRAPPER]), None)
+    if kind is None:
+        raise ConfigError(
+            f"the saved optimizer keeps its state in {value[_WRAPPER]}, which torch does not know "
+            "as safe. Resume with the same optimizer, or give that class to "
+            "torch.serialization.add_safe_globals."
+        )
+    layout = torch.Size(value["shape"]), value["stride"]
+    return kind.__tensor_unflatten__(_each(value["tensors"], _wrapped), value["context"], *layout)
+
+
+def _name(kind: Any) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
 def _sharded_like(parameter: Any, value: Any) -> Any:
     if not (torch.is_tensor(value) and value.dim()):
         return value
@@ -124,6 +167,10 @@ def _sharded_like(parameter: Any, value: Any) -> Any:
             "the optimizer keeps state that is not laid out like its sharded parameters. Save each "
             "rank's state_dict() and its optimizer's yourself, in place of save() and load()."
         )
+    if is_traceable_wrapper_subclass(value):  # To copy it would be to lose its own form.
+        layout = {"shape": parameter.shape, "stride": parameter.stride()}
+        mesh, placements = parameter.device_mesh, parameter.placements
+        return parameter.from_local(value, mesh, placements, **layout).to(parameter.device)
     whole = torch.empty_like(parameter, dtype=value.dtype)
     _local(whole).copy_(value)
     return whole

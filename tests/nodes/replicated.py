@@ -7,6 +7,9 @@ import torch
 import torch.distributed as dist
 
 from slimgrad import ConfigError
+from slimgrad.checkpoint.disks import Disks
+from slimgrad.comm.transport import TorchTransport
+from tests.comm import journal
 from tests.launch import plan, register
 from tests.models import adam, assert_same
 from tests.nodes import common
@@ -106,6 +109,31 @@ def remove_goes_back_to_stock(kind, ranks):
     job.hook.remove()
     job.train(range(3, 6))
     assert_one_model(job)
+
+
+@register(CASES)
+def control_messages_need_only_a_ring(ranks):
+    """NCCL connects every pair of ranks for an all-to-all. Steps may have some within subgroups."""
+    if kind_of(ranks) == "horovod":  # Its calls are not noted. tests/comm/test_objects.py has them.
+        return
+    folder, job = ranks.folder / "ring", start("ddp", ranks, "auto", optimizer=adam)
+    job.train(range(2))
+    first_after_steps = len(journal.CALLS)
+    job.save(folder)
+    for node_size in 2, 1:
+        start("ddp", ranks, "auto", node_size, optimizer=adam).load(folder)
+    with pytest.raises(ConfigError, match="the ranks differ"):
+        start("ddp", ranks, "topk" if ranks.rank else "fp16:warmup_steps=1")
+    with pytest.raises(ConfigError, match="No such file"):
+        job.hook.load(folder / "absent.pt")
+    (disk := folder / str(ranks.rank)).mkdir()
+    (disk / f"from{ranks.rank}").write_text("x" * ranks.rank)
+    Disks(TorchTransport(), torch.device("cpu")).fetch(disk, lambda *_: True)
+    assert len(list(disk.iterdir())) == ranks.size
+    assert len(journal.CALLS) > first_after_steps
+    for index, call in enumerate(journal.CALLS):
+        of_a_step = index < first_after_steps and len(call.members) < ranks.size
+        assert of_a_step or call.form[0] not in ("all_to_all", "gather", "scatter"), call
 
 
 @register(CASES)

@@ -6,6 +6,7 @@ Each trains 8 steps, and then again from its checkpoint at step 4.
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import nn
@@ -46,6 +47,10 @@ def trainer(callback):
 
 def lightning(callback):
     import pytorch_lightning as pl
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+
+    from slimgrad.checkpoint.saver import Saver
 
     class Module(pl.LightningModule):
         def __init__(self):
@@ -62,20 +67,42 @@ def lightning(callback):
         def log_metrics(self, metrics, step):
             self.last = metrics
 
-    def run(folder, resume=None):
+    class Sharded(Module):
+        def configure_model(self):
+            mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
+            register_fsdp_forward_method(fully_shard(self, mesh=mesh), "training_step")
+
+    class Plugin(pl.plugins.TorchCheckpointIO):
+        pass
+
+    def run(folder, resume=None, module=Module, **changes):
         callbacks = [pl.callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1)]
         if callback:
             import slimgrad
 
             callbacks.append(slimgrad.LightningCallback("auto:ramp=0", dropit=0.5))
-        module, logger = Module(), Logger()
+        module, logger = module(), Logger()
         options = {"accelerator": "cpu", "devices": 2, "strategy": "ddp", "log_every_n_steps": 4}
         options |= {"max_epochs": 2, "accumulate_grad_batches": 2, "gradient_clip_val": 1.0}
+        options |= changes
         made = pl.Trainer(callbacks=callbacks, logger=logger, enable_progress_bar=False, **options)
         made.fit(module, torch.utils.data.DataLoader(DATA[:64], 4), ckpt_path=resume)
         return module.model, vars(logger).get("last")
 
-    return run("whole"), run("resumed", "whole/step=4.ckpt")
+    def sharded(*folders):
+        strategy = pl.strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+        model, _ = run(*folders, module=Sharded, strategy=strategy, gradient_clip_val=None)
+        return torch.cat([p.full_tensor().view(-1) for p in model.parameters()])
+
+    with mock.patch.object(Saver, "gather", None):  # It takes memory for the state of all ranks.
+        runs = [run("whole"), run("resumed", "whole/step=4.ckpt")]
+        if callback:
+            assert sharded("sharded").equal(sharded("sharded_again", "sharded/step=4.ckpt"))
+    if callback:  # A plugin is given the state in memory, and its files are the same.
+        runs.append(run("plugin", plugins=[Plugin()]))
+        runs.append(run("by_plugin", "whole/step=4.ckpt", plugins=[Plugin()]))
+        runs.append(run("from_plugin", "plugin/step=4.ckpt"))
+    return runs
 
 
 def accelerate(callback):
