@@ -79,9 +79,14 @@ def tensor_and_sharded(host):
 
 
 def context_as_accelerate(host):
-    over = mesh(dp_shard=-1, cp=2)
-    flat = over["dp_shard", "cp"]._flatten("dp_shard_cp")
-    return _reading(fsdp.fully_shard(Network(), mesh=flat), dist.get_rank())
+    from accelerate import ParallelismConfig
+
+    sizes = {"dp_shard_size": dist.get_world_size() // host, "cp_size": 2, "tp_size": host // 2}
+    over = (config := ParallelismConfig(**sizes)).build_device_mesh("cpu")
+    if config.tp_enabled:
+        return _tensor_parallel(over, tuple(config.fsdp_dim_names))
+    model = fsdp.fully_shard(Network(), mesh=over[tuple(config.fsdp_dim_names)])
+    return _reading(model, dist.get_rank())
 
 
 def two_replicas_on_a_host(host):

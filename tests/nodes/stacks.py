@@ -362,7 +362,7 @@ def a_mesh_that_spans_hosts_is_told_so_without_the_runner(ranks):
     assert ranks.rank or any("2 ranks, which span hosts" in line for line in lines)
 
 
-_BOTH_INSIDE = "(tensor_and_sharded|named_dimensions|experts_by_placement)|stages|copies_stay"
+_BOTH_INSIDE = "context_as_accelerate|named_dimensions|experts_by_placement|stages|copies_stay"
 PLAN = plan(
     CASES,
     {
