@@ -42,7 +42,7 @@ def shards_in_a_node(spec: Spec, mesh_info: Any) -> int:
         inside = math.gcd(*gather_json(TorchTransport(mesh.get_group(0)), "shards", inside, device))
     if inside < shards:
         on_first(dist.get_rank()).info(
-            f"FSDP shards over each node's {inside} rank(s), so its share on a rank is "
+            f"FSDP shards over {inside} rank(s) inside each node, so its share on a rank is "
             f"{shards // inside}x stock's"
         )
     return inside
