@@ -32,10 +32,11 @@ def carry_state(backend: Backend, reduction: Reduction) -> None:
         if not given["save_dir"]:
             return stock_save(**given)
         reduction.average()
+        reduction.join_moments()
         tag = f"global_step{engine.global_steps}" if given["tag"] is None else str(given["tag"])
         folder = Path(given["save_dir"], tag)
         states.write(folder)  # First, so that `latest` never names a checkpoint without it.
-        if node_size == 1:
+        if not reduction.has_nodes:
             return stock_save(**given)
         # Nodes have the same weights and file names, so on each disk the first node writes.
         writes = rank == min(r for r in disks.sharing(folder) if r % node_size == rank % node_size)
@@ -48,7 +49,7 @@ def carry_state(backend: Backend, reduction: Reduction) -> None:
     @functools.wraps(stock_load)
     def load_checkpoint(*args: Any, **kwargs: Any) -> Any:
         given = _arguments(stock_load, args, kwargs)
-        root, over_nodes = Path(given["load_dir"]), reduction.node_size > 1
+        root = Path(given["load_dir"])
         if given["tag"] is None:
             latest = root / ("latest_universal" if engine.load_universal_checkpoint() else "latest")
             tags = disks.gather(latest.read_text().strip() if latest.is_file() else None)
@@ -59,7 +60,7 @@ def carry_state(backend: Backend, reduction: Reduction) -> None:
             not given["load_module_only"] or engine.zero_optimization_partition_weights()
         )
         unwanted = [PATTERN] if needs_masters else [PATTERN, "*_optim_states.pt"]
-        if folder and over_nodes:
+        if folder and reduction.has_nodes:
             disks.fetch(folder, lambda _, name: not any(map(Path(name).match, unwanted)))
         resuming = given["load_optimizer_states"] and not given["load_module_only"]
         saved = states.read(folder) if folder and resuming else None

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ds_plugins import config as configs
+from ds_plugins.gathering import gather
 from ds_plugins.nodes import NodeChoice
 from ds_plugins.plugin import Plugin
 from ds_plugins.seams.building import partitioning_inside
@@ -78,8 +79,7 @@ def _apply_dropit(model: torch.nn.Module, options: Options) -> None:
     from slimgrad.dropit import apply
 
     # A pattern may name a layer of another pipeline stage.
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, apply.survey(model))
+    everyone = gather(apply.survey(model))
     apply.check(options, {name: drops for own in everyone for name, drops in own.items()})
     apply.DropIT(model, options)
     if dist.get_rank() == 0:

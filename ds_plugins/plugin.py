@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from ds_plugins.checkpoints import carry_state
 from ds_plugins.config import Options
+from ds_plugins.gathering import gather
 from ds_plugins.nodes import NodeChoice
 from ds_plugins.reduction import Reduction
 from ds_plugins.seams.choice import backend_for
@@ -27,7 +28,7 @@ class Plugin:
     def __init__(self, engine: Any, choice: NodeChoice) -> None:
         self._engine, spec, options = engine, choice.spec, choice.options
         self._reduction: Reduction | None = None
-        backend = self._backend = backend_for(engine, choice.node_size)
+        backend = self._backend = backend_for(engine, choice.layout)
         sharded = backend.partitioned and not (backend.nodes or choice.is_one_node)
         if sharded and (why_not := method_type(spec).why_not_sharded(spec)):
             raise refuse(
@@ -48,11 +49,12 @@ class Plugin:
             shutdowns=[(dist, "destroy_process_group")],
             sharded=sharded,
             narrow_residual=options.residual == "bf16",
-            dense=backend.tied(),
+            dense=() if backend.nodes else backend.tied(),
             names=names,
             hosts=choice.hosts,
             split=split_job,
             nodes=backend.nodes,
+            overlaps=backend.overlaps(members),
             steps_in_parts=backend.nodes is not None,
             skips_huge_gradients=backend.nodes is not None,
             clipping=None if engine.optimizer is engine.basic_optimizer else self._clipping,
@@ -66,7 +68,7 @@ class Plugin:
         carry_state(backend, reduction)
         for synchronizer in reduction.synchronizers.values():
             synchronizer.attach()
-            if not backend.partitioned:
+            if not (backend.partitioned or backend.nodes):
                 call = partial(_before_forward, synchronizer.step)
                 backend.installed.callback(before_forward(engine, call))
         if dist.get_rank() == 0:
@@ -99,6 +101,7 @@ class Plugin:
         with self._backend.stepping():
             take_step()
         reduction.end_step()
+        self._backend.after_step()
         if self._engine.monitor.enabled and dist.get_rank() == 0:
             at, figures = self._engine.global_samples, self.stats().items()
             self._engine.monitor.write_events([(f"slimgrad/{k}", v, at) for k, v in figures])
@@ -110,9 +113,9 @@ class Plugin:
             synchronizer.method.traits.absorbs for synchronizer in synchronizers
         )
         advice = "; residual=bf16 halves it" if halves and size else ""
-        if reduction.node_size == 1:  # Otherwise the line about the nodes has said it.
+        if not reduction.has_nodes:  # Otherwise the line about the nodes has said it.
             log.info(f"the method's state takes {size / 1e6:,.1f} MB on each rank{advice}")
-        if tied := self._backend.tied():
+        if not self._backend.nodes and (tied := self._backend.tied()):
             log.info(
                 f"{', '.join(sorted(tied))} travel dense, so that their tied copies stay equal"
             )
@@ -125,6 +128,4 @@ def _before_forward(step: Step) -> None:
 
 
 def _names_in_all_stages(names: list[str]) -> list[str]:
-    everyone: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, names)
-    return list(dict.fromkeys(name for own in everyone for name in own))
+    return list(dict.fromkeys(name for own in gather(names) for name in own))

@@ -19,7 +19,9 @@ from slimgrad.drivers.verdict import Verdict
 from slimgrad.kernels import readback
 from slimgrad.layout.buckets import Parameter
 from slimgrad.methods.method import GradientMethod
+from slimgrad.optimizer.moments import adam_moments
 from slimgrad.synchronizer import Synchronizer
+from slimgrad.work.copies import Copies
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +84,11 @@ class Reduction:
     @property
     def node_size(self) -> int:
         return next(iter(self.synchronizers.values())).method.spec.node_size
+
+    @property
+    def has_nodes(self) -> bool:
+        """An engine's own may be of one rank."""
+        return self._over_nodes or self.node_size > 1
 
     @property
     def _is_verdict_final(self) -> bool:
@@ -186,6 +193,25 @@ class Reduction:
     def average(self) -> None:
         for synchronizer in self.synchronizers.values():
             synchronizer.average_parameters()
+
+    @torch.no_grad()
+    def join_moments(self) -> None:
+        """Give copies the same first moment, or a run that resumes by gradients would part them.
+
+        As a residual it is drained only on the rank that works on it. The others never read theirs.
+        """
+        for made in self.synchronizers.values():
+            copies, trained = made.context.replica, made.context.trained
+            if isinstance(copies, Copies) and made.method.traits.local:
+                pairs = list(zip(trained, adam_moments(made.optimizers, trained), strict=True))
+                joined = {
+                    p.name: (moments.first if moments else torch.zeros_like(p.weights)).float()
+                    for p, moments in pairs
+                }
+                copies.join(joined)
+                for p, moments in pairs:
+                    if moments:
+                        moments.first.copy_(joined[p.name])
 
     def _of(self, experts: str) -> tuple[list[Parameter], list[str]]:
         return (

@@ -1,6 +1,7 @@
 """The ranks' own files in a checkpoint, and sharing them out among other ranks."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,7 +9,9 @@ import torch
 import torch.distributed as dist
 
 from ds_plugins.reduction import Reduction
+from ds_plugins.regrouping import into_nodes
 from ds_plugins.seams.backend import Backend
+from ds_plugins.seams.nodes import InsideNode
 from slimgrad.checkpoint import files
 from slimgrad.checkpoint.disks import Disks
 from slimgrad.checkpoint.format import Checkpoint
@@ -16,6 +19,8 @@ from slimgrad.checkpoint.resizing import hand_out
 from slimgrad.checkpoint.saver import Saver
 from slimgrad.errors import ConfigError
 from slimgrad.logs import log
+from slimgrad.methods.auto import CHOICES
+from slimgrad.methods.registry import method_type, parse_spec
 
 FORMAT = 2
 PATTERN = "slimgrad_rank_*.pt"
@@ -50,12 +55,22 @@ class States:
         present = sorted(int(found[1]) for found in map(_NAME.fullmatch, names) if found)
         if not present:
             return None
-        # With pipelines or experts, there is no telling which files belong together.
+        is_first = rank == present[0]
+        told = disks.everywhere(lambda: self._survey(folder, rank) if is_first else None)
+        had_nodes, had_groups, needs_nodes = next(filter(None, disks.gather(told)), (False,) * 3)
+        # Without nodes, pipelines and experts leave no telling which files belong together.
         if self._synchronizers.keys() != {""} or self._synchronizers[""].meter.size != world:
+            if had_nodes:
+                return None
             return disks.everywhere(lambda: self._read(folder, rank, any_rank=False))
         synchronizer = self._synchronizers[""]
-        if any(disks.gather(disks.everywhere(lambda: self._needs_nodes(folder, present)))):
+        if needs_nodes:
             return None
+        if had_groups and isinstance(backend := self._backend, InsideNode):
+            if present != [*range(world)]:
+                return None
+            disks.fetch(folder, lambda _, name: bool(_NAME.fullmatch(name)))
+            return disks.everywhere(lambda: self._into_nodes(folder, backend))
         own = disks.everywhere(lambda: self._read(folder, rank) if rank in present else None)
         fits = own and own.by_experts[""].place == Saver(synchronizer).place_for(own.by_experts[""])
         if all(disks.gather(bool(fits))):
@@ -87,13 +102,27 @@ class States:
         state = self._reduction.optimizer.state
         return files.plain({"masters": [state.get(each, {}) for each in self._backend.masters()]})
 
-    def _needs_nodes(self, folder: Path, present: list[int]) -> bool:
-        if self._rank != present[0] or self._backend.nodes or not self._backend.partitioned:
-            return False
-        with self._reading(folder, self._rank, mmap=True) as content:
-            return "" in content["teams"] and Saver(self._synchronizers[""]).needs_nodes(
-                content["teams"][""]
-            )
+    def _survey(self, folder: Path, rank: int) -> tuple[bool, bool, bool]:
+        """Say if it was saved over nodes, if by groups of ranks, and if only nodes can go on."""
+        running = next(iter(self._synchronizers.values()))
+        with self._reading(folder, rank, mmap=True) as content:
+            saved = next(iter(content["teams"].values()))
+            if not saved.get("ranges"):
+                is_split = self._backend.replicas < dist.get_world_size()
+                return False, is_split or content["teams"].keys() != {""}, False
+            if not (running.selection.is_auto and saved["method"] in CHOICES):
+                return True, False, False
+            why_not = method_type(spec := parse_spec(saved["spec"])).why_not_sharded(spec)
+            return True, False, bool(why_not) and running.context.engine.sharded
+
+    def _into_nodes(self, folder: Path, backend: InsideNode) -> Saved:
+        def read(rank: int, experts: str, check: Callable[[Checkpoint], Checkpoint]) -> Checkpoint:
+            with self._reading(folder, rank, mmap=True) as content:
+                if experts not in content["teams"]:
+                    raise ConfigError("it was saved with other groups of experts.")
+                return check(Checkpoint.from_dict(content["teams"][experts]))
+
+        return Saved({"": into_nodes(backend, read)}, None)
 
     def _share_out(self, folder: Path, present: list[int]) -> Saved:
         synchronizer = self._synchronizers[""]
@@ -103,11 +132,13 @@ class States:
             first.ranks,
             first.node_size,
         )
+        had_nodes = bool(first.ranges)
+        recut = had_nodes != bool(place.ranges)  # Nodes of one rank have come or gone.
         del first
         # A host that has failed takes its disk along, and is the usual reason to resume on others.
         nodes = {rank // node_size for rank in present}
-        lost = [r for r in range(before) if r // node_size not in nodes] if node_size > 1 else []
-        if (before, node_size) == (place.ranks, place.node_size) and not lost:
+        lost = [r for r in range(before) if r // node_size not in nodes] if had_nodes else []
+        if (before, node_size) == (place.ranks, place.node_size) and not (lost or recut):
             return self._read(folder, self._rank, any_rank=False)  # It says what is wrong.
         if lost and self._rank == 0:
             log.warning(f"no host has the files of ranks {lost}. What they had not sent is lost.")

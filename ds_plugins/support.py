@@ -11,7 +11,6 @@ from slimgrad.methods.registry import METHODS, check_over_nodes, method_type
 
 INSTEAD = f"Use {SHARDED}, which measured best there with Adam, or auto."
 _OWN_PATH = "it moves gradients or weights by a path of its own"
-_SPLIT = "ranks that share a parameter would compress its gradient differently"
 
 # A setting, the values that leave it off, and why it cannot be on.
 _REFUSED: list[tuple[str, tuple[object, ...], str]] = [
@@ -34,7 +33,6 @@ _REFUSED: list[tuple[str, tuple[object, ...], str]] = [
     ("expert_parallel.enabled", (False,), _OWN_PATH),
     ("sparse_gradients", (False,), "top-k is sparse already"),
     ("amp.enabled", (False,), "Apex keeps its loss scale to itself"),
-    ("tensor_parallel.autotp_size", (0, 1), _SPLIT),
     ("sequence_parallel_size", (0, 1), "its gradients are summed over other groups"),
 ]
 
@@ -74,11 +72,6 @@ def check_config(config: Mapping[str, Any], spec: Spec, options: Options) -> Non
     if not options.hold_gradients and spec.method not in able:
         others = " or ".join(able)
         raise refuse(f"{spec.method} needs each step's whole gradient. Hold it, or use {others}.")
-
-
-def check_tensor_parallelism(ranks: int) -> None:
-    if ranks > 1:
-        raise refuse(f"tensor parallelism cannot be used with it: {_SPLIT}. Remove one of the two.")
 
 
 def _stage(config: Mapping[str, Any]) -> int:

@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 import deepspeed
 import torch
 import torch.distributed as dist
-from deepspeed.moe.utils import is_moe_param
 from deepspeed.utils import groups
 
 from ds_plugins.config import Options
 from ds_plugins.reduction import Member, Reduction
+from ds_plugins.seams.splits import experts_of
 from ds_plugins.support import refuse
 from ds_plugins.weights import Partitioned, WeightSharing
 from slimgrad.comm.nodes import Nodes
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.layout.buckets import Parameter
+from slimgrad.layout.overlaps import Overlaps
 from slimgrad.patching import replace
 
 OLDEST, _NEWEST = "0.19.9", "0.20.3"  # Newer releases are accepted while they have the seams.
@@ -54,7 +55,7 @@ def stage3_fragments(size: int, ranks: int, master: int = 0, offset: int = 0) ->
 
 class Backend:
     partitioned = True  # Whether each rank updates only a slice of the weights.
-    nodes: Nodes | None = None  # If it does so inside a node.
+    nodes: Nodes | None = None  # If it reduces, and does so, inside a node.
     gather_module: Any = None  # Where the step looks up all_gather_dp_groups.
     engine_names: tuple[str, ...] = ()
     optimizer_names: tuple[str, ...] = ()
@@ -79,13 +80,16 @@ class Backend:
         members = []
         for name, p in self.engine.module.named_parameters():
             if p in places or not self.partitioned:
-                experts = p.group_name if is_moe_param(p) else ""
+                experts = experts_of(p)
                 ranks = groups._get_expert_data_parallel_group(experts) if experts else self.ranks
                 weights, owned = self.weights(p), self.owned(p, places, ranks)
                 model = None if weights is p or self.partitioned else p
                 core = Parameter(name, weights, places.get(p, 0), owned, model)
                 members.append(Member(p, core, experts, ranks))
         return members
+
+    def overlaps(self, members: Sequence[Member]) -> Overlaps:
+        return Overlaps()
 
     def tied(self) -> set[str]:
         """Name the parameters that several pipeline stages hold."""
@@ -131,9 +135,10 @@ class Backend:
     def fragments(self) -> dict[torch.Tensor, Fragment]:
         """Say where this rank's range of each partitioned parameter is. It may be empty."""
         found: dict[torch.Tensor, Fragment] = {}
-        rank = dist.get_rank(self.optimizer.dp_process_group)
+        partitions = self.partitions()
         for master, (order, paddings) in enumerate(self.flat_orders()):
-            sizes, room = [p.numel() for p in order], len(self.masters()[master])
+            sizes, room = [p.numel() for p in order], len(partitions[master].master)
+            rank = dist.get_rank(partitions[master].ranks)
             found |= zip(order, fragments_of(sizes, paddings, master, room, rank), strict=True)
         return found
 
@@ -188,6 +193,9 @@ class Backend:
 
     def forget(self) -> None:
         """Drop the gradients of an unfinished step."""
+
+    def after_step(self) -> None:
+        """The engine has taken or skipped a step."""
 
     def around_step(self, step: Callable[[Callable[[], None]], None]) -> None:
         stock = self.engine._take_model_step

@@ -2,6 +2,7 @@
 
 DeepSpeed keeps two groups. Batches, samplers and the first weights follow the data-parallel one,
 which stays whole. ZeRO follows the other, which sequence parallelism would widen, and we narrow.
+Those who hold the same experts are narrowed likewise.
 """
 
 import functools
@@ -15,34 +16,48 @@ import torch.distributed as dist
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.partition_parameters import Init, is_zero_param
+from deepspeed.utils import groups
 
 from ds_plugins.seams.backend import require
-from slimgrad.comm.nodes import job_groups
-from slimgrad.patching import intercept
+from ds_plugins.seams.splits import Layout
+from slimgrad.patching import intercept, replace
 
 
 @contextmanager
-def partitioning_inside(settle: Callable[[Any], int]) -> Iterator[None]:
-    """Enclose `deepspeed.initialize`. `settle` is given the engine, and returns the node size."""
+def partitioning_inside(settle: Callable[[Any], Layout | None]) -> Iterator[None]:
+    """Enclose `deepspeed.initialize`. `settle` is given the engine with its basic optimizer."""
 
-    def configure(stock: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
-        if (node_size := settle(engine)) > 1 and engine.zero_optimization():
+    def configure(stock: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+        if layout := settle(engine):
             require(engine, "seq_data_parallel_group", "seq_dp_world_size")
             require(DeepSpeedZeRoOffload, "_convert_to_zero_parameters")
-            node = job_groups(node_size)[0]
-            engine.seq_data_parallel_group, engine.seq_dp_world_size = node, node_size
-            convert = functools.partial(_convert, node)
+            experts = dict(layout.inside)
+            inside = experts.pop("")
+            engine.seq_data_parallel_group, engine.seq_dp_world_size = inside, inside.size()
+            engine.expert_data_parallel_group = experts = (
+                engine.expert_data_parallel_group | experts
+            )
+            # BF16_Optimizer looks them up for itself.
+            stack.callback(replace(groups, "_EXPERT_DATA_PARALLEL_GROUP", experts))
+            convert = functools.partial(_convert, inside, engine.data_parallel_group)
             stack.callback(intercept(DeepSpeedZeRoOffload, "_convert_to_zero_parameters", convert))
-        stock(engine, *args, **kwargs)
+        return stock(engine, *args, **kwargs)
 
-    require(DeepSpeedEngine, "_configure_optimizer")
+    require(DeepSpeedEngine, "_do_optimizer_sanity_check")
+    require(groups, "_EXPERT_DATA_PARALLEL_GROUP")
     with ExitStack() as stack:
-        stack.callback(intercept(DeepSpeedEngine, "_configure_optimizer", configure))
+        stack.callback(intercept(DeepSpeedEngine, "_do_optimizer_sanity_check", configure))
         yield
 
 
 def _convert(
-    node: Any, stock: Callable[..., None], offload: Any, config: Any, module: Any, mpu: None
+    node: Any,
+    replicas: Any,
+    stock: Callable[..., None],
+    offload: Any,
+    config: Any,
+    module: Any,
+    mpu: Any,
 ) -> None:
     """Partition the parameters at stage 3."""
     if early := [p for p in module.parameters() if is_zero_param(p)]:
@@ -56,9 +71,16 @@ def _convert(
         )
         for p in early:
             _partition_anew(p, inside)
+        # The engine leaves it to the partitioning to broadcast those added since, such as LoRA's.
+        for p in module.parameters():
+            if not is_zero_param(p):
+                p.data = p.data.to(inside.local_device).contiguous()
+                dist.broadcast(
+                    p.data.view(-1).view(torch.uint8), dist.get_global_rank(replicas, 0), replicas
+                )
     over_node = SimpleNamespace(
         get_data_parallel_group=lambda: node,
-        get_data_parallel_world_size=dist.get_world_size,  # It only checks the batch size.
+        get_data_parallel_world_size=replicas.size,  # It only checks the batch size.
     )
     stock(offload, config, module, over_node)
 

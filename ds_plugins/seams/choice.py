@@ -6,32 +6,29 @@ import deepspeed
 import torch
 from deepspeed.runtime import bf16_optimizer
 from deepspeed.runtime.zero import stage3, stage_1_and_2
-from deepspeed.utils.bwc import bwc_tensor_model_parallel_world_size
 from packaging.version import Version
 
 from ds_plugins.seams import flat, nodes
 from ds_plugins.seams.backend import OLDEST, Backend, versions
-from ds_plugins.support import check_tensor_parallelism, refuse
+from ds_plugins.seams.splits import Layout
+from ds_plugins.support import refuse
 
 
-def backend_for(engine: Any, node_size: int) -> Backend:
+def backend_for(engine: Any, layout: Layout | None) -> Backend:
     optimizer = engine.optimizer
     if Version(deepspeed.__version__).release < Version(OLDEST).release:
         raise refuse(f"older releases of DeepSpeed give wrong results with it. {versions()}")
     if getattr(engine, "basic_optimizer", None) is None or not hasattr(optimizer, "step"):
         raise refuse("it needs an optimizer. Give one in the configuration or to initialize.")
-    check_tensor_parallelism(bwc_tensor_model_parallel_world_size(engine.mpu))
-    if getattr(engine, "sequence_parallel_size", 1) > 1:
-        raise refuse("sequence parallelism cannot be used with it. Remove one of the two.")
     if engine.torch_autocast_enabled() and engine.torch_autocast_dtype() is torch.float16:
         raise refuse('torch_autocast in fp16 hides its loss scale. Use bf16, or the "fp16" entry.')
-    kinds = nodes if node_size > 1 else flat
+    kinds, arguments = (nodes, [layout]) if layout else (flat, [])
     if isinstance(optimizer, stage3.DeepSpeedZeroOptimizer_Stage3):
-        return kinds.Stage3(engine)
+        return kinds.Stage3(engine, *arguments)
     if isinstance(optimizer, stage_1_and_2.DeepSpeedZeroOptimizer):
-        return kinds.Stage1And2(engine)
+        return kinds.Stage1And2(engine, *arguments)
     if isinstance(optimizer, bf16_optimizer.BF16_Optimizer):
-        return kinds.PartitionedBF16(engine)
+        return kinds.PartitionedBF16(engine, *arguments)
     if engine.zero_optimization():
         raise refuse(f"it does not know {type(optimizer).__name__}. {versions()}")
-    return flat.Stage0(engine)
+    return kinds.Stage0(engine, *arguments)

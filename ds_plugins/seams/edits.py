@@ -1,6 +1,7 @@
 """Keeping `GatheredParameters(modifier_rank=...)` one job's: it would reach only one node."""
 
 import functools
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,16 +9,16 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters
 
+from ds_plugins.gathering import gather
 from ds_plugins.seams.backend import replaced
-from slimgrad.comm.nodes import Groups
 from slimgrad.patching import intercept, replace, together
 
 
 class Edits:
     """It acts for as long as it is held."""
 
-    def __init__(self, engine: Any, groups: Groups) -> None:
-        (self._inside, self._between), self.active = groups, True
+    def __init__(self, engine: Any, inside: Any, between: Any) -> None:
+        self._inside, self._between, self.active = inside, between, True
         stock = engine._zero3_consolidated_16bit_state_dict
 
         @functools.wraps(stock)
@@ -57,6 +58,14 @@ class Edits:
             and context.enabled
             and editor % self._inside.size() == self._inside.rank()
         ):
-            for p in context.params:
-                dist.broadcast(p.data, editor, self._between)
+            source = dist.get_global_rank(self._between, editor // self._inside.size())
+            # Scripts name a rank also where they only read, as to save an adapter.
+            told = gather([_digest(p) for p in context.params], self._between)
+            for p, *digests in zip(context.params, *told, strict=True):
+                if len(set(digests)) > 1:
+                    dist.broadcast(p.data, source, self._between)
         stock(context, *failure)
+
+
+def _digest(p: torch.Tensor) -> bytes:
+    return hashlib.sha256(p.data.reshape(-1).view(torch.uint8).cpu().numpy().data).digest()

@@ -26,7 +26,7 @@ class Stage0(Backend):
     """Gradients are whole on every rank, and are reduced once a step, in place."""
 
     partitioned = False
-    engine_names = ("buffered_allreduce_fallback",)
+    engine_names: tuple[str, ...] = ("buffered_allreduce_fallback",)
 
     def parameter_groups(self) -> list[tuple[int, Sequence[torch.Tensor]]]:
         if self.optimizer is self.engine.basic_optimizer:
@@ -53,6 +53,15 @@ class Stage0(Backend):
                 member.model.grad = None
 
         self.patch(self.engine, buffered_allreduce_fallback=reduce)
+
+    def after_step(self) -> None:
+        """Each stage measures its own rate for the ranks' updates, so tied copies would part."""
+        made = self.reduction.synchronizers[""]
+        if self.engine.pipeline_parallelism and made.step.driver.shares_weights:
+            for p, stages in self.engine.module.get_tied_weights_and_groups():
+                if p.requires_grad:
+                    dist.broadcast(self.weights(p).data, dist.get_global_rank(stages, 0), stages)
+                    p.data.copy_(self.weights(p).data)
 
     @property
     def loss_scale(self) -> float:

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from deepspeed.utils import groups
 
 from ds_plugins.seams.backend import (
     Backend,
@@ -20,11 +21,12 @@ from ds_plugins.seams.backend import (
     require,
     stage3_fragments,
 )
+from ds_plugins.seams.nodes import InsideNode
 from slimgrad.checkpoint import files
 from slimgrad.errors import ConfigError
 
-_PARTITION = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_00_(optim|model)_states\.pt")
-_FROZEN = "frozen_param_fragments"
+_PARTITION = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_(optim|model)_states\.pt")
+_FROZEN, _DATA_FIRST = "frozen_param_fragments", "use_data_before_expert_parallelism"
 
 Sources = dict[str, list[tuple[int, Fragment]]]  # By parameter: each saved rank's range of it.
 
@@ -32,16 +34,29 @@ Sources = dict[str, list[tuple[int, Fragment]]]  # By parameter: each saved rank
 @contextmanager
 def writing(backend: Backend, folder: Path, writes: bool, node_size: int) -> Iterator[None]:
     """Have this rank write its part of a node's files, or none."""
-    engine, first = backend.engine, dist.get_rank() % node_size == 0
-    own_model = first or engine.zero_optimization_partition_weights()
-    with (
-        replaced(engine, "save_non_zero_checkpoint", writes and own_model),
-        replaced(engine, "save_zero_checkpoint", writes and backend.partitioned),
-    ):
+    engine, rank, size = backend.engine, dist.get_rank() % node_size, node_size
+    with ExitStack() as stack:
+
+        def pretend(owner: Any, **values: object) -> None:
+            for name, value in values.items():
+                stack.enter_context(replaced(owner, name, value))
+
+        if isinstance(backend, InsideNode):  # Experts and stages each find their own writers.
+            inside = backend.layout.inside
+            rank, size = inside[""].rank(), inside[""].size()
+            pretend(groups, _get_data_parallel_rank=lambda: rank)
+            pretend(groups, _EXPERT_DATA_PARALLEL_GROUP=engine.expert_data_parallel_group)
+            if engine.pipeline_parallelism:
+                pretend(engine.grid, data_parallel_id=rank, data_parallel_size=size)
+        if not writes:
+            pretend(engine.checkpoint_engine, save=lambda *_, **__: None)
+        own_model = rank == 0 or engine.zero_optimization_partition_weights()
+        pretend(engine, save_non_zero_checkpoint=own_model)
+        pretend(engine, save_zero_checkpoint=writes and backend.partitioned)
         yield
-    for path in folder.iterdir() if writes and first else ():
+    for path in folder.iterdir() if writes and dist.get_rank() % node_size == 0 else ():
         # Under a tag that is used again, zero_to_fp32 would stumble over those of more ranks.
-        if (found := _PARTITION.fullmatch(path.name)) and int(found[1]) >= node_size:
+        if (found := _PARTITION.fullmatch(path.name)) and int(found[1]) >= size:
             path.unlink()
 
 
@@ -54,20 +69,21 @@ class Repartition:
     def __init__(self, backend: Backend, folder: Path | None) -> None:
         self._backend, engine = backend, backend.engine
         self._optimizer: dict[str, Any] | None = None
-        plain = not (engine.mpu or engine.has_moe_layers or engine.load_universal_checkpoint())
-        if not (plain and backend.partitioned and folder and folder.is_dir()):
+        by_parts = engine.zero_optimization() and not engine.load_universal_checkpoint()
+        if not (by_parts and folder and folder.is_dir()):
             return
+        part = engine.checkpoint_mp_rank
         found = ((_PARTITION.fullmatch(path.name), path) for path in sorted(folder.iterdir()))
-        self._folder, self._paths = folder, {(m[2], int(m[1])): path for m, path in found if m}
-        if (model := folder / "mp_rank_00_model_states.pt").exists():  # Before stage 3.
+        self._paths = {(m[3], int(m[1])): path for m, path in found if m and int(m[2]) == part}
+        if (model := folder / f"mp_rank_{part:02d}_model_states.pt").exists():  # Before stage 3.
             self._paths["model", 0] = model
-        self._stage3 = engine.zero_optimization_partition_weights()
+        self._folder, self._stage3 = folder, engine.zero_optimization_partition_weights()
         self._size, self._rank = engine.seq_dp_world_size, engine.seq_data_parallel_group.rank()
-        if ("optim", 0) not in self._paths:
+        if not {("optim", 0), ("model", 0)} <= self._paths.keys():
             return
-        count = self._read("optim", 0)["optimizer_state_dict"]["partition_count"]
-        self._count = max(count) if isinstance(count, list) else count
-        if self._count != self._size:
+        first = self._read("model", 0)
+        self._count = first["dp_world_size"]
+        if self._count != self._size and first["mp_world_size"] == engine.mp_world_size:
             self._verify()
             self._convert()
 
@@ -91,7 +107,8 @@ class Repartition:
             "_get_all_zero_checkpoints": lambda *_: [self._optimizer] * self._size,
         }
         if self._stage3:  # Each rank has a file for the model too.
-            stand_ins["_get_all_ckpt_names"] = lambda *_: [str(self._paths["model", 0])]
+            models = sorted(self._folder.glob("zero_pp_rank_0_mp_rank_*_model_states.pt"))
+            stand_ins["_get_all_ckpt_names"] = lambda *_: list(map(str, models))
             stand_ins["load_module_state_dict"] = lambda checkpoint, **options: load_module(
                 checkpoint=checkpoint | {_FROZEN: self._frozen}, **options
             )
@@ -110,7 +127,7 @@ class Repartition:
             self._frozen = self._cut_frozen(models)
             sources = self._sources_at_stage3(models[0]["param_shapes"])
         else:
-            sources = self._sources(saved[0], self._read("model", 0)["param_shapes"])
+            sources = self._sources(saved[0], self._read("model", 0))
         bases = [self._as_state_dict(each[base], each) for each in saved]
         masters = [torch.zeros_like(master, device="cpu") for master in backend.masters()]
         state: dict[int, dict[str, Any]] = defaultdict(dict)
@@ -141,12 +158,12 @@ class Repartition:
                             "anew. Resume on the same ranks, with node_size=1."
                         )
         places = backend.master_groups()
-        groups = [
+        settings = [
             group | {"params": [i for i, place in enumerate(places) if place == index]}
             for index, group in enumerate(bases[0]["param_groups"])
         ]
         self._optimizer = saved[0] | {weights: masters}
-        self._optimizer[base] = {"state": dict(state), "param_groups": groups}
+        self._optimizer[base] = {"state": dict(state), "param_groups": settings}
         if padding := getattr(backend.optimizer, "round_robin_bit16_padding", None):
             self._optimizer["param_alignment_paddings"] = padding
 
@@ -170,23 +187,39 @@ class Repartition:
         if isinstance(base, dict):
             return base
         step = saved.get("base_optimizer_state_step")  # elastic_checkpoint saves no groups.
-        groups = self._backend.engine.basic_optimizer.param_groups
-        groups = [group | ({} if step is None else {"step": step}) for group in groups]
-        return {"state": dict(enumerate(base)), "param_groups": groups}
+        held = self._backend.engine.basic_optimizer.param_groups
+        settings = [group | ({} if step is None else {"step": step}) for group in held]
+        return {"state": dict(enumerate(base)), "param_groups": settings}
 
-    def _sources(self, first: dict[str, Any], shapes: Any) -> Sources:
+    def _sources(self, first: dict[str, Any], model: dict[str, Any]) -> Sources:
         sources: Sources = defaultdict(list)
+        shapes = model["param_shapes"]
         paddings = first.get("param_alignment_paddings") or [[]] * len(shapes)
         for master, group in enumerate(shapes):
             room = len(first["single_partition_of_fp32_groups"][master])
             if "zero_stage" in first:  # Unlike BF16_Optimizer, it saves no padding at the end.
                 room += first["group_paddings"][master]
             sizes = [math.prod(shape) for shape in group.values()]
-            for rank in range(self._count):
-                parts = fragments_of(sizes, paddings[master], master, room, rank)
+            for place, rank in enumerate(self._holders(first, model["ds_config"], master)):
+                parts = fragments_of(sizes, paddings[master], master, room, place)
                 for name, part in zip(group, parts, strict=True):
                     sources[name].append((rank, part))
         return sources
+
+    def _holders(self, first: dict[str, Any], config: Any, master: int) -> range:
+        """Give the saved ranks that had a flat group. For experts, it is one in every `ep_size`."""
+        engine, partitions = self._backend.engine, self._backend.partitions()
+        if not engine.has_moe_layers:
+            return range(self._count)
+        step = self._count / first["partition_count"][master]
+        steps = [self._size / len(partition.shared) for partition in partitions[master:]]
+        in_runs = config.get(_DATA_FIRST) or engine._config.use_data_before_expert_parallel_
+        if in_runs or step % 1 or steps[:1] != [step]:
+            raise ConfigError(
+                f"the experts in {self._folder} cannot be partitioned anew. Resume with the ranks, "
+                f"the nodes, the ep_size and the {_DATA_FIRST} that saved them."
+            )
+        return range(self._rank % int(step), self._count, int(step))
 
     def _sources_at_stage3(self, shapes: Any) -> Sources:
         sources: Sources = defaultdict(list)

@@ -87,7 +87,6 @@ def test_deepspeeds_own_keys_are_not_taken_for_misspellings():
         ({ENTRY: "topk", **zero(3, zero_quantized_gradients=True)}, "zero_quantized_gradients"),
         ({ENTRY: "topk", **zero(3, zero_hpz_partition_size=2)}, "zero_hpz_partition_size"),
         ({ENTRY: "topk", **zero(2, zenflow={})}, "zenflow"),
-        ({ENTRY: "topk", "tensor_parallel": {"autotp_size": 2}}, "autotp_size"),
         ({ENTRY: "topk", "compile": {"deepcompile": True}}, "deepcompile"),
     ],
 )

@@ -1,13 +1,13 @@
-"""DeepSpeed over nodes: training, and checkpoints."""
+"""DeepSpeed over nodes: training, checkpoints, frozen weights, and models that are split."""
 
 import pytest
 
 from tests.launch import check, joined
-from tests.nodes import zero, zero_checkpoints
+from tests.nodes import zero, zero_checkpoints, zero_frozen, zero_splits
 
 pytestmark = pytest.mark.slow
 
-CASES, PLAN = joined(zero, zero_checkpoints)
+CASES, PLAN = joined(zero, zero_checkpoints, zero_frozen, zero_splits)
 
 
 @pytest.mark.parametrize(("engine", "ranks", "name"), PLAN)

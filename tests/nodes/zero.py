@@ -11,7 +11,7 @@ import ds_plugins
 from slimgrad import ConfigError
 from tests.ds_plugins.running import configure, masters
 from tests.launch import plan, register
-from tests.models import adam, assert_same, flat, sgd
+from tests.models import adam, assert_same, flat
 from tests.nodes import common
 from tests.nodes.common import LOSSLESS, LOSSY, assert_equals_stock
 from tests.nodes.jobs import Real, Streamed, assert_one_model, launched_on, logged, start
@@ -186,11 +186,6 @@ def auto_keeps_working_where_nodes_cannot(ranks):
         assert ranks.rank or any(f"cannot with {keys}" in line for line in lines)
     with pytest.raises(ConfigError, match="node_size=2 cannot be used with weights=sign"):
         start("zero2", ranks, "topk:weights=sign")
-    layers = deepspeed.pipe.PipelineModule([torch.nn.Linear(2, 2) for _ in range(2)], num_stages=1)
-    with pytest.raises(ConfigError, match="node_size=2 cannot be used with a pipeline"):
-        ds_plugins.initialize(
-            model=layers, optimizer=sgd(layers), config=configure("topk:node_size=2", 0)
-        )
 
 
 _LAUNCHES = common.on_four_or_six(
