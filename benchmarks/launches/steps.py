@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.launches.device import Device, Operation
 from benchmarks.launches.rank import Rank, Wire
-from slimgrad.kernels.cuda import segments
+from slimgrad.kernels import caches
 
 _FIRST_STEPS = 4
 _CYCLE = 20  # Steps, in which the norms are read once.
@@ -22,7 +22,7 @@ Counts = dict[Operation, float]
 @contextmanager
 def _running(spec: str, ranks: int, buckets: int, stage: int = 0) -> Iterator[tuple[Device, Rank]]:
     dtype = torch.bfloat16 if spec.endswith(IN_BF16) else torch.float32
-    segments.tables.cache_clear()  # Another run's would spare this one its uploads.
+    caches.clear()  # Another run's tables would spare this one its uploads.
     with Device() as device:
         rank = Rank(spec.removesuffix(IN_BF16), Wire(device, ranks), buckets, stage, dtype=dtype)
         rank.steps(_FIRST_STEPS)

@@ -43,9 +43,7 @@ def _triton(device: torch.device) -> ModuleType:
     refuse_capture("the first use of the kernels")
     try:
         backend = importlib.import_module("slimgrad.kernels.cuda")
-        # The first use may fall in a step that is not finite. Or in the warm-up of Inductor's
-        # CUDA graphs, which raises if memory of its pool stays in use.
-        with halting.unless(None), caches.leaving_nothing():
+        with halting.unless(None):  # The first use may fall in a step that is not finite.
             selfcheck.compare(backend, device)
     except Exception as error:  # No Triton, no compiler, a GPU too old, or a wrong result.
         log.warning(
@@ -54,6 +52,8 @@ def _triton(device: torch.device) -> ModuleType:
             "Plain torch kernels take their place: the results are the same, but much slower."
         )
         return reference
+    finally:  # It may also fall in Inductor's warm-up, which raises if memory stays in use.
+        caches.clear()
     return backend
 
 

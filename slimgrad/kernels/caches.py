@@ -1,7 +1,6 @@
 """Caches whose results hold a device's memory, and so must be known in one place."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeVar, cast
 
@@ -20,10 +19,6 @@ def on_device(most: int | None) -> Callable[[F], F]:
     return decorate
 
 
-@contextmanager
-def leaving_nothing() -> Iterator[None]:
-    try:
-        yield
-    finally:
-        for cached in _caches:
-            cached.cache_clear()
+def clear() -> None:
+    for cached in _caches:
+        cached.cache_clear()

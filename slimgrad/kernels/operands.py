@@ -20,6 +20,7 @@ WORD = 64  # Bits are packed into little-endian words of this size.
 NAN_BITS = 0x7FC00000
 MAX_VECTORS = 3  # In one Sum. Their addresses then stay in registers.
 WHOLE = slice(None)
+_TAGS = {torch.float32: 0, torch.bfloat16: 1}
 
 # One number, or one for each part of a Vector.
 Weight = float | np.ndarray
@@ -90,7 +91,7 @@ class Vector(Operand):
         return self._starts()
 
     def _starts(self) -> tuple[int, ...]:
-        return tuple(map(_tagged, self._tensors))
+        return tuple([tensor.data_ptr() + _TAGS[tensor.dtype] for tensor in self._tensors])
 
     def slice(self, start: int, stop: int) -> Vector:
         if start == stop:
@@ -170,11 +171,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 def is_addressable(tensor: torch.Tensor) -> bool:
     """Say whether those can that take bf16 too."""
-    return tensor.dtype in (torch.float32, torch.bfloat16) and tensor.is_contiguous()
-
-
-def _tagged(tensor: torch.Tensor) -> int:
-    return tensor.data_ptr() + (tensor.dtype is torch.bfloat16)
+    return tensor.dtype in _TAGS and tensor.is_contiguous()
 
 
 class Exchange(Sum):

@@ -1,6 +1,6 @@
 """Finding each parameter's part of an optimizer's state, wherever the engine keeps it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,41 +23,33 @@ class Moments(NamedTuple):
 
 def adam_moments(optimizers: Optimizers, parameters: Sequence[Parameter]) -> list[Moments | None]:
     """There are none for a parameter that has never been stepped."""
-    states = _adam_states(optimizers)
     steps: dict[torch.Tensor, int] = {}
     for member in optimizers.members:
         # DeepSpeed's counts the steps of a group in the state of its last parameter alone.
         for group in member.param_groups if _is_fused(member) else ():
-            own = [p for p in group["params"] if p in states]
-            steps |= dict.fromkeys(own, max((states[p]["step"] for p in own), default=0))
-    found: list[Moments | None] = []
-    for parameter, held in zip(parameters, _holders(states, parameters), strict=True):
-        if held is None:
-            found.append(None)
-            continue
-        state = states[held]
+            own = [p for p in group["params"] if "exp_avg" in member.state.get(p, ())]
+            steps |= dict.fromkeys(own, max((member.state[p]["step"] for p in own), default=0))
+
+    def moments(parameter: Parameter, held: torch.Tensor, state: Any) -> Moments:
         first = _part(parameter, held, state["exp_avg"])
         second = _part(parameter, held, state.get("max_exp_avg_sq", state["exp_avg_sq"]))
-        found.append(Moments(first, second, steps.get(held, state["step"])))
-    return found
+        return Moments(first, second, steps.get(held, state["step"]) if steps else state["step"])
+
+    pairs = zip(parameters, _matched(_adam_states(optimizers), parameters), strict=True)
+    return [found and moments(parameter, *found) for parameter, found in pairs]
 
 
 def first_moments(
     optimizers: Optimizers, parameters: Sequence[Parameter]
 ) -> list[torch.Tensor | None]:
     """Those of `adam_moments`, for half the work."""
-    states = _adam_states(optimizers)
-    pairs = zip(parameters, _holders(states, parameters), strict=True)
-    return [None if held is None else _part(p, held, states[held]["exp_avg"]) for p, held in pairs]
+    pairs = zip(parameters, _matched(_adam_states(optimizers), parameters), strict=True)
+    return [found and _part(p, found[0], found[1]["exp_avg"]) for p, found in pairs]
 
 
-def _adam_states(optimizers: Optimizers) -> dict[torch.Tensor, Any]:
-    return {
-        held: state
-        for member in optimizers.members
-        for held, state in member.state.items()
-        if "exp_avg" in state
-    }
+def _adam_states(optimizers: Optimizers) -> list[tuple[torch.Tensor, Any]]:
+    members = optimizers.members
+    return [pair for member in members for pair in member.state.items() if "exp_avg" in pair[1]]
 
 
 def squares(
@@ -94,21 +86,23 @@ def _is_fused(optimizer: object) -> bool:
 def _parts(
     tensors: Mapping[torch.Tensor, torch.Tensor], parameters: Sequence[Parameter]
 ) -> Iterator[torch.Tensor | None]:
-    for parameter, held in zip(parameters, _holders(tensors, parameters), strict=True):
-        yield None if held is None else _part(parameter, held, tensors[held])
+    for parameter, found in zip(parameters, _matched(tensors.items(), parameters), strict=True):
+        yield found and _part(parameter, *found)
 
 
-def _holders(
-    known: Mapping[torch.Tensor, Any], parameters: Sequence[Parameter]
-) -> Iterator[torch.Tensor | None]:
-    """Give the tensor that the optimizer holds for each parameter, if it is among those known."""
+def _matched(
+    known: Collection[tuple[torch.Tensor, Any]], parameters: Sequence[Parameter]
+) -> list[tuple[torch.Tensor, Any] | None]:
+    """Return each parameter's pair: that of the tensor which the optimizer holds for it."""
+    by_identity = {id(pair[0]): pair for pair in known}  # A tensor's own hash is slow.
     masters = known if any(p.model is not None for p in parameters) else ()
-    by_storage = {held.untyped_storage().data_ptr(): held for held in masters}
-    for parameter in parameters:
-        if parameter.model is None:
-            yield parameter.held if parameter.held in known else None
-        else:
-            yield by_storage.get(parameter.held.untyped_storage().data_ptr())
+    by_storage = {pair[0].untyped_storage().data_ptr(): pair for pair in masters}
+    return [
+        by_identity.get(id(p.held))
+        if p.model is None
+        else by_storage.get(p.held.untyped_storage().data_ptr())
+        for p in parameters
+    ]
 
 
 def _part(parameter: Parameter, held: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

@@ -7,21 +7,28 @@ from unittest import mock
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
 import slimgrad
 from benchmarks.in_process import run_ranks
 from benchmarks.launches.device import Device
 from slimgrad import ConfigError, kernels
 from slimgrad.kernels import cuda, selfcheck
+from slimgrad.patching import before_forward
 from tests.engines import start
 from tests.models import adam, assert_same, flat, train
 
 
+def capturing():
+    yes = dict.fromkeys(("is_initialized", "is_current_stream_capturing"), lambda: True)
+    return mock.patch.multiple(torch.cuda, **yes)
+
+
 @contextmanager
 def refused():
-    yes = {"is_initialized": lambda: True, "is_current_stream_capturing": lambda: True}
     message = "captured in CUDA graphs.* --training.disable_cuda_graphs"
-    with mock.patch.multiple(torch.cuda, **yes), pytest.raises(ConfigError, match=message):
+    with capturing(), pytest.raises(ConfigError, match=message):
         yield
 
 
@@ -57,6 +64,34 @@ def test_an_eager_pass_under_dropit_is_refused_and_leaves_it_working():
     with refused():
         model(x)
     assert_same(torch.autograd.grad(model(x).sum(), model[0].weight)[0], before)
+
+
+@pytest.mark.slow
+def test_a_compiler_that_captures_only_its_own_graphs_is_not_refused():
+    """As mode="reduce-overhead" does. The hook before the forward pass is that of the adapters."""
+    captured = []
+
+    def compiler(graph, _):
+        def run(*args):
+            captured.append("slimgrad" in graph.code)
+            with capturing():
+                return graph(*args)
+
+        return make_boxed_func(run)
+
+    def rank(transport):
+        model = torch.nn.Sequential(torch.nn.Linear(200, 200), torch.nn.Linear(200, 4))
+        model, wrapped = start("auto", transport, adam, model)
+        slimgrad.apply_dropit(model, 0.9)
+        before_forward(model, hook := mock.Mock(wraps=wrapped.synchronizer.step.before_forward))
+        compiled = torch.compile(model, backend=aot_autograd(fw_compiler=compiler))
+        for _ in range(2):
+            compiled(torch.randn(100, 200)).sum().backward()
+            wrapped.step()
+        return hook.call_count, wrapped.stats()["steps"]
+
+    assert run_ranks(1, rank) == [(2, 2)]
+    assert captured == [True] * 4  # Both passes of both steps, with DropIT's operators in them.
 
 
 def test_the_self_check_is_not_captured_and_so_is_not_taken_for_a_failure():

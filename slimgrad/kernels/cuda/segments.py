@@ -65,7 +65,12 @@ def describe(
 def by_part(out: Vector, unit: int) -> Table:
     """Give each part one segment, wherever it lies in memory. Its address is tagged."""
     shape = tuple(out.offsets), (0, out.size), unit, WORD
-    return tables(launch.queue_of(out.device), shape, (out.tagged,))(())
+    return _by_part(launch.queue_of(out.device), shape, out.tagged)
+
+
+@on_device(1 << 11)  # Each may have a row for every gradient, and those may never come back.
+def _by_part(queue: launch.Queue, shape: Shape, addresses: tuple[int, ...]) -> Table:
+    return _table(queue, shape, (addresses,), ())
 
 
 def kinds(source: Operand) -> tuple[int, bool]:
