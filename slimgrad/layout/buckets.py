@@ -142,7 +142,8 @@ class Bucket:
             index = {parameter: i for i, parameter in enumerate(self.parameters)}
             spans = ((index[piece.parameter], piece.span) for piece in self.pieces)
             self._spans = lengths, Spans.within(lengths, spans)
-        return Ranges(given, self._spans[1])
+        # An alias keeps the memory, even if the script gives its tensor other data.
+        return Ranges([tensor.data for tensor in given], self._spans[1])
 
     def cut(self, flat: torch.Tensor) -> Vector:
         return Vector(flat[: self.size].split([piece.stop - piece.start for piece in self.pieces]))

@@ -26,7 +26,6 @@ class GradientWork(Work):
     ) -> None:
         super().__init__(name, bucket, resources)
         self._tensors, self._outputs, self._scale = gradients.tensors, gradients.outputs, scale
-        self._view = bucket.view({p.name: self._tensors[p.name].data for p in bucket.parameters})
         if self._view and scale != 1:
             kernels.assign(self._view, self._view * (1 / scale))
         self._in_place = self._view is not None and not self._store.narrow
