@@ -2,11 +2,13 @@
 
 import zipfile
 
+import psutil
 import pytest
 import torch
 
 from slimgrad import ConfigError
 from slimgrad.checkpoint import files
+from slimgrad.checkpoint.consolidation import entries_in
 from slimgrad.checkpoint.format import Checkpoint
 from tests.models import assert_same
 
@@ -86,6 +88,19 @@ def test_a_file_that_was_saved_without_checksums_opens(path, no_checksums):
     with zipfile.ZipFile(path) as archive:
         assert archive.testzip() is not None
     assert_same(read(path), CONTENT)
+
+
+def test_entries_that_were_read_leave_the_memory_and_can_be_read_again(path):
+    def resident():
+        return sum(m.rss for m in psutil.Process().memory_maps() if m.path == str(path))
+
+    entries = [torch.full([1 << 20], float(rank)) for rank in range(8)]
+    files.write(path, {"format": 1, "by_rank": entries})
+    file = files.mapped(path)
+    for _ in range(2):
+        for read, saved in zip(entries_in(file.content, file), entries, strict=True):
+            assert torch.equal(read, saved)
+            assert saved.nbytes <= resident() < 3 * saved.nbytes
 
 
 def nested(levels, width):

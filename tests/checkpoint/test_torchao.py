@@ -5,9 +5,12 @@ import zipfile
 import pytest
 import torch
 
+from slimgrad import ConfigError
 from slimgrad.checkpoint.resuming import fingerprint, resume
 from slimgrad.checkpoint.saver import Saver
 from slimgrad.checkpoint.state_folder import StateFolder
+from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.optimizer.state import load_local
 from tests.launch import check, plan, register
 from tests.models import Stream, assert_same
 from tests.nodes.jobs import Streamed, assert_one_model, start
@@ -65,6 +68,14 @@ def it_resumes_from_one_file_and_from_the_folder(kind, name, spec, ranks):
     job.hook.remove()
     job.train([5])
     assert_one_model(job)
+
+
+def test_a_file_can_name_only_classes_that_torch_takes_as_safe():
+    optimizer = torch.optim.AdamW([torch.zeros(3)])
+    named = {"slimgrad.wrapper": "torch.distributed.Other", "tensors": {}, "context": None}
+    with pytest.raises(ConfigError, match=r"Other, which torch does not know as safe"):
+        load_local(Optimizers(optimizer), optimizer.state_dict() | {"state": {0: {"a": named}}})
+    assert not optimizer.state
 
 
 PLAN = plan(CASES, {("ddp", 4): ""})

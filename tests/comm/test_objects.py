@@ -1,5 +1,7 @@
 """Values and tensors arrive whole, over a transport that has no all-to-all."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -71,6 +73,20 @@ def test_items_that_travel_as_they_are_written_make_an_ordinary_file(mmap, tmp_p
     assert len(loaded) == 3
     for rank, found in enumerate(loaded):
         assert_is(found, rank)
+
+
+def test_rank_0_lets_go_of_each_tensor_once_it_is_written(tmp_path, monkeypatch):
+    def take(reader, like):
+        held.append(len(alive))
+        tensor = stock(reader, like)
+        alive.add(tensor.untyped_storage())
+        return tensor
+
+    stock, alive, held = objects._Reader.take, weakref.WeakSet(), []
+    monkeypatch.setattr(objects._Reader, "take", take)
+    run_strictly(3, lambda transport: write(transport, tmp_path / "all.pt"))
+    assert len(held) == 3 * 6
+    assert max(held) <= 1
 
 
 @pytest.mark.parametrize("room", [0, 3])

@@ -114,8 +114,6 @@ def remove_goes_back_to_stock(kind, ranks):
 @register(CASES)
 def control_messages_need_only_a_ring(ranks):
     """NCCL connects every pair of ranks for an all-to-all. Steps may have some within subgroups."""
-    if kind_of(ranks) == "horovod":  # Its calls are not noted. tests/comm/test_objects.py has them.
-        return
     folder, job = ranks.folder / "ring", start("ddp", ranks, "auto", optimizer=adam)
     job.train(range(2))
     first_after_steps = len(journal.CALLS)
@@ -158,3 +156,5 @@ _HOROVOD = {
 }
 _HOROVOD["horovod", 6] = None
 PLAN = plan(CASES, common.on_four_or_six("ddp", f"{common.ON_SIX}|part_of") | _HOROVOD)
+# The journal has torch's calls alone. tests/comm/test_objects.py holds any transport to a ring.
+PLAN = [row for row in PLAN if not (row[0] == "horovod" and "only_a_ring" in row[2])]
