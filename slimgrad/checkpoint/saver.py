@@ -14,7 +14,6 @@ from slimgrad.comm.transport import Transport
 from slimgrad.drivers.history import History
 from slimgrad.drivers.selection import AnyMethod
 from slimgrad.layout.shards import Place, Ranges
-from slimgrad.methods.auto import CHOICES
 from slimgrad.optimizer.state import load_local, local_state, taken_apart
 from slimgrad.synchronizer import Synchronizer
 
@@ -109,12 +108,6 @@ class Saver:
         if not any_rank:
             saved.check_place(self._place(method))
         return saved
-
-    def needs_nodes(self, state: Mapping[str, Any]) -> bool:
-        """Say whether `auto` saved it between nodes, with a method that cannot run in this run."""
-        saved = Checkpoint.from_dict(state)
-        ours = self._owner.selection.is_auto and saved.method in CHOICES and saved.node_size > 1
-        return ours and self._method_for(saved).spec.method != saved.method
 
     def place_for(self, saved: Checkpoint) -> Place:
         """Return what this rank will hold, once it has taken up a state like this one."""
