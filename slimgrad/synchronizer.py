@@ -24,11 +24,14 @@ from slimgrad.errors import ConfigError
 from slimgrad.layout.buckets import Bucket, Parameter
 from slimgrad.layout.state import Served, Whole, roles_of
 from slimgrad.logs import log
+from slimgrad.methods.adam_residual import AdamResidual
 from slimgrad.methods.auto import advice
 from slimgrad.optimizer.ensemble import Optimizers, OptimizersLike
 from slimgrad.optimizer.hooks import Following
+from slimgrad.optimizer.moments import adam_moments
 from slimgrad.optimizer.state import average_over_ranks, drop_foreign_momentum
 from slimgrad.patching import before_exit
+from slimgrad.work.replica import Replica
 
 MOST_RANKS = 4096
 
@@ -250,7 +253,12 @@ class Synchronizer(Observer):
         self.step.before_accumulating()
         self.average_parameters()
         if self._attached and self.method.traits.local:
-            holders = self.context.holders.transport
+            holders, replica = self.context.holders.transport, self.context.replica
+            if isinstance(replica, Replica) and isinstance(self.method, AdamResidual):
+                # A first moment is a residual, and is saved, only in a rank's own rows.
+                trained = self.context.trained
+                found = zip(trained, adam_moments(self.optimizers, trained), strict=True)
+                replica.join({p.name: m.first if m else p.weights.data * 0 for p, m in found})
             for member in self.optimizers.members:
                 average_over_ranks(member, holders, self.context.device, gradients)
 

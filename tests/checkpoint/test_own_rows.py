@@ -133,6 +133,24 @@ def test_a_missing_file_costs_only_that_ranks_rows(tmp_path):
             assert_same(state[key][9:], (scripts if rank >= 2 else whole[rank])[key][9:])
 
 
+def test_stock_training_goes_on_alike_after_a_restart(tmp_path):
+    """`remove` averages the ranks' moments, in all rows."""
+
+    def removed(model, wrapped, transport):
+        carry_on(model, wrapped, transport)
+        wrapped.remove()
+        return flat(state["exp_avg"] for state in wrapped.optimizer.state.values())
+
+    def unbroken(transport):
+        model, wrapped = build(AUTO, adam, transport)
+        train(wrapped, model, transport.rank, range(3))
+        return removed(model, wrapped, transport)
+
+    run_strictly(4, partial(save, AUTO, adam, tmp_path))
+    again = run_strictly(4, lambda t: removed(*restart(AUTO, adam, tmp_path, "load", t), t))
+    assert_same(again[0], run_strictly(4, unbroken)[0])
+
+
 def test_parameters_in_another_order_are_refused_and_nothing_changes(tmp_path):
     def rank(transport):
         def backwards(model):
