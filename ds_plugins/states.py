@@ -22,7 +22,7 @@ from slimgrad.logs import log
 from slimgrad.methods.auto import CHOICES
 from slimgrad.methods.registry import method_type, parse_spec
 
-FORMAT = 2
+FORMAT = 3
 PATTERN = "slimgrad_rank_*.pt"
 _NAME = re.compile(r"slimgrad_rank_(\d+)\.pt")
 
@@ -80,13 +80,13 @@ class States:
         return disks.everywhere(lambda: self._share_out(folder, present))
 
     def restore(self, saved: Saved | None) -> None:
-        for experts, synchronizer in self._synchronizers.items():
-            Saver(synchronizer).restore(saved.by_experts[experts] if saved else None)
+        for index, (experts, synchronizer) in enumerate(self._synchronizers.items()):
+            if saved and not (index or self._backend.nodes):  # They all have one optimizer.
+                Saver(synchronizer).take_up(saved.by_experts[experts], saved.optimizer, True)
+            else:
+                Saver(synchronizer).restore(saved.by_experts[experts] if saved else None)
         optimizer = self._reduction.optimizer
-        if not saved or saved.optimizer is None:
-            return
-        if not self._backend.nodes:
-            optimizer.load_state_dict(saved.optimizer)
+        if not (saved and saved.optimizer and self._backend.nodes):
             return
         for master, state in zip(self._backend.masters(), saved.optimizer["masters"], strict=True):
             for key, value in state.items():
@@ -98,7 +98,7 @@ class States:
     def _own_optimizer(self) -> dict[str, Any] | None:
         synchronizer = next(iter(self._synchronizers.values()))
         if not (self._backend.nodes and synchronizer.method.traits.local):
-            return Saver(synchronizer).own_optimizer()
+            return Saver(synchronizer).optimizer_part()
         state = self._reduction.optimizer.state
         return files.plain({"masters": [state.get(each, {}) for each in self._backend.masters()]})
 

@@ -88,15 +88,12 @@ class Saver:
         self._step.driver.reveal()
         return self._checkpoint(self._owner.method).copy()
 
-    def own_optimizer(self) -> dict[str, Any] | None:
-        """Scripts save rank 0's optimizer alone, which is enough only if all ranks' are equal."""
-        differs = self._owner.method.traits.local
-        return files.plain(local_state(self._owner.optimizers)) if differs else None
-
     def optimizer_part(self) -> dict[str, Any] | None:
-        """Return the part of `own_optimizer` that this rank must save, for `take_up`."""
-        whole = self.own_optimizer()
-        return whole and files.plain(taken_apart(own_rows.cut(self._owner, whole)))
+        """Scripts save rank 0's optimizer alone, which is enough only if all ranks' are equal."""
+        if not self._owner.method.traits.local:
+            return None
+        own = own_rows.cut(self._owner, local_state(self._owner.optimizers))
+        return files.plain(taken_apart(own))
 
     def check_state(self, state: Mapping[str, Any], any_rank: bool = False) -> Checkpoint:
         """Return a copy of a saved state, or raise ConfigError if it cannot be loaded."""

@@ -57,6 +57,16 @@ def hosts_need_not_share_a_disk(kind, ranks):
     assert not list(disk.rglob(".*"))
 
 
+@register(CASES, ("fp32",), ("bf16",), ("fp16",))
+def stage_0_saves_each_nodes_optimizer_once(dtype, ranks):
+    folder, options = ranks.folder / f"once-{dtype}", {} if dtype == "fp32" else {"dtype": dtype}
+    assert_resumes_exactly("zero0", ranks, "auto", folder, optimizer=adam, **options)
+    states = (torch.load(file)["optimizer"]["state"] for file in folder.glob("*/slimgrad_rank_*"))
+    rows = [held["exp_avg"]["slimgrad.rows"] for state in states for held in state.values()]
+    entries = sum(part.numel() for by_name in rows for part in by_name.values())
+    assert entries == len(flat(Real().parameters())) * ranks.size // 2
+
+
 @register(
     CASES,
     ("zero1", WIDE),
@@ -148,7 +158,7 @@ def a_checkpoint_of_release_0_1_goes_on_over_nodes(stage, ranks):
     assert job.stats()["bytes_inside_node"] > 0
 
 
-@register(CASES, *[(kind, v) for (kind,) in KINDS[2:] for v in range(2, FORMAT + 1)])
+@register(CASES, ("zero2", 2), ("zero3", 2), *[("zero0", v) for v in range(3, FORMAT + 1)])
 def each_format_with_nodes_opens_on_any_nodes(kind, version, ranks):
     """The fixtures are of 2 nodes of 2. Here the other hosts have no files at all."""
     fixture = FIXTURES / f"deepspeed_format{version}" / kind
