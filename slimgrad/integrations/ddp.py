@@ -89,7 +89,7 @@ class Hook(Handle):
         )
         if self._synchronizer.is_alone():
             return
-        check_options(ddp)
+        check_options(ddp, spec)
         self._may_skip = ddp.find_unused_parameters or ddp.static_graph
         self._ddp: Callable[[], Any] = weakref.ref(ddp)
         self._views = ddp.gradient_as_bucket_view

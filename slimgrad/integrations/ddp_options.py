@@ -10,7 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from slimgrad.comm.agreement import on_all_ranks
 from slimgrad.comm.transport import TorchTransport
+from slimgrad.config.settings import Spec
 from slimgrad.errors import ConfigError
+from slimgrad.methods.dense import DenseSpec, HalfSpec
 from slimgrad.patching import intercept_one
 
 OnBucket = Callable[[None, dist.GradBucket], torch.futures.Future[torch.Tensor]]
@@ -21,11 +23,11 @@ _STEP_AFTERWARDS = (
 )
 
 
-def check_options(ddp: DistributedDataParallel) -> None:
+def check_options(ddp: DistributedDataParallel, spec: Spec) -> None:
     """Raise ConfigError on every rank if the wrapper cannot take the hook. All ranks call it."""
 
     def check() -> None:
-        if obstacle := _obstacle(ddp):
+        if obstacle := _obstacle(ddp, spec):
             raise ConfigError(obstacle)
 
     if (transport := TorchTransport(ddp.process_group)).size > 1:  # One rank stays stock.
@@ -95,7 +97,7 @@ class Registration:
         stock(new_process_group)
 
 
-def _obstacle(ddp: Any) -> str | None:
+def _obstacle(ddp: Any, spec: Spec) -> str | None:
     if ddp._use_python_reducer:
         return (
             'torch._dynamo.config.optimize_ddp="python_reducer" has no buckets for slimgrad\'s '
@@ -126,7 +128,20 @@ def _obstacle(ddp: Any) -> str | None:
             "DDP reduces parameters that the model no longer lists, as after a forward pass under "
             "a device_mesh with tensor parallelism. Register the hook right after wrapping."
         )
+    if _has_copies(ddp) and not isinstance(spec, DenseSpec | HalfSpec):
+        return (
+            "the model is under tensor parallelism, and DDP would compress each rank's copy of "
+            "its unsplit parameters apart, so that the copies drift. In DDP's place, call "
+            "fully_shard or replicate_with_fsdp.replicate on the mesh's data dimension."
+        )
     return None
+
+
+def _has_copies(ddp: Any) -> bool:
+    """DDP keeps the layout of each DTensor beside its local tensor."""
+    layouts = [getattr(p, "_st_info", None) for p in reduced_parameters(ddp)]
+    is_split = any(layout and layout.mesh.size() > 1 for layout in layouts)
+    return is_split and not all(each and each.num_shards == each.mesh.size() for each in layouts)
 
 
 def _hidden(ddp: Any) -> list[torch.Tensor]:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
 from slimgrad.checkpoint.saver import Saver
@@ -13,12 +14,22 @@ from slimgrad.dropit.options import parse_options
 from slimgrad.errors import ConfigError
 from slimgrad.integrations.ddp import register_ddp_hook
 from slimgrad.integrations.fsdp import register_fsdp_hook
-from slimgrad.integrations.fsdp_seam import is_sharded
+from slimgrad.integrations.fsdp_seam import outermost_sharded
 from slimgrad.integrations.handle import Handle
 from slimgrad.logs import log
 from slimgrad.methods.registry import parse_spec
 from slimgrad.optimizer.state import has_history
 from slimgrad.synchronizer import Synchronizer
+
+FSDP1 = (
+    "the model is under FullyShardedDataParallel, which slimgrad cannot compress. Use fully_shard: "
+    'under Accelerate write fsdp_version: 2, under Trainer fsdp_config={"version": 2}, and under '
+    "Lightning take ModelParallelStrategy."
+)
+UNWRAPPED = (
+    "Trainer leaves a model unwrapped if evaluate() comes before train(): write "
+    "eval_on_start=True in its place"
+)
 
 
 class Compressing:
@@ -49,14 +60,12 @@ class Compressing:
             self._hook.remove()
         self._hook, model = None, getattr(model, "_orig_mod", model)
         is_ddp = isinstance(model, DistributedDataParallel)
-        if self._spec and (is_ddp or is_sharded(model)):
-            register = register_ddp_hook if is_ddp else register_fsdp_hook
-            self._hook = register(model, list(optimizers), self._spec)
+        if self._spec and is_ddp:
+            self._hook = register_ddp_hook(model, list(optimizers), self._spec)
+        elif self._spec and len(sharded := [*filter(is_trained, outermost_sharded(model))]) == 1:
+            self._hook = register_fsdp_hook(sharded[0], list(optimizers), self._spec)
         elif self._spec and dist.is_initialized() and dist.get_world_size() > 1:
-            raise ConfigError(
-                f"the callback compresses DDP and FSDP2, not a {type(model).__name__}. "
-                'Under DeepSpeed, write a "compressed_communication" entry in its place.'
-            )
+            raise ConfigError(_why_not(model))
         elif self._spec:
             log.warning("there is one rank, so nothing is sent or compressed")
         if self._dropit:
@@ -85,3 +94,18 @@ class Compressing:
     def _figures(self) -> dict[str, float]:
         figures = self._hook.stats() if self._hook else {}
         return {f"slimgrad/{key}": float(value) for key, value in figures.items()}
+
+
+def is_trained(model: torch.nn.Module) -> bool:
+    return any(p.requires_grad for p in model.parameters())
+
+
+def _why_not(model: torch.nn.Module) -> str:
+    if any(isinstance(module, FullyShardedDataParallel) for module in model.modules()):
+        return FSDP1
+    if outermost_sharded(model):
+        return "only parts of the model are sharded. Call fully_shard on the whole of it too."
+    return (
+        f"the callback compresses DDP and FSDP2, not a {type(model).__name__}. Under DeepSpeed, "
+        f'write a "compressed_communication" entry in its place. {UNWRAPPED}.'
+    )

@@ -36,6 +36,12 @@ def is_sharded(model: object) -> bool:
     return hasattr(model, "_get_fsdp_state")
 
 
+def outermost_sharded(model: torch.nn.Module) -> list[torch.nn.Module]:
+    if is_sharded(model):
+        return [model]
+    return list({found: None for child in model.children() for found in outermost_sharded(child)})
+
+
 def reshard(model: Any) -> None:
     """After a forward pass, modules may still show their gathered parameters."""
     for module in filter(is_sharded, model.modules()):

@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 from slimgrad.config.settings import Spec
 from slimgrad.errors import ConfigError
 from slimgrad.integrations import ddp, fsdp
+from slimgrad.integrations.frameworks import FSDP1, UNWRAPPED, is_trained
 from slimgrad.integrations.fsdp_seam import groups_in, is_replicated, is_sharded, reshard
 from slimgrad.integrations.fsdp_splitting import Splitting, was_split
 from slimgrad.integrations.handle import Handle
@@ -38,20 +39,12 @@ _OWN_HOOK = (
     "the script registers a communication hook of its own, and DDP takes only one. Take it out of "
     "the script, or run without --compression."
 )
-_FSDP1 = (
-    "the model is under FullyShardedDataParallel, which slimgrad cannot compress. Use fully_shard: "
-    'under Accelerate write fsdp_version: 2, under Trainer fsdp_config={"version": 2}, and under '
-    "Lightning take ModelParallelStrategy. Or run without --compression."
-)
 _ONE_NODE = (
     "FSDP shards over one node, so nothing is compressed. Between hosts it must be FSDP that "
     "shards or replicates, and no other parallelism. To form nodes on one host, add node_size=N to "
     "the spec."
 )
-_UNWRAPPED = (
-    ". Wrap the model that it trains in one of them. Trainer leaves it unwrapped if evaluate() "
-    "comes before train(): write eval_on_start=True in its place"
-)
+_UNWRAPPED = f". Wrap the model that it trains in one of them. {UNWRAPPED}"
 _OTHER_RUNNERS = {"deepspeed": "ds_plugins", "horovod.torch": "hvd_compress"}
 
 
@@ -151,7 +144,7 @@ class Discovery:
     def _on_sharded_forward(self, reference: Callable[[], Any]) -> None:
         if not any(map(is_replicated, groups_in(model := reference()))):
             self._stop_waiting(model)
-            if not self._seen["one node"] and _is_first() and _is_trained(model):
+            if not self._seen["one node"] and _is_first() and is_trained(model):
                 self._seen["one node"] = True
                 log.warning(_ONE_NODE)
             return
@@ -217,13 +210,9 @@ class Discovery:
 
 
 def _on_fsdp1_forward(stock: Stock, model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.is_grad_enabled() and _is_trained(model):
-        raise ConfigError(_FSDP1)
+    if torch.is_grad_enabled() and is_trained(model):
+        raise ConfigError(f"{FSDP1} Or run without --compression.")
     return stock(model, *args, **kwargs)
-
-
-def _is_trained(model: torch.nn.Module) -> bool:
-    return any(p.requires_grad for p in model.parameters())
 
 
 def _is_first() -> bool:

@@ -62,12 +62,22 @@ def _reading(model, reader):
     return model
 
 
-def _tensor_parallel(over, data):
+def split_in_two(over):
     plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
-    model = parallelize_module(Network(), over["tp"], plan)
+    return _reading(parallelize_module(Network(), over["tp"], plan), dist.get_rank() // 2)
+
+
+def _tensor_parallel(over, data):
+    model = split_in_two(over)
     for module in model.up, model:
         fsdp.fully_shard(module, mesh=over[data])
-    return _reading(model, dist.get_rank() // 2)
+    return model
+
+
+def tensor_and_replicas(host):
+    from torch.distributed._composable.replicate_with_fsdp import replicate
+
+    return replicate(split_in_two(over := mesh(copy=-1, tp=2)), mesh=over["copy"])
 
 
 def tensor_and_hybrid(host):

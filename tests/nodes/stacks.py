@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import slimgrad
 from slimgrad import ConfigError, parse_spec
+from slimgrad.integrations.frameworks import Compressing
 from slimgrad.runners.command import Flags, start
 from slimgrad.runners.torchrun import RUNNER
 from tests.comm import journal
@@ -30,6 +31,7 @@ LAYOUTS = [
     for name in (
         *("tensor_and_hybrid", "tensor_and_sharded", "context_as_accelerate", "named_dimensions"),
         *("experts_by_placement", "experts_by_hand", "two_replicas_on_a_host", "replicas_alone"),
+        "tensor_and_replicas",
     )
 ]
 LOSSLESS = "topk:density=1,values=fp32", "drift:lead=0,density=1,values=fp32,momentum=keep"
@@ -316,17 +318,40 @@ def _plain_blocks():
     return fsdp.fully_shard(model.spread(over["tp"], split=[Shard(0)]), mesh=over["shard"])
 
 
+def _tensor_parallel_under_ddp():
+    model = meshes.split_in_two(over := mesh(copy=-1, tp=2))
+    return torch.nn.parallel.DistributedDataParallel(model, device_mesh=over["copy"])
+
+
 @register(CASES)
 def what_cannot_be_compressed_is_refused_before_the_first_step(ranks):
     for build, message in [
         (_version_1, "fsdp_version: 2"),
         (_experts_across_hosts, "Keep expert parallelism inside a host"),
+        (_tensor_parallel_under_ddp, "copies drift. In DDP's place, call fully_shard"),
         (_plain_blocks, "'block' is no DTensor.*Give them one seed"),
     ]:
         with running(ranks, "auto"):
             model = build()
             with pytest.raises(ConfigError, match=message):
                 train(model, adam(model), [0], partial(pytest.fail, "it got to its step"))
+
+
+@register(CASES)
+def a_callback_names_the_fix_for_a_model_that_it_cannot_compress(ranks):
+    def in_parts():
+        model = Network()
+        for module in model.up, model.down:
+            fsdp.fully_shard(module, mesh=mesh(copy=-1, shard=2))
+        return model
+
+    for build, message in [
+        (_version_1, "fsdp_version: 2"),
+        (in_parts, "fully_shard on the whole"),
+        (Network, "eval_on_start=True"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            Compressing()._start(model := build(), [adam(model)])
 
 
 @register(CASES)

@@ -68,9 +68,14 @@ def lightning(callback):
             self.last = metrics
 
     class Sharded(Module):
+        shards_itself = True
+
         def configure_model(self):
             mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("replicate", "shard"))
-            register_fsdp_forward_method(fully_shard(self, mesh=mesh), "training_step")
+            if self.shards_itself:
+                register_fsdp_forward_method(fully_shard(self, mesh=mesh), "training_step")
+            else:
+                fully_shard(self.model, mesh=mesh)
 
     class Plugin(pl.plugins.TorchCheckpointIO):
         pass
@@ -97,7 +102,10 @@ def lightning(callback):
     with mock.patch.object(Saver, "gather", None):  # It takes memory for the state of all ranks.
         runs = [run("whole"), run("resumed", "whole/step=4.ckpt")]
         if callback:
-            assert sharded("sharded").equal(sharded("sharded_again", "sharded/step=4.ckpt"))
+            unbroken = sharded("sharded")
+            assert unbroken.equal(sharded("sharded_again", "sharded/step=4.ckpt"))
+            Sharded.shards_itself = False
+            assert unbroken.equal(sharded("sharded_inside"))
     if callback:  # A plugin is given the state in memory, and its files are the same.
         runs.append(run("plugin", plugins=[Plugin()]))
         runs.append(run("by_plugin", "whole/step=4.ckpt", plugins=[Plugin()]))
