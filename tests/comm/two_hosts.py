@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from datetime import timedelta
 
 from benchmarks.link import network
@@ -30,6 +31,8 @@ def rank(index):
 
     for command in f"address add 10.0.1.{index + 1}/24 dev fast1", "link set fast1 up":
         subprocess.run(["ip", *command.split()], check=True)
+    while b"state UP" not in subprocess.check_output(["ip", "link", "show", "fast1"]):
+        time.sleep(0.05)  # Once both ends are up, the kernel takes up to a second to note it.
     # The store's host knows its own name as loopback. This group stands in for NCCL's.
     host, timeout = ["127.0.1.1", network.ADDRESSES[0]][index], timedelta(seconds=100)
     store = dist.TCPStore(host, 29500, 2, index == 0, timeout)

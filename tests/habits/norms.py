@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from slimgrad import ConfigError, patching
-from slimgrad.drivers.common_norm import CommonNorm
+from slimgrad.drivers import common_norm
 from tests import launch
 from tests.comm import journal
 from tests.habits.scripts import Regression, scripts
@@ -305,19 +305,19 @@ def a_local_step_waits_for_no_other_rank(ranks):
 def a_second_thread_of_backward_waits_until_the_gradients_are_the_ranks_own(ranks):
     """Autograd has a thread for each device."""
     for make in scripts(ranks, "ddp", "horovod"):
-        script, inside, stock = make("auto"), threading.Event(), CommonNorm._apply
+        script, inside, stock = make("auto"), threading.Event(), common_norm.scale
         script.train(range(3))
         first, second = script.model.body.bias, script.model.head.bias
         twin = copy.deepcopy(script.model)
         twin(ranks.rank, 3, weight := 1 + 9 * ranks.rank).backward()
         script.backward(3, weight)
 
-        def slowly(*args, inside=inside, stock=stock):
+        def slowly(*args, inside=inside, stock=stock, **options):
             inside.set()
             time.sleep(0.2)
-            stock(*args)
+            stock(*args, **options)
 
-        with mock.patch.object(CommonNorm, "_apply", slowly):
+        with mock.patch.object(common_norm, "scale", slowly):
             (thread := threading.Thread(target=first.sum().backward)).start()
             assert inside.wait(10)
             second.sum().backward()

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
 CASES = {}
 KEYS = "warmup_steps=1,bucket_size=256"
 TOPK, AUTO = f"topk:density=0.1,{KEYS}", f"auto:{KEYS}"
+BATCHES = "auto:density=0.1,warmup_steps=1,bucket_size=4"  # Several are under way at once.
 OVERLAP, OFFLOAD = {"overlap_comm": True}, {"offload_optimizer": {"device": "cpu"}}
 FP16 = {"dtype": "fp16", "fp16": {"enabled": True, "initial_scale_power": 4}}
 WIDE = {"dtype": "bf16", "data_types": {"grad_accum_dtype": "fp32"}}
@@ -67,13 +68,14 @@ RUNS = {
     "ddp bf16 !": (AUTO, ADAM | {"hooks": 1, "model": Narrow, "overflow": True}),
     "ddp unused": (TOPK, {"hooks": 1, "model": Spare, "find_unused_parameters": True}),
     "ddp nodes !": (AUTO, ADAM | NODES | {"hooks": 1}),
+    "ddp nodes batches !": (BATCHES.replace("=4", "=2"), ADAM | NODES),
     "ddp nodes drift !": (f"{DRIFT},{KEYS}", ADAM | NODES | {"hooks": 1}),
     "fsdp narrow !": (TOPK, NODES | NARROW),
     "fsdp accumulating": (AUTO, ADAM | NODES | {"accumulate": 2}),
     "fsdp overflow": (TOPK, NODES | {"overflow": True}),
     "horovod hooks !": (TOPK, {"hooks": 2, "accumulate": 2, "overflow": True}),
     "horovod made aside": (TOPK, {"aside": "start"}),
-    "horovod aside !": (AUTO, ADAM | {"aside": "steps", "overflow": True}),
+    "horovod aside !": (BATCHES, ADAM | {"aside": "steps", "overflow": True}),
     "horovod auto": (AUTO, ADAM | {"hooks": 2, "accumulate": 2}),
     "horovod sparse": (
         TOPK,
