@@ -64,8 +64,13 @@ class StateWriter(Observer):
     def before_reduction(self) -> None:
         synchronizer = self._synchronizer
         if self._run is None:
+            counts = synchronizer.meter.counts
+            early = {key: counts[key] for key in ("dense_bytes", "bytes_inside_node")}
+            counts.update(dict.fromkeys(early, 0))
             with saves.unnoticed():
                 self._run = resume(synchronizer, self._folder)
+            for key, size in early.items():  # FSDP2 has counted this step's passes already.
+                counts[key] += size
             synchronizer.before_reduction()  # The state may have brought another method.
             for name, entry in self._folder.entries().items():
                 self._untold |= dict.fromkeys(self._folder.marks(entry), order_of(name)[1])

@@ -28,12 +28,14 @@ def test_a_restart_is_exact_and_old_state_is_pruned(engine, spec, ranks, tmp_pat
     flags = ["--compression", spec, "--dropit", "0.5", "--state", state := tmp_path / "state"]
     log = train(engine, flags, tmp_path, "--name", "whole", ranks=ranks)
     assert saving(log) > 5
+    dense = re.search(r"in place of \S+", log)[0]
     assert "2 layers drop inputs" in log
     assert not re.search("warning: (?!each compressed step|--compression)", log)
     assert ("overrides the configuration's fp16" in log) == (engine == "deepspeed")
     assert entries(state) == [f"model-0/run-1-step-{step}" for step in (12, 16, 20)]
     log = train(engine, flags, tmp_path, "--resume", "12", ranks=ranks)
     assert "resumed with the state in" in log
+    assert dense in log
     assert not re.search("warning: (?!each compressed step|--compression)", log)
     assert_same(weights(tmp_path), weights(tmp_path, "whole"))
 
