@@ -135,8 +135,9 @@ class NodeChoice:
 
 
 def _gathers_mostly_frozen(engine: Any) -> bool:
-    sizes = [
-        (getattr(p, "ds_numel", p.numel()), p.requires_grad) for p in engine.module.parameters()
-    ]
-    surplus = sum(-size if trained else size for size, trained in sizes)
+    trains = engine.basic_optimizer is not None
+    surplus = sum(
+        getattr(p, "ds_numel", p.numel()) * (-1 if trains and p.requires_grad else 1)
+        for p in engine.module.parameters()
+    )
     return bool(engine.zero_optimization_partition_weights()) and any(gather(surplus > 0))

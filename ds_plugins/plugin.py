@@ -14,6 +14,7 @@ from ds_plugins.nodes import NodeChoice
 from ds_plugins.reduction import Reduction
 from ds_plugins.seams.choice import backend_for
 from ds_plugins.support import INSTEAD, refuse
+from ds_plugins.untrained import keep_inside
 from slimgrad.comm.nodes import split_job
 from slimgrad.config.names import matching
 from slimgrad.diagnostics.health import idle_stats
@@ -28,6 +29,9 @@ class Plugin:
     def __init__(self, engine: Any, choice: NodeChoice) -> None:
         self._engine, spec, options = engine, choice.spec, choice.options
         self._reduction: Reduction | None = None
+        if engine.basic_optimizer is None:
+            self._edits = keep_inside(engine, choice.layout)
+            return
         backend = self._backend = backend_for(engine, choice.layout)
         sharded = backend.partitioned and not (backend.nodes or choice.is_one_node)
         if sharded and (why_not := method_type(spec).why_not_sharded(spec)):
@@ -76,9 +80,11 @@ class Plugin:
 
     def remove(self) -> None:
         """Undo what was done to the engine. All ranks call it, between steps."""
-        if self._reduction and self._backend.nodes:
+        if self._reduction is None:
+            return
+        if self._backend.nodes:
             raise RuntimeError("this engine was built to shard inside a node, and cannot be stock")
-        for synchronizer in self._reduction.synchronizers.values() if self._reduction else ():
+        for synchronizer in self._reduction.synchronizers.values():
             synchronizer.remove()
         self._backend.installed.close()
         self._reduction = None

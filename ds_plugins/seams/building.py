@@ -43,10 +43,15 @@ def partitioning_inside(settle: Callable[[Any], Layout | None]) -> Iterator[None
             stack.callback(intercept(DeepSpeedZeRoOffload, "_convert_to_zero_parameters", convert))
         return stock(engine, *args, **kwargs)
 
-    require(DeepSpeedEngine, "_do_optimizer_sanity_check")
+    def configure_zero(stock: Callable[..., Any], engine: Any, optimizer: Any) -> Any:
+        """An engine with no optimizer skips the other call."""
+        return configure(stock, engine, None) if optimizer is None else stock(engine, optimizer)
+
+    require(DeepSpeedEngine, "_do_optimizer_sanity_check", "_configure_zero_optimizer")
     require(groups, "_EXPERT_DATA_PARALLEL_GROUP")
     with ExitStack() as stack:
         stack.callback(intercept(DeepSpeedEngine, "_do_optimizer_sanity_check", configure))
+        stack.callback(intercept(DeepSpeedEngine, "_configure_zero_optimizer", configure_zero))
         yield
 
 

@@ -18,8 +18,6 @@ def backend_for(engine: Any, layout: Layout | None) -> Backend:
     optimizer = engine.optimizer
     if Version(deepspeed.__version__).release < Version(OLDEST).release:
         raise refuse(f"older releases of DeepSpeed give wrong results with it. {versions()}")
-    if getattr(engine, "basic_optimizer", None) is None or not hasattr(optimizer, "step"):
-        raise refuse("it needs an optimizer. Give one in the configuration or to initialize.")
     if engine.torch_autocast_enabled() and engine.torch_autocast_dtype() is torch.float16:
         raise refuse('torch_autocast in fp16 hides its loss scale. Use bf16, or the "fp16" entry.')
     kinds, arguments = (nodes, [layout]) if layout else (flat, [])

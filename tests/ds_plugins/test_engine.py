@@ -127,8 +127,6 @@ def what_cannot_work_is_refused_on_every_rank(ranks):
     ]:
         with pytest.raises(ConfigError, match=message):
             build(Real(), entry, stage, **more)
-    with pytest.raises(ConfigError, match="needs an optimizer"):
-        ds_plugins.initialize(model=Real(), config=configure("topk", 0))
 
 
 @cases()

@@ -1,13 +1,17 @@
 """A fine-tune of a few parameters under ZeRO stage 3, whose frozen weights must stay at home."""
 
 import contextlib
+import copy
 from functools import partial
 
 import deepspeed
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 
+import ds_plugins
+from slimgrad import ConfigError
 from tests.comm import journal
 from tests.ds_plugins.running import configure
 from tests.launch import plan, register
@@ -113,6 +117,27 @@ def nodes_of_one_rank_resume_and_come_and_go(ranks):
     for each in job, resumed, flat:
         each.train(range(2, 4))
     assert_same(resumed.weights(), job.weights())
+
+
+@register(CASES, (2, 3), (1, 3), (2, 0))
+def a_model_with_no_optimizer_stays_on_its_host(host, stage, ranks):
+    expected = (stock := Adapted(False)).base(x := torch.ones(WIDTH))
+    with launched_on(ranks, *[host] * (ranks.size // host)), logged() as lines:
+        config = configure("auto", stage)
+        engine, *_ = ds_plugins.initialize(model=copy.deepcopy(stock.base), config=config)
+        assert not any("no optimizer" in line for line in lines)
+        ds_plugins.initialize(model=stock, config=config)
+    assert ranks.rank or any("has no optimizer, so nothing of it is" in line for line in lines)
+    first = len(journal.CALLS)
+    torch.testing.assert_close(engine(x), expected)
+    assert bytes_between_hosts(journal.CALLS[first:], host) < WIDTH
+    assert ds_plugins.stats(engine)["bytes_sent"] == 0
+    if stage:
+        with deepspeed.zero.GatheredParameters(engine.module.bias, modifier_rank=0):
+            engine.module.bias.data += ranks.rank == 0
+        torch.testing.assert_close(engine(x), expected + 1)
+        with pytest.raises(ConfigError, match="Load its weights before initialize"):
+            engine.load_checkpoint(ranks.folder)
 
 
 PLAN = plan(CASES, {("deepspeed", 4): r"^(?!.*\[2, True)", ("deepspeed", 6): r"\[2, True"})
