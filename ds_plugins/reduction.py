@@ -19,7 +19,6 @@ from slimgrad.drivers.verdict import Verdict
 from slimgrad.kernels import readback
 from slimgrad.layout.buckets import Parameter
 from slimgrad.methods.method import GradientMethod
-from slimgrad.optimizer.moments import adam_moments
 from slimgrad.synchronizer import Synchronizer
 from slimgrad.work.copies import Copies
 
@@ -194,24 +193,11 @@ class Reduction:
         for synchronizer in self.synchronizers.values():
             synchronizer.average_parameters()
 
-    @torch.no_grad()
     def join_moments(self) -> None:
-        """Give copies the same first moment, or a run that resumes by gradients would part them.
-
-        As a residual it is drained only on the rank that works on it. The others never read theirs.
-        """
+        """A checkpoint holds those of each copy, and a stock run may resume from it."""
         for made in self.synchronizers.values():
-            copies, trained = made.context.replica, made.context.trained
-            if isinstance(copies, Copies) and made.method.traits.local:
-                pairs = list(zip(trained, adam_moments(made.optimizers, trained), strict=True))
-                joined = {
-                    p.name: (moments.first if moments else torch.zeros_like(p.weights)).float()
-                    for p, moments in pairs
-                }
-                copies.join(joined)
-                for p, moments in pairs:
-                    if moments:
-                        moments.first.copy_(joined[p.name])
+            if isinstance(made.context.replica, Copies):
+                made.join_moments()
 
     def _of(self, experts: str) -> tuple[list[Parameter], list[str]]:
         return (

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import ClassVar
 
+import torch
 from torch.optim import Optimizer
 
 from slimgrad import kernels
@@ -31,7 +32,6 @@ from slimgrad.optimizer.hooks import Following
 from slimgrad.optimizer.moments import adam_moments
 from slimgrad.optimizer.state import average_over_ranks, drop_foreign_momentum
 from slimgrad.patching import before_exit
-from slimgrad.work.replica import Replica
 
 MOST_RANKS = 4096
 
@@ -186,6 +186,23 @@ class Synchronizer(Observer):
     def average_parameters(self) -> None:
         self.step.driver.average()
 
+    @torch.no_grad()
+    def join_moments(self) -> None:
+        """Give a node's copies the same first moment, or dense steps would part them.
+
+        As a residual, it is drained only on the rank that works on those rows.
+        """
+        replica, trained = self.context.replica, self.context.trained
+        if not (replica and isinstance(self.method, AdamResidual)):
+            return
+        pairs = list(zip(trained, adam_moments(self.optimizers, trained), strict=True))
+        # A rank that lacks a tensor cannot know the type of its moments.
+        joined = {p.name: (m.first if m else torch.zeros_like(p.weights)).float() for p, m in pairs}
+        replica.join(joined)
+        for p, moments in pairs:
+            if moments:
+                moments.first.copy_(joined[p.name])
+
     def stats(self) -> dict[str, float]:
         self.step.settle()
         return self.meter.counts | self.context.health.stats() | self.method.stats()
@@ -253,12 +270,8 @@ class Synchronizer(Observer):
         self.step.before_accumulating()
         self.average_parameters()
         if self._attached and self.method.traits.local:
-            holders, replica = self.context.holders.transport, self.context.replica
-            if isinstance(replica, Replica) and isinstance(self.method, AdamResidual):
-                # A first moment is a residual, and is saved, only in a rank's own rows.
-                trained = self.context.trained
-                found = zip(trained, adam_moments(self.optimizers, trained), strict=True)
-                replica.join({p.name: m.first if m else p.weights.data * 0 for p, m in found})
+            self.join_moments()
+            holders = self.context.holders.transport
             for member in self.optimizers.members:
                 average_over_ranks(member, holders, self.context.device, gradients)
 

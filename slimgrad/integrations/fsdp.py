@@ -19,6 +19,7 @@ from slimgrad.drivers.driver import Engine
 from slimgrad.errors import ConfigError
 from slimgrad.integrations import fsdp_seam
 from slimgrad.integrations.fsdp_layout import Placed, shard_of, team_of
+from slimgrad.integrations.fsdp_unused import Unused
 from slimgrad.integrations.fsdp_weights import digest
 from slimgrad.integrations.handle import Handle
 from slimgrad.integrations.loss_scale import LossScale
@@ -76,6 +77,7 @@ class Hook(Handle):
         node, place = divmod(everyone.rank, size)
         own, peers = team[node * size :][:size], team[place::size]
         self._nodes = Nodes(*(reaching(group(r), sharded.device, device) for r in (own, peers)))
+        on_all_ranks(everyone, device, partial(self._check_names, own, device))
         overlaps = find_overlaps(self._nodes.inside, self._shards)
         on_all_ranks(everyone, device, partial(self._check_copies, placed, overlaps, own, device))
         engine = Engine(
@@ -94,9 +96,8 @@ class Hook(Handle):
         self._installed.callback(self._scale.remove)
         self.before_accumulating = self._synchronizer.step.before_accumulating
         near = [rank for rank in replicas if rank in own]
-        self._installed.callback(
-            sharded.take_over(self, len(peers), group(near) if near[1:] else None)
-        )
+        self._installed.callback(sharded.take_over(self, group(near) if near[1:] else None))
+        self._unused = Unused(self._nodes.inside, placed, own, len(near), device)
         self._installed.callback(before_forward(sharded.model, self._on_forward))
         self._synchronizer.attach()
 
@@ -113,6 +114,16 @@ class Hook(Handle):
         self._scale.see_gradient()
         if onward:
             self._reduce()
+
+    def _check_names(self, node: list[int], device: torch.device) -> None:
+        own = [shard.name for shard in self._shards]
+        for rank, told in enumerate(gather_json(self._nodes.inside, "names", own, device)):
+            if lacking := set(own).difference(told):
+                raise ConfigError(
+                    f"rank {dist.get_rank()} has '{min(lacking)}', and rank {node[rank]} does not. "
+                    "All ranks need the same names: number each rank's own experts from 0, or "
+                    "stack them in a DTensor."
+                )
 
     def _check_copies(
         self, placed: Sequence[Placed], overlaps: Overlaps, node: list[int], device: torch.device
@@ -154,12 +165,7 @@ class Hook(Handle):
                 gradient = unused[shard] = torch.zeros_like(shard.held)
             step.submit(shard.name, shard.cut(gradient))
         step.finish()
-        unused = {shard: zeros for shard, zeros in unused.items() if shard.held.requires_grad}
-        if unused:  # Other nodes, or a residual, may have given them a gradient.
-            found = torch.stack([shard.cut(zeros).any() for shard, zeros in unused.items()])
-            anywhere = self._nodes.inside.all_reduce("unused", found.float())().tolist()
-            for (shard, gradient), has_one in zip(unused.items(), anywhere, strict=True):
-                shard.held.grad = gradient if has_one else None
+        self._unused.hand_over({s: zeros for s, zeros in unused.items() if s.held.requires_grad})
 
 
 def _node_size(spec: Spec, everyone: Transport, replica: int, device: torch.device) -> int:

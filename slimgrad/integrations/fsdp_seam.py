@@ -19,6 +19,8 @@ _GROUP_NAMES = (
     "_all_gather_result",
     "_all_reduce_hook",
     "_all_reduce_hook_stream",
+    "_reset_sharded_params",
+    "gradient_divide_factor",
     "reduce_grads",
 )
 
@@ -43,9 +45,16 @@ def outermost_sharded(model: torch.nn.Module) -> list[torch.nn.Module]:
 
 
 def reshard(model: Any) -> None:
-    """After a forward pass, modules may still show their gathered parameters."""
+    """Have the modules and FSDP show the same parameters.
+
+    After a forward pass, modules may still show the gathered ones. Before the first, FSDP has yet
+    to look for those that a loader has put in the place of its own.
+    """
     for module in filter(is_sharded, model.modules()):
         module.reshard()
+    for group in groups_in(model):
+        for p in () if group._reset_sharded_params else group.fsdp_params:
+            p.reset_sharded_param()
 
 
 def groups_in(model: Any) -> list[Any]:
@@ -103,9 +112,7 @@ class Sharded:
         groups = (group for mesh in meshes for group in mesh.get_all_groups() if group.size() > 1)
         return {tuple(dist.get_process_group_ranks(group)): group for group in groups}
 
-    def take_over(
-        self, listener: Listener, nodes: int, replicas_inside: dist.ProcessGroup | None
-    ) -> Undo:
+    def take_over(self, listener: Listener, replicas_inside: dist.ProcessGroup | None) -> Undo:
         """Keep the all-reduce to the replicas inside this node, and report what FSDP does."""
 
         def wait_for_unshard(group: Any, stock: Callable[[], None]) -> None:
@@ -120,12 +127,15 @@ class Sharded:
             with ExitStack() as during:
                 stream = group.comm_ctx.reduce_scatter_stream
                 during.callback(replace(group, "_all_reduce_hook_stream", stream))
+                # FSDP takes the mean instead. It misapplies a factor where a node has one shard.
+                factors[group] = group.gradient_divide_factor
+                during.callback(replace(group, "gradient_divide_factor", None))
                 stock(*unused)
 
-        def scattered(group: Any, shards: int, reduced: torch.Tensor) -> None:
-            if getattr(group, "gradient_divide_factor", None):  # Stock would then add the nodes up.
-                reduced.mul_(nodes)
-            listener.on_scatter(reduced.nbytes, shards, group.all_reduce_grads)
+        def scattered(group: Any, grid: torch.Size, reduced: torch.Tensor) -> None:
+            if factor := factors[group]:
+                reduced.mul_(grid.numel() / factor)
+            listener.on_scatter(reduced.nbytes, grid[1], group.all_reduce_grads)
 
         def end_backward(state: Any, stock: Callable[[], None]) -> None:
             stock()
@@ -134,6 +144,7 @@ class Sharded:
                 listener.after_backward(last and any(group.all_reduce_grads for group in reducing))
 
         stack = ExitStack()
+        factors: dict[Any, float | None] = {}
         for group in self._groups:
             inside_only = copy.copy(group.mesh_info)
             inside_only.replicate_process_group = replicas_inside
@@ -141,7 +152,7 @@ class Sharded:
                 "mesh_info": inside_only,
                 "wait_for_unshard": partial(wait_for_unshard, group, group.wait_for_unshard),
                 "post_backward": partial(post_backward, group, group.post_backward),
-                "_all_reduce_hook": partial(scattered, group, grid_of(inside_only).size(1)),
+                "_all_reduce_hook": partial(scattered, group, grid_of(inside_only).shape),
             }
             for name, value in replaced.items():
                 stack.callback(replace(group, name, value))

@@ -45,7 +45,10 @@ _ONE_NODE = (
     "the spec."
 )
 _UNWRAPPED = f". Wrap the model that it trains in one of them. {UNWRAPPED}"
-_OTHER_RUNNERS = {"deepspeed": "ds_plugins", "horovod.torch": "hvd_compress"}
+_OTHER_RUNNERS = {
+    "deepspeed": ". If it trains under DeepSpeed, it needs python -m ds_plugins",
+    "horovod.torch": ". If it trains under Horovod, it needs python -m hvd_compress",
+}
 
 
 class Discovery:
@@ -95,8 +98,7 @@ class Discovery:
         others = (r for engine, r in _OTHER_RUNNERS.items() if engine in sys.modules)
         return (
             "the script made no DistributedDataParallel model and did not call fully_shard, so "
-            f"nothing was compressed{_UNWRAPPED * bool(self._optimizers)}"
-            + "".join(f". Perhaps it needs python -m {other}" for other in others)
+            f"nothing was compressed{_UNWRAPPED * bool(self._optimizers)}" + "".join(others)
         )
 
     def _on_optimizer(self, stock: Stock, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:

@@ -101,9 +101,37 @@ def context_as_accelerate(host):
 
 def two_replicas_on_a_host(host):
     model = fsdp.fully_shard(Network(), mesh=mesh(copy=-1, shard=host // 2))
-    model.set_gradient_divide_factor(3.0)
+    model.set_gradient_divide_factor(3.0 if host > 2 else 1.0)  # On one shard, stock divides twice.
     model.set_force_sum_reduction_for_comms(True)  # Gloo cannot scale a sum.
     return _reading(model, dist.get_rank())
+
+
+def a_factor_and_forced_sums(host):
+    """As Transformers sets them for experts."""
+    model = tensor_and_sharded(host)
+    model.set_gradient_divide_factor(3.0)
+    model.set_force_sum_reduction_for_comms(True)
+    return model
+
+
+def loaded_after_sharding(host):
+    """As `from_pretrained` does, it puts new parameters in the place of FSDP's."""
+    with torch.device("meta"):
+        model = fsdp.fully_shard(Network())
+    for name, value in Network().state_dict().items():
+        module, _, key = name.rpartition(".")
+        old = model.get_parameter(name)
+        loaded = distribute_tensor(value, old.device_mesh, old.placements, src_data_rank=None)
+        setattr(model.get_submodule(module), key, nn.Parameter(loaded))
+    return _reading(model, dist.get_rank())
+
+
+def an_idle_expert(host):
+    """Every other rank's expert gets no tokens."""
+    model = experts_by_hand(host)
+    if dist.get_rank() % 2:
+        model.expert.forward = lambda *_: 0
+    return model
 
 
 def replicas_alone(host):

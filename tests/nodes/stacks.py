@@ -81,7 +81,9 @@ def assert_alike(ranks, values, every=1):
     assert_same(gathered[ranks.rank % every], values)
 
 
-@register(CASES, *LAYOUTS)
+@register(
+    CASES, *LAYOUTS, ("a_factor_and_forced_sums",), ("loaded_after_sharding",), ("an_idle_expert",)
+)
 def a_lossless_spec_equals_stock(layout, ranks):
     found = []
     for spec in None, *(f"{each},node_size={host_of(ranks)}" for each in LOSSLESS):
@@ -140,6 +142,17 @@ def copies_stay_equal_under_a_lossy_gradient_method(ranks):
     with running(ranks, "topk:density=0.1,two_way=true"):
         model = meshes.tensor_and_sharded(host_of(ranks))
         train(model, sgd(model), range(4))
+    assert_alike(ranks, whole(model.parameters()))
+
+
+@register(CASES)
+def copies_stay_equal_once_the_hook_is_removed(ranks):
+    with running(ranks, None):
+        model = meshes.tensor_and_hybrid(host_of(ranks))
+        hook = slimgrad.register_fsdp_hook(model, optimizer := adam(model), "auto:ramp=0")
+        train(model, optimizer, range(4))
+        hook.remove()
+        train(model, optimizer, range(2))
     assert_alike(ranks, whole(model.parameters()))
 
 
@@ -312,6 +325,13 @@ def _experts_across_hosts():
     return fsdp.fully_shard(model)
 
 
+def _experts_by_their_own_numbers():
+    model = Targets(router=(7, 9))
+    expert = fsdp.fully_shard(Targets(weight=(12, 5)), mesh=mesh(efsdp=-1, ep=2)["efsdp"])
+    model.add_module(f"expert{dist.get_rank() % 2}", expert)
+    return fsdp.fully_shard(model)
+
+
 def _plain_blocks():
     over = mesh(shard=-1, tp=2)
     model = Targets(dist.get_rank() % 2, block=(4, 4), split=(4, 4))
@@ -329,6 +349,7 @@ def what_cannot_be_compressed_is_refused_before_the_first_step(ranks):
         (_version_1, "fsdp_version: 2"),
         (_experts_across_hosts, "Keep expert parallelism inside a host"),
         (_tensor_parallel_under_ddp, "copies drift. In DDP's place, call fully_shard"),
+        (_experts_by_their_own_numbers, "'expert[01].weight'.* own experts from 0"),
         (_plain_blocks, "'block' is no DTensor.*Give them one seed"),
     ]:
         with running(ranks, "auto"):
@@ -391,7 +412,7 @@ _BOTH_INSIDE = "context_as_accelerate|named_dimensions|experts_by_placement|stag
 PLAN = plan(
     CASES,
     {
-        ("ddp", 4): "^(?!.*(stages|copies_stay))",
+        ("ddp", 4): "^(?!.*(stages|copies_stay_equal_under))",
         ("ddp", 6): "auto_trains.*(tensor_and_hybrid|experts_by_hand)",
         ("ddp", 8): _BOTH_INSIDE,
     },
