@@ -19,13 +19,13 @@ from slimgrad.integrations.frameworks import Compressing
 from slimgrad.runners.command import Flags, start
 from slimgrad.runners.torchrun import RUNNER
 from tests.comm import journal
-from tests.launch import plan, register
+from tests.launch import ALL, plan, register
 from tests.models import adam, assert_same, flat, sgd
 from tests.nodes import meshes
 from tests.nodes.jobs import launched_on, logged
 from tests.nodes.meshes import Network, Targets, mesh
 
-CASES = {}
+CASES, _ON_EIGHT = {}, {}
 LAYOUTS = [
     (name,)
     for name in (
@@ -156,7 +156,7 @@ def copies_stay_equal_once_the_hook_is_removed(ranks):
     assert_alike(ranks, whole(model.parameters()))
 
 
-@register(CASES)
+@register(_ON_EIGHT)
 def stages_of_a_pipeline_form_their_own_nodes(ranks):
     found = []
     for spec in None, LOSSLESS[0]:
@@ -242,7 +242,8 @@ def muons_products_stay_inside_a_node(ranks):
             model(0).backward()
             with Groups() as groups:
                 optimizer.step()
-            assert any(b - a > 1 for a, b in groups.seen) == (spec is None), groups.seen
+            crosses = any(len({r // host_of(ranks) for r in each}) > 1 for each in groups.seen)
+            assert crosses == (spec is None), groups.seen
         found.append(whole(model.parameters()) - before)
     assert (found[1] - found[0]).norm() < 0.05 * found[0].norm()  # It multiplies in bf16.
 
@@ -309,7 +310,7 @@ def composable_replicate_is_compressed(ranks):
         model = replicate(Network())
         model.reader = ranks.rank
         train(model, adam(model), range(3))
-    assert ranks.rank or any("2 nodes of 2 rank(s)" in line for line in lines)
+    assert ranks.rank or any(f"nodes of {host_of(ranks)} rank(s)" in line for line in lines)
     assert_alike(ranks, whole(model.parameters()))
 
 
@@ -318,7 +319,7 @@ def _version_1():
 
 
 def _experts_across_hosts():
-    over = mesh(ep=2, efsdp=-1)
+    over = mesh(ep=-1, efsdp=2)
     model = Targets(router=(7, 9))
     model.expert = Targets(weight=(12, 5)).spread(over["ep"], weight=[Shard(0)])
     fsdp.fully_shard(model.expert, mesh=over["efsdp"])
@@ -378,8 +379,8 @@ def a_callback_names_the_fix_for_a_model_that_it_cannot_compress(ranks):
 @register(CASES)
 def a_job_is_told_early_that_nothing_is_compressed(ranks):
     def across_hosts():
-        over = mesh(tp=2, shard=-1)
-        model = Targets(split=(4, 4)).spread(over["tp"], split=[Shard(0)])
+        over = mesh(tp=-1, shard=2)
+        model = Targets(split=(12, 4)).spread(over["tp"], split=[Shard(0)])
         return fsdp.fully_shard(model, mesh=over["shard"])
 
     wrappers = []
@@ -408,12 +409,14 @@ def a_mesh_that_spans_hosts_is_told_so_without_the_runner(ranks):
     assert ranks.rank or any("2 ranks, which span hosts" in line for line in lines)
 
 
-_BOTH_INSIDE = "context_as_accelerate|named_dimensions|experts_by_placement|stages|copies_stay"
+_BOTH_INSIDE = "context_as_accelerate|named_dimensions|experts_by_placement|copies_stay"
 PLAN = plan(
     CASES,
     {
-        ("ddp", 4): "^(?!.*(stages|copies_stay_equal_under))",
+        ("ddp", 4): "^(?!.*copies_stay_equal_under)",
         ("ddp", 6): "auto_trains.*(tensor_and_hybrid|experts_by_hand)",
         ("ddp", 8): _BOTH_INSIDE,
     },
 )
+PLAN += plan(_ON_EIGHT, {("ddp", 8): ALL})
+CASES |= _ON_EIGHT
