@@ -17,7 +17,7 @@ _CYCLE = 20  # Steps, within which every periodic cost falls due.
 def fewer_bytes(ranks: int) -> tuple[float, float]:
     """Against a ring all-reduce in fp32, for a GPT of 10M parameters: at first, and later."""
     shapes = [p.shape for p in ByteGPT(368, layers=6, heads=4, context=128).parameters()]
-    rank = Rank("auto", Echo(ranks), shapes, adam=True)
+    rank = Rank("auto", Echo(ranks), shapes, optimizer="adamw")
     gradient, counts = torch.randn_like(rank.gradient), []
     for _ in range(2 * _SETTLED):
         rank.step(gradient)
@@ -30,7 +30,7 @@ def fewer_bytes(ranks: int) -> tuple[float, float]:
 
 def own_work(ranks: int, sizes: list[int], gradients: list[torch.Tensor]) -> float:
     """The mean time of a step over that of ``e += g``, once the residual has settled."""
-    rank, (e, g) = Rank("auto", Echo(ranks), sizes, adam=True), torch.zeros(2, sum(sizes))
+    rank, (e, g) = Rank("auto", Echo(ranks), sizes, optimizer="adamw"), torch.zeros(2, sum(sizes))
 
     def steps(_: int) -> float:
         return sum(sum(rank.step(gradients[i % STEPS])) for i in range(_CYCLE))

@@ -12,6 +12,7 @@ from ds_plugins.config import Options
 from ds_plugins.gathering import gather
 from ds_plugins.nodes import NodeChoice
 from ds_plugins.reduction import Reduction
+from ds_plugins.seams import muon
 from ds_plugins.seams.choice import backend_for
 from ds_plugins.support import INSTEAD, refuse
 from ds_plugins.untrained import keep_inside
@@ -49,6 +50,8 @@ class Plugin:
             )
             log.info(f"there is one {what} compressed")
             return
+        if has_muon := muon.is_in_zero(backend):
+            muon.check_engine(backend)
         facts = Engine(
             shutdowns=[(dist, "destroy_process_group")],
             sharded=sharded,
@@ -61,13 +64,16 @@ class Plugin:
             overlaps=backend.overlaps(members),
             steps_in_parts=backend.nodes is not None,
             skips_huge_gradients=backend.nodes is not None,
+            clips_steps=has_muon,
             clipping=None if engine.optimizer is engine.basic_optimizer else self._clipping,
         )
         reduction = Reduction(spec, facts, engine.basic_optimizer, members, backend.replicas)
         self._reduction = reduction
         # Weights are counted with the gradients of the data-parallel group.
-        meter = next(iter(reduction.synchronizers.values())).meter
-        backend.attach(reduction, options, meter)
+        first = next(iter(reduction.synchronizers.values()))
+        if has_muon:
+            muon.attach(backend, first.method.spec)
+        backend.attach(reduction, options, first.meter)
         backend.around_step(self._step)
         carry_state(backend, reduction)
         for synchronizer in reduction.synchronizers.values():

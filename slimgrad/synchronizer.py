@@ -25,11 +25,10 @@ from slimgrad.errors import ConfigError
 from slimgrad.layout.buckets import Bucket, Parameter
 from slimgrad.layout.state import Served, Whole, roles_of
 from slimgrad.logs import log
-from slimgrad.methods.adam_residual import AdamResidual
 from slimgrad.methods.auto import advice
+from slimgrad.methods.blockwise import Blockwise
 from slimgrad.optimizer.ensemble import Optimizers, OptimizersLike
 from slimgrad.optimizer.hooks import Following
-from slimgrad.optimizer.moments import adam_moments
 from slimgrad.optimizer.state import average_over_ranks, drop_foreign_momentum
 from slimgrad.patching import before_exit
 
@@ -188,20 +187,22 @@ class Synchronizer(Observer):
 
     @torch.no_grad()
     def join_moments(self) -> None:
-        """Give a node's copies the same first moment, or dense steps would part them.
+        """Give a node's copies the same momentum, or dense steps would part them.
 
         As a residual, it is drained only on the rank that works on those rows.
         """
         replica, trained = self.context.replica, self.context.trained
-        if not (replica and isinstance(self.method, AdamResidual)):
+        if not (replica and isinstance(self.method, Blockwise) and self.method.residual_key):
             return
-        pairs = list(zip(trained, adam_moments(self.optimizers, trained), strict=True))
+        pairs = list(zip(trained, self.method.in_optimizer(trained), strict=True))
         # A rank that lacks a tensor cannot know the type of its moments.
-        joined = {p.name: (m.first if m else torch.zeros_like(p.weights)).float() for p, m in pairs}
+        joined = {
+            p.name: (torch.zeros_like(p.weights) if m is None else m).float() for p, m in pairs
+        }
         replica.join(joined)
-        for p, moments in pairs:
-            if moments:
-                moments.first.copy_(joined[p.name])
+        for p, momentum in pairs:
+            if momentum is not None:
+                momentum.copy_(joined[p.name])
 
     def stats(self) -> dict[str, float]:
         self.step.settle()

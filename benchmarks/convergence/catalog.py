@@ -1,9 +1,9 @@
 """The tasks, by the name that a run gives them."""
 
 from benchmarks.convergence import jobs
-from benchmarks.convergence.finetunes import Classification, FineTune
+from benchmarks.convergence.finetunes import Classification, CommonWords, FineTune
 from benchmarks.convergence.optimizers import OPTIMIZERS
-from benchmarks.convergence.tasks import CNN, GPT, LargerLlama, Llama, LlamaWith
+from benchmarks.convergence.tasks import CNN, GPT, LargerLlama, Llama, with_optimizer
 
 _ENCODER = "sentence-transformers/paraphrase-MiniLM-L3-v2"
 
@@ -12,7 +12,6 @@ TASKS = {
     "gpt": GPT(),
     "llama": Llama(),
     "larger llama": LargerLlama(),
-    **{f"llama, {name}": LlamaWith(name) for name in OPTIMIZERS},
     "tied": jobs.Words(tied=True),
     "untied": jobs.Words(tied=False),
     "experts": jobs.Mixture(),
@@ -21,6 +20,12 @@ TASKS = {
     "batch": jobs.LargeBatch(),
     "warm-up": jobs.ShortWarmUp(),
     **{f"lora{n}": FineTune("EleutherAI/pythia-14m", n, lora=True) for n in (50, 300)},
+    "lora150": CommonWords("EleutherAI/pythia-14m", 150),
     **{f"full{n}": Classification(_ENCODER, n) for n in (50, 300)},
     "distilgpt2": FineTune("distilbert/distilgpt2", 50, lora=True),
+}
+TASKS |= {
+    f"{job}, {name}": with_optimizer(TASKS[job], name, 500 if job == "llama" else None)
+    for job in ("llama", "tied", "vit", "lora150", "experts")
+    for name in OPTIMIZERS
 }

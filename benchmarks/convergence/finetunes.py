@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from benchmarks.convergence.tasks import GPT, source_files, tokens
+from benchmarks.convergence.tasks import GPT, by_frequency, source_files, tokens
 
 
 class FineTune(GPT):
@@ -43,6 +43,27 @@ class FineTune(GPT):
     def predict(self, model: nn.Module, windows: torch.Tensor) -> torch.Tensor:
         logits = model(windows[:, :-1]).logits
         return F.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+
+
+class CommonWords(FineTune):
+    """LoRA that predicts only the commonest tokens, since the whole head is most of the work."""
+
+    _WORDS = 2048
+
+    def __init__(self, name: str, steps: int) -> None:
+        super().__init__(name, steps, lora=True)
+
+    def model(self) -> nn.Module:
+        model = super().model()
+        head = model.get_output_embeddings()
+        kept = by_frequency(self._name, len(head.weight))[0][: self._WORDS]
+        head.weight = nn.Parameter(head.weight[kept], requires_grad=False)
+        return model
+
+    def predict(self, model: nn.Module, windows: torch.Tensor) -> torch.Tensor:
+        places = by_frequency(self._name, model.config.vocab_size)[1][windows[:, 1:].flatten()]
+        logits = model(windows[:, :-1]).logits.flatten(0, 1)
+        return F.cross_entropy(logits, places.clamp(max=self._WORDS), ignore_index=self._WORDS)
 
 
 class Classification(FineTune):

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from benchmarks.convergence.llama import ByteLlama
-from benchmarks.convergence.tasks import Block, Llama, fashion, rank_of, tokens
+from benchmarks.convergence.tasks import Block, Llama, by_frequency, fashion, rank_of, tokens
 
 WORDS = 4096
 
@@ -27,12 +27,7 @@ class ShortWarmUp(Llama):
 def _words(split: str) -> torch.Tensor:
     """GPT-2's tokens, numbered by their frequency. The rarest share the last number."""
     name = "openai-community/gpt2"
-    counts = tokens(name, "train").bincount(minlength=50257)
-    return (
-        counts.argsort(descending=True, stable=True)
-        .argsort()[tokens(name, split)]
-        .clamp(max=WORDS - 1)
-    )
+    return by_frequency(name, 50257)[1][tokens(name, split)].clamp(max=WORDS - 1)
 
 
 class Words(Llama):

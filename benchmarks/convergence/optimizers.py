@@ -1,29 +1,13 @@
 """The optimizers that `auto` is measured with, as a usual script sets them up."""
 
+import re
 from collections.abc import Callable, Iterable
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import nn, optim
 from torch.optim import Optimizer
-
-
-class Lion(Optimizer):
-    """Chen et al., "Symbolic Discovery of Optimization Algorithms" (2023)."""
-
-    def __init__(self, params: Iterable[Any], lr: float, betas: tuple[float, float]) -> None:
-        super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": 0.0})
-
-    @torch.no_grad()
-    def step(self) -> None:
-        for group in self.param_groups:
-            rate, (first, second) = group["lr"], group["betas"]
-            for p in group["params"]:
-                if not (state := self.state[p]):
-                    state["exp_avg"] = torch.zeros_like(p)
-                p.mul_(1 - rate * group["weight_decay"])
-                p.sub_(p.grad.lerp(state["exp_avg"], first).sign_(), alpha=rate)
-                state["exp_avg"].lerp_(p.grad, 1 - second)
 
 
 class Several(list[Optimizer]):
@@ -45,6 +29,11 @@ class Several(list[Optimizer]):
             each.step()
 
 
+_AS_IN_DIFFUSERS = {"use_bias_correction": True, "safeguard_warmup": True}  # For Prodigy.
+# It takes the model, the rate and the momentum.
+Maker = Callable[[nn.Module, float, float], Optimizer | Several]
+
+
 def _decayed(parameters: Iterable[torch.Tensor], decay: float) -> list[dict[str, Any]]:
     parameters = list(parameters)
     return [
@@ -57,27 +46,38 @@ def adamw(parameters: Iterable[torch.Tensor], rate: float, momentum: float) -> O
     return optim.AdamW(_decayed(parameters, 0.1), rate, betas=(momentum, 0.95), fused=True)
 
 
+def _trained(model: nn.Module) -> list[torch.Tensor]:
+    return [p for p in model.parameters() if p.requires_grad]
+
+
 def _muon(model: nn.Module, rate: float, momentum: float) -> Several:
     """The layers' matrices are Muon's. Its steps are scaled to AdamW's, so one rate serves both."""
-    hidden = dict.fromkeys(p for p in model.layers.parameters() if p.dim() == 2)
+    inner = (p for name, p in model.named_parameters() if re.search("layers|blocks|experts", name))
+    hidden = dict.fromkeys(p for p in inner if p.dim() == 2 and p.requires_grad)
     muon = optim.Muon(list(hidden), rate, momentum=momentum, adjust_lr_fn="match_rms_adamw")
-    return Several([muon, adamw((p for p in model.parameters() if p not in hidden), rate, 0.9)])
+    rest = [p for p in _trained(model) if p not in hidden]
+    return Several([muon, adamw(rest, rate, 0.9)] if rest else [muon])
 
 
-def _schedule_free(model: nn.Module, rate: float, momentum: float) -> Optimizer:
-    from schedulefree import AdamWScheduleFree
+def _from(path: str, decay: float, second: float, **keys: Any) -> Maker:
+    """A library's class, which is imported when it is first needed."""
 
-    return AdamWScheduleFree(_decayed(model.parameters(), 0.1), rate, betas=(momentum, 0.95))
+    def make(model: nn.Module, rate: float, momentum: float) -> Optimizer:
+        groups = _decayed(_trained(model), decay)
+        return resolve_name(path)(groups, lr=rate, betas=(momentum, second), **keys)
+
+    return make
 
 
-# Each takes the model, the rate and the momentum.
-OPTIMIZERS: dict[str, Callable[[nn.Module, float, float], Optimizer | Several]] = {
-    "SGD": lambda m, rate, beta: optim.SGD(m.parameters(), rate, beta, foreach=True),
-    "Adam": lambda m, rate, beta: optim.Adam(m.parameters(), rate, (beta, 0.999), fused=True),
-    "AdamW": lambda m, rate, beta: adamw(m.parameters(), rate, beta),
-    "RMSprop": lambda m, rate, beta: optim.RMSprop(m.parameters(), rate, momentum=beta),
-    "Adafactor": lambda m, rate, _: optim.Adafactor(m.parameters(), rate),
-    "Lion": lambda m, rate, beta: Lion(_decayed(m.parameters(), 1.0), rate, (beta, 0.99)),
+OPTIMIZERS: dict[str, Maker] = {
+    "SGD": lambda m, rate, beta: optim.SGD(_trained(m), rate, beta, foreach=True),
+    "Adam": lambda m, rate, beta: optim.Adam(_trained(m), rate, (beta, 0.999), fused=True),
+    "AdamW": lambda m, rate, beta: adamw(_trained(m), rate, beta),
+    "RMSprop": lambda m, rate, beta: optim.RMSprop(_trained(m), rate, momentum=beta),
+    "Adafactor": lambda m, rate, _: optim.Adafactor(_trained(m), rate),
+    "Lion": _from("lion_pytorch:Lion", 1.0, 0.99),
+    "8-bit AdamW": _from("bitsandbytes.optim:AdamW8bit", 0.1, 0.95),
     "Muon beside AdamW": _muon,
-    "schedule-free AdamW": _schedule_free,
+    "schedule-free AdamW": _from("schedulefree:AdamWScheduleFree", 0.1, 0.95),
+    "Prodigy": _from("prodigyopt:Prodigy", 0.1, 0.99, **_AS_IN_DIFFUSERS),
 }

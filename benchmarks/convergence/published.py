@@ -11,6 +11,7 @@ from benchmarks.records import PUBLISHED
 
 JOURNAL = PUBLISHED / "convergence.jsonl"
 _PLOTTED = "cnn", "gpt"
+_JOBS = {"llama": "bytes", "tied": "words", "vit": "ViT", "lora150": "LoRA", "experts": "experts"}
 
 
 def draw(figures: Path) -> dict[str, str]:
@@ -21,7 +22,7 @@ def draw(figures: Path) -> dict[str, str]:
     return {name: report.table(rows[name]) for name in rows if name not in grouped} | {
         "jobs": _by_job({name: rows[name] for name in GROUPS["jobs"]}),
         "ranks": _by_ranks({STUDIES[name].ranks: rows[name] for name in GROUPS["ranks"]}),
-        "optimizers": _by_optimizer({name: rows[name] for name in GROUPS["optimizers"]}),
+        "optimizers": _by_optimizer({name: outcomes[name] for name in GROUPS["optimizers"]}),
     }
 
 
@@ -46,10 +47,15 @@ def _by_ranks(studies: dict[int, list[report.Row]]) -> str:
     return markdown(["ranks", *head], [["1", *(alone[key] for key in head)], *lines])
 
 
-def _by_optimizer(studies: dict[str, list[report.Row]]) -> str:
-    head, lines = ["gap closed", "fewer bytes", "rate"], []
-    for name, (dense, alone, *ours) in studies.items():
-        for row, note in zip(ours, ("", ", with the spec for any other"), strict=False):
-            losses = (each["test loss"].split()[0] for each in (dense, alone, row))
-            lines.append([name + note, *losses, *(row[key] for key in head)])
-    return markdown(["optimizer", "dense", "one rank alone", "`auto`", *head], lines)
+def _by_optimizer(outcomes: dict[str, report.Outcome]) -> str:
+    lines = []
+    for name, outcome in outcomes.items():
+        (job, optimizer), specs = name.split(", "), list(outcome)[2:]
+        dense, alone, *ours = report.rows(STUDIES[name], outcome)
+        for spec, row in zip(specs, ours, strict=True):
+            note = "" if spec == "auto" else ", with the spec for any other"
+            losses = (each["test loss"] for each in (dense, alone, row))
+            figures = row["gap closed"], report.later_saving(outcome[spec]), row["rate"]
+            lines.append([optimizer + note, _JOBS[job], *losses, *figures])
+    head = ["dense", "one rank alone", "`auto`", "gap closed", "fewer bytes", "rate"]
+    return markdown(["optimizer", "job", *head], lines)

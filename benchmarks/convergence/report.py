@@ -15,6 +15,7 @@ Outcome = dict[str, dict[Run, Result]]
 Row = dict[str, str]  # Cells, by their column's head.
 
 _NAMES = {"none": "dense", ALONE: "one rank alone"}
+_BYTES = "dense_bytes", "bytes_sent"
 
 
 def _score(runs: dict[Run, Result]) -> tuple[float, float]:
@@ -55,6 +56,12 @@ def rows(study: Study, outcome: Outcome) -> list[Row]:
         }
         found.append(cells)
     return found
+
+
+def later_saving(runs: dict[Run, Result]) -> str:
+    """After the first 100 steps, in which messages are larger."""
+    dense, sent = (mean(r["later"][key] for r in runs.values()) for key in _BYTES)
+    return f"{dense / sent:.{int(dense < 20 * sent)}f}x"
 
 
 def table(rows: list[Row]) -> str:

@@ -23,16 +23,35 @@ class Study(NamedTuple):
 
 REFERENCES = ["none", ALONE]
 
-# Each optimizer's usual momentum, and the rate from which the search starts.
+# Each optimizer's usual momentum, and for each job the rate from which the search starts.
+# The experts played no part in choosing the defaults. On words, SGD gains nothing from more ranks.
+_WITH_EACH = "llama", "tied", "vit", "lora150", "experts"
 _SETTINGS = {
-    "SGD": (0.1, 0.9),
-    "Adam": (0.0025, 0.9),
-    "AdamW": (0.0025, 0.9),
-    "RMSprop": (0.00125, 0.0),
-    "Adafactor": (0.08, 0.0),
-    "Lion": (0.0025, 0.9),
-    "Muon beside AdamW": (0.01, 0.95),
-    "schedule-free AdamW": (0.005, 0.9),
+    "Adam": (0.9, [0.0025]),
+    "AdamW": (0.9, [0.0025]),
+    "RMSprop": (0.0, [0.00125]),
+    "Muon beside AdamW": (0.95, [0.01, 0.01, 0.005, 0.004, 0.01]),
+    "SGD": (0.9, [0.1, None, 0.1, 0.2, 0.2]),
+    "Lion": (0.9, [0.0025, 0.00125, 0.000625, 0.0005, 0.00125]),
+    "Adafactor": (0.0, [0.08, 0.08, 0.04, 0.08, 0.08]),
+    "8-bit AdamW": (0.9, [0.0025, 0.0025, 0.0025, 0.002, 0.0025]),
+    "schedule-free AdamW": (0.9, [0.005, 0.005, 0.005, 0.004, 0.005]),
+    "Prodigy": (0.9, [1.0] * 5),
+}
+# Users do not tune again for `auto`, so it gets dense's rate.
+_OPTIMIZERS = {
+    f"{job}, {name}": Study(
+        f"{job}, {name}",
+        "",
+        [(rate, momentum)],
+        [*REFERENCES, "auto", *([SAFE] if name == "AdamW" else [])],
+        seeds=2,
+        bracket=name != "Prodigy",  # It finds its own rate.
+        tuned=False,
+    )
+    for name, (momentum, rates) in _SETTINGS.items()
+    for job, rate in zip(_WITH_EACH, rates, strict=False)
+    if rate
 }
 
 
@@ -126,19 +145,8 @@ STUDIES = {
         node_size=2,
         tuned=False,
     ),
-    # Users do not tune again for `auto`, so it gets dense's rate.
-    **{
-        name: Study(
-            f"llama, {name}",
-            "",
-            [setting],
-            [*REFERENCES, "auto", *([SAFE] if name == "AdamW" else [])],
-            seeds=2,
-            bracket=True,
-            tuned=False,
-        )
-        for name, setting in _SETTINGS.items()
-    },
+    **_OPTIMIZERS,
+    "edge": Study("cnn", ", at twice dense's best rate", [(2.0, 0.9)], [*REFERENCES, "auto"]),
     # Its authors' settings: no momentum, and one scale for all signs. The last two share a codec.
     "liec": Study(
         "cnn",
@@ -174,5 +182,5 @@ STUDIES = {
 GROUPS = {
     "jobs": [*_JOBS],
     "ranks": [name for name in STUDIES if name.startswith("auto")],
-    "optimizers": [*_SETTINGS],
+    "optimizers": [*_OPTIMIZERS],
 }

@@ -23,8 +23,8 @@ def _spelled_out(spec: str) -> str:
     return spec if spec == ALONE else str(parse_spec(spec))
 
 
-def _in_full(study: Study, spec: str) -> str:
-    return spec if spec == ALONE else str(chosen(study.task, spec, study.grid[0][1]))
+def _in_full(study: Study, spec: str, momentum: float) -> str:
+    return spec if spec == ALONE else str(chosen(study.task, spec, momentum))
 
 
 class Sweep:
@@ -60,7 +60,7 @@ class Sweep:
         best = {spec: self._best(runs) for spec, runs in grids.items()}
         untuned = [spec for spec in study.specs if spec not in grids]
         for spec in untuned:
-            best[spec] = best["none"]._replace(spec=_in_full(study, spec))
+            best[spec] = best["none"]._replace(spec=_in_full(study, spec, best["none"].momentum))
         seeds = {
             spec: [run._replace(seed=s) for s in range(study.seeds)] for spec, run in best.items()
         }
@@ -77,11 +77,10 @@ class Sweep:
         return TASKS[run.task].diverged(self._results[run]["tune"])
 
     def _grid(self, study: Study, spec: str) -> list[Run]:
-        full = _in_full(study, spec)
         steps = self._steps or TASKS[study.task].steps
         ranks = study.node_size if spec == ALONE else study.ranks
         task = (spec == ALONE and study.alone) or study.task
-        return [Run(task, full, *setting, 0, steps, ranks) for setting in study.grid]
+        return [Run(task, _in_full(study, spec, b), r, b, 0, steps, ranks) for r, b in study.grid]
 
     def _beyond(self, runs: list[Run]) -> list[Run]:
         """Return the runs at half and at twice the best rate, if they have yet to be tried."""

@@ -4,7 +4,8 @@ import gzip
 import math
 import os
 import sysconfig
-from functools import cache
+from copy import copy
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -108,6 +109,13 @@ def tokens(model: str, split: str) -> torch.Tensor:
     return torch.tensor(AutoTokenizer.from_pretrained(model)(text, verbose=False).input_ids)
 
 
+@cache
+def by_frequency(model: str, words: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return its tokens from the commonest down, and each token's place among them."""
+    order = tokens(model, "train").bincount(minlength=words).argsort(descending=True, stable=True)
+    return order, order.argsort()
+
+
 class Block(nn.Module):
     def __init__(self, width: int, heads: int, causal: bool = True) -> None:
         super().__init__()
@@ -197,13 +205,11 @@ class LargerLlama(Llama):
     width, layers, heads = 320, 5, 5
 
 
-class LlamaWith(Llama):
-    steps = 500
-
-    def __init__(self, optimizer: str) -> None:
-        self.title = f"Byte-level Llama on Python source, {optimizer}"
-        self.optimizer = OPTIMIZERS[optimizer]
-        self._decays = "schedule-free" not in optimizer
-
-    def schedule(self, done: int, steps: int) -> float:
-        return rate_factor(done, steps, self._decays)
+def with_optimizer(job: GPT, name: str, steps: int | None = None) -> GPT:
+    """Return the same job under one of `OPTIMIZERS`."""
+    job = copy(job)
+    job.title = f"{job.title.removesuffix(', AdamW')}, {name}"
+    job.optimizer, job.steps = OPTIMIZERS[name], steps or job.steps
+    if "schedule-free" in name:
+        job.schedule = partial(rate_factor, decays=False)
+    return job

@@ -18,6 +18,7 @@ from slimgrad.config.settings import Spec
 from slimgrad.diagnostics.meter import COUNTERS, ring_bytes
 from slimgrad.drivers.summary import summary_bytes
 from slimgrad.methods.auto import choose
+from slimgrad.methods.blockwise import RAMP
 from slimgrad.optimizer.ensemble import Optimizers
 
 RANKS = 4
@@ -49,7 +50,7 @@ def prepare(run: Run) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
 
 def chosen(task: str, spec: str, momentum: float) -> Spec:
     """Return what `spec` means for the task's optimizer."""
-    model = TASKS["gpt" if TASKS[task].pretrained else task].model()  # This needs no download.
+    model = TASKS["llama" if TASKS[task].pretrained else task].model()  # This needs no download.
     optimizers = Optimizers(TASKS[task].optimizer(model, 0.1, momentum))
     return choose(parse_spec(spec), optimizers, sharded=False)
 
@@ -106,11 +107,13 @@ def train(run: Run, points: int = 0) -> tuple[torch.nn.Module, dict[str, Any]]:
         else:
             trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
             compressed = Compressed(run.spec, transport, optimizer, trained)
-        curve, steps = [], count(1)
+        curve, steps, early = [], count(1), {}
 
         def step() -> None:
             compressed.step()
-            if points and (done := next(steps)) % max(run.steps // points, 1) == 0:
+            if (done := next(steps)) == RAMP:
+                early.update(compressed.stats())
+            if points and done % max(run.steps // points, 1) == 0:
                 with compressed.evaluating():
                     if transport.rank == 0:
                         curve.append([done, round(TASKS[run.task].score(model, "test"), 4)])
@@ -118,6 +121,8 @@ def train(run: Run, points: int = 0) -> tuple[torch.nn.Module, dict[str, Any]]:
         fit(run, transport.rank, model, optimizer, step, batches=joined)
         compressed.average_parameters()
         stats = {key: compressed.stats()[key] for key in COUNTERS}
+        if early and run.steps > RAMP and joined == 1:
+            stats["later"] = {key: stats[key] - early[key] for key in ("bytes_sent", "dense_bytes")}
         return model, stats | ({"curve": curve} if points else {})
 
     model, stats = run_ranks(run.ranks // joined, rank)[0]
@@ -130,7 +135,7 @@ def train(run: Run, points: int = 0) -> tuple[torch.nn.Module, dict[str, Any]]:
 
 def message_bytes(run: Run, stats: dict[str, Any]) -> int:
     """What rank 0 has sent, without the summaries that give all ranks one norm."""
-    if not run.spec.startswith(("adam_residual", "drift")):
+    if not run.spec.startswith(("adam_residual", "sgd_residual", "drift")):
         return stats["bytes_sent"]
     entries = sum(p.numel() for p in TASKS[run.task].model().parameters())
     return stats["bytes_sent"] - stats["steps"] * ring_bytes(summary_bytes(entries), run.ranks)

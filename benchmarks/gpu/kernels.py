@@ -68,7 +68,8 @@ def peer(bucket: int, job: Job) -> Finding:
 
 
 def _rank(spec: str, job: Job) -> Rank:
-    return Rank(spec, Echo(4), [len(_noise(job))], job.device.type, adam=spec.startswith("auto"))
+    optimizer = "adamw" if spec.startswith("auto") else "sgd"
+    return Rank(spec, Echo(4), [len(_noise(job))], job.device.type, optimizer)
 
 
 def encoding(spec: str, job: Job) -> Finding:

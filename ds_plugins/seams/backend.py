@@ -67,8 +67,6 @@ class Backend:
         require(self.optimizer, *self.optimizer_names)
         if self.gather_module:
             require(self.gather_module, "all_gather_dp_groups")
-        if self.partitioned and "muon" in type(engine.basic_optimizer).__name__.lower():
-            raise refuse("Muon needs whole matrices, and ranks receive slices. Use ZeRO stage 0.")
         if engine.pipeline_parallelism:
             self.ranks = engine.mpu.get_data_parallel_group()
         else:

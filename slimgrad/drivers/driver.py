@@ -18,7 +18,7 @@ from slimgrad.drivers.history import History
 from slimgrad.drivers.verdict import Outstanding
 from slimgrad.kernels.reports import Reports
 from slimgrad.layout.buckets import Bucket, Parameter
-from slimgrad.layout.gradients import Gradients
+from slimgrad.layout.gradients import Gradients, LocalGradients
 from slimgrad.layout.overlaps import Overlaps
 from slimgrad.layout.scaling import scale_if
 from slimgrad.layout.scratch import Scratch
@@ -57,6 +57,8 @@ class Engine:
     # If it steps the optimizer in parts, and the adapter calls `before_update` and `after_update`.
     steps_in_parts: bool = False
     skips_huge_gradients: bool = False  # Whether it skips a step whose squared norm overflows.
+    # Whether it clips the optimizer's steps, whose norm on one node is that of dense training's.
+    clips_steps: bool = False
     # If it clips a copy of the gradients: the factor that it applied in the step just taken.
     clipping: Callable[[], float] | None = None
 
@@ -142,6 +144,9 @@ class Driver(Generic[M]):
     def wait(self) -> torch.Tensor:
         """Return the `Verdict` on all that this rank has received."""
         raise NotImplementedError
+
+    def see_gradients(self, local: LocalGradients) -> None:
+        """Ranks have added up their summaries."""
 
     def take_damage(self) -> torch.Tensor:
         """Return 1 if this rank has met damage that it has not told yet, or else 0."""

@@ -39,7 +39,7 @@ from slimgrad.drivers.verdict import Outstanding, Verdict, worst
 from slimgrad.kernels import readback
 from slimgrad.kernels.capture import refuse_capture
 from slimgrad.layout.buckets import Bucket, parameters_in
-from slimgrad.layout.gradients import Gradients
+from slimgrad.layout.gradients import Gradients, LocalGradients
 from slimgrad.methods.dense import Dense
 from slimgrad.methods.leading import Leading
 from slimgrad.methods.local_steps import LocalSteps
@@ -287,6 +287,7 @@ class Step:
 
     def _summarize(self) -> Summary:
         summary = self.summarizer.exchange(self._own_part, self.age, self.driver.take_damage())
+        self.driver.see_gradients(LocalGradients(self._own_part, summary.norm, summary.squares))
         for observer in self.observers:
             observer.after_summary(summary)
         self._summary = summary
@@ -325,14 +326,17 @@ class Step:
         awaited = is_member or bool(participation.unstepped) or not participation.is_needed
         exchanges = self._is_prepared or (self._is_local and awaited)
         overrides = is_member and self.reducer is not self._dense
-        if not (exchanges or overrides):
-            return
-        stepper = self._stepper(optimizer)
+        if exchanges or overrides:
+            self._prepare(self._stepper(optimizer), exchanges, overrides)
+        if last:
+            self.overrides.confine(optimizer, local=exchanges)
+
+    def _prepare(self, stepper: Stepper, exchanges: bool, overrides: bool) -> None:
         if exchanges:
             self.driver.see_optimizer(stepper)
             if not self._is_prepared:
                 self._is_prepared = True
-                self.driver.before_update(self._buckets_of(optimizer))
+                self.driver.before_update(self._buckets_of(stepper.optimizer))
         if overrides:
             method = self.driver.method
             changes = method.overrides if self._is_prepared else method.unexchanged_overrides
@@ -428,7 +432,7 @@ class Step:
     def _keeps_own_norm(self) -> bool:
         if self._norm.saw_addition():
             self.driver.method.scalars.own_norm = True
-        return self.driver.method.scalars.own_norm
+        return self.driver.method.scalars.own_norm or self._context.engine.clips_steps
 
     # Going on, with or without an update.
 

@@ -35,10 +35,16 @@ class Summary:
     """What one reduction has told. Every rank has the same, but for `factor`."""
 
     def __init__(
-        self, verdict: torch.Tensor, norm: torch.Tensor, factor: torch.Tensor, flags: torch.Tensor
+        self,
+        verdict: torch.Tensor,
+        norm: torch.Tensor,
+        squares: torch.Tensor,
+        factor: torch.Tensor,
+        flags: torch.Tensor,
     ) -> None:
         self.verdict = verdict
         self.norm = norm  # Of the mean gradient.
+        self.squares = squares  # The sum of the nodes' squared norms.
         self.factor = factor  # From the norm of this rank's gradient to that of the mean.
         self._readback = Readback(flags)
 
@@ -100,7 +106,8 @@ class Summarizer:
             finite &= all_squares < torch.finfo(torch.float32).max / 2
         verdict = (~finite).byte().masked_fill_(damaged > 0, Verdict.DAMAGED).view(1)
         differ = (digits.square() != context.holders.size * digits_squared).any()
-        return Summary(verdict, norm, norm / square.sqrt(), torch.stack([saved > 0, differ]))
+        told = torch.stack([saved > 0, differ])
+        return Summary(verdict, norm, all_squares, norm / square.sqrt(), told)
 
     def exchange_saved(self) -> bool:
         """With no summary, say whether any rank has saved. It is not counted as traffic."""

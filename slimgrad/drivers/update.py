@@ -16,7 +16,7 @@ from slimgrad.drivers.verdict import Verdict, raise_if_any_damaged
 from slimgrad.kernels import halting
 from slimgrad.kernels.reports import Reports
 from slimgrad.layout.buckets import Bucket
-from slimgrad.layout.gradients import Gradients
+from slimgrad.layout.gradients import Gradients, LocalGradients
 from slimgrad.layout.state import roles_of
 from slimgrad.logs import log
 from slimgrad.methods.method import UpdateMethod
@@ -60,6 +60,11 @@ class UpdateDriver(Driver[M]):
 
     def start(self, index: int, bucket: Bucket, gradients: Gradients) -> None:
         pass
+
+    @torch.no_grad()
+    def see_gradients(self, local: LocalGradients) -> None:
+        with self._context.health.timing("encode"):
+            self.method.see_gradients(self._context.buckets, self._context.meter.size, local)
 
     def take_damage(self) -> torch.Tensor:
         damaged = self._reports.damaged(self._context.device)

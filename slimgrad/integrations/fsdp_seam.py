@@ -1,7 +1,6 @@
 """The private names of FSDP2 on a model that is sharded. All changes are made to that one model."""
 
 import copy
-import importlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
@@ -12,7 +11,7 @@ import torch.distributed as dist
 
 from slimgrad.errors import ConfigError
 from slimgrad.integrations.fsdp_layout import Placed
-from slimgrad.patching import Undo, intercept, replace
+from slimgrad.patching import Undo, replace
 
 _GROUP_NAMES = (
     "all_reduce_grads",
@@ -159,32 +158,7 @@ class Sharded:
         for state in _states_in(self.model):
             ended = partial(end_backward, state, state._root_post_backward_final_callback)
             stack.callback(replace(state, "_root_post_backward_final_callback", ended))
-        if hasattr(torch.optim, "Muon"):
-            held = (p.sharded_param for group in self._groups for p in group.fsdp_params)
-            self._meshes = {tensor.device_mesh for tensor in held}
-            muon = importlib.import_module("torch.optim._muon")
-            stack.callback(intercept(muon, "_zeropower_via_newtonschulz", self._in_one_replica))
         return stack.close
-
-    def _in_one_replica(
-        self, stock: Callable[..., Any], given: Any, *args: Any, **keys: Any
-    ) -> Any:
-        """DTensor takes every link for fast, and would spread Muon's products over the nodes."""
-        from torch.distributed.tensor import DTensor
-
-        mesh: Any = getattr(given, "device_mesh", None)
-        if mesh not in self._meshes:
-            return stock(given, *args, **keys)
-        wrap = partial(DTensor.from_local, shape=given.shape, stride=given.stride())
-        split = [dim for dim, each in enumerate(given.placements) if not each.is_replicate()]
-        if split:
-            inner = mesh[tuple(mesh.mesh_dim_names[dim] for dim in split)]
-            placements = [given.placements[dim] for dim in split]
-            own = wrap(given.to_local(), inner, placements)
-            result = stock(own, *args, **keys).redistribute(placements=placements).to_local()
-        else:
-            result = stock(given.to_local(), *args, **keys)
-        return wrap(result, mesh, given.placements)
 
     def _check(self, group: Any) -> None:
         if missing := [name for name in _GROUP_NAMES if not hasattr(group, name)]:

@@ -1,7 +1,8 @@
 """The gradients of the step under way."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -40,3 +41,11 @@ class Gradients:
     def fill_with_nan_if(self, flag: torch.Tensor) -> None:
         """The device decides, so the host does not wait."""
         scale_if(flag, self.tensors.values, math.nan)
+
+
+class LocalGradients(NamedTuple):
+    """A rank's own, and what the summary has told of all nodes'."""
+
+    own: Mapping[str, torch.Tensor]
+    norm: torch.Tensor  # Of their mean.
+    squares: torch.Tensor  # The sum of their squared norms.

@@ -24,13 +24,13 @@ from slimgrad.errors import ConfigError
 from slimgrad.kernels.operands import Vector
 from slimgrad.layout.buckets import Bucket
 from slimgrad.layout.scaling import scale_if
-from slimgrad.layout.state import NoState, ServerResidual
-from slimgrad.methods.blockwise import DENSITY, RAMP, Blockwise, check_density
+from slimgrad.layout.state import NoState
+from slimgrad.methods.blockwise import DENSITY, RAMP, Blockwise, Server, check_density
 from slimgrad.methods.calibration import Settings
 from slimgrad.methods.method import Traits
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.optimizer.families import why_not_plain_adam
-from slimgrad.optimizer.moments import Moments, adam_moments, first_moments
+from slimgrad.optimizer.moments import Moments, adam_moments
 from slimgrad.optimizer.stepper import Group, Stepper
 from slimgrad.work.update import UpdateWork
 
@@ -50,11 +50,6 @@ class AdamResidualSpec(Spec):
         check_density(self)
 
 
-@dataclass(frozen=True)
-class Server:
-    server_residual: ServerResidual
-
-
 class AdamResidual(Blockwise[AdamResidualSpec, Server]):
     """The script's Adam steps with `decay` as its first beta and with an eps of inf. So it updates
     its moments m and v, and moves no weight. With this rank's mean R of v over a row::
@@ -65,7 +60,7 @@ class AdamResidual(Blockwise[AdamResidualSpec, Server]):
 
     spec_type = AdamResidualSpec
     state_type, one_way_state = Server, NoState
-    is_adam = True
+    is_adam, residual_key = True, "exp_avg"
     # At a rate of zero, m would pile up, and come at once when the rate rises.
     traits = Traits(over_nodes=True, local=True, sends_at_rate_zero=True, only_picks=True)
 
@@ -108,30 +103,19 @@ class AdamResidual(Blockwise[AdamResidualSpec, Server]):
     def before_prepare(self, buckets: Sequence[Bucket], nodes: int) -> None:
         super().before_prepare(buckets, nodes)
         if self.scalars.took_over is None:
-            self.scalars.took_over = any(first.any() for first in self._firsts())
-            for first in self._firsts():  # Or momentum would count as a residual of many steps.
+            self.scalars.took_over = any(first.any() for first in self._held())
+            for first in self._held():  # Or momentum would count as a residual of many steps.
                 first.mul_(1 - self.spec.decay)
 
     def roll_back(self, flag: torch.Tensor) -> None:
         """Whatever the first moment now holds, no more than one step's worth of it goes on."""
         super().roll_back(flag)
         if self._calibration:
-            scale_if(flag, self._firsts, 1 - self.spec.decay)
-
-    def prepare(self, work: UpdateWork, state: Server) -> None:
-        pass
-
-    def revert(self, work: UpdateWork, state: Server) -> None:
-        pass
+            scale_if(flag, self._held, 1 - self.spec.decay)
 
     def end_update(self, kept: bool) -> None:
         super().end_update(kept)
         self._found = {}  # The script may replace them.
-
-    def tracked(self) -> torch.Tensor:
-        parameters, drawn = self.calibration.parameters, self.calibration.sample.drawn
-        firsts = first_moments(self.optimizers, [parameters[slot] for slot in drawn])
-        return self.calibration.read(dict(zip(drawn, firsts, strict=True)).get)
 
     def change(
         self, before: torch.Tensor, after: torch.Tensor, stepped: Sequence[Settings]
@@ -156,17 +140,6 @@ class AdamResidual(Blockwise[AdamResidualSpec, Server]):
         rows, seconds = self.calibration.rows, (m and m.second for m in self._moments.values())
         return rows.means(seconds, slots.device) * rows.spread(slots[:, 0])
 
-    def row_table(self, own: torch.Tensor, common: torch.Tensor) -> torch.Tensor:
-        """A row below the mean gets a term and no factor, which a new gradient would inflate.
-
-        Where ranks pull apart, each one's v is mostly its own pull, and to divide by it is to vote.
-        """
-        common = common.nan_to_num(0, 0)  # One rank's overflow must not stop the row on all.
-        trust = 1.0 if self.scalars.likeness is None else self.scalars.likeness**4
-        times = trust * (common / own).where(own > common, 1)
-        plus = common - trust * torch.minimum(own, common)
-        return torch.stack([times, plus], 1).where(common[:, None] > 0, self.calibration.plain_row)
-
     @contextmanager
     def residual(self, work: UpdateWork, state: Server) -> Iterator[tuple[Vector, Vector]]:
         firsts, seconds, moments = {}, {}, self._moments
@@ -176,9 +149,11 @@ class AdamResidual(Blockwise[AdamResidualSpec, Server]):
         with work.staged(firsts, "staging", write=True) as m, work.staged(seconds, "swap") as v:
             yield m, v
 
-    def _firsts(self) -> list[torch.Tensor]:
-        found = first_moments(self.optimizers, self.calibration.parameters)
-        return [first for first in found if first is not None]
+    def _read(self, optimizer: Optimizer, group: Group) -> Settings:
+        first, second = map(float, group["betas"])
+        return (
+            super()._read(optimizer, group)._replace(first=first, second=second, eps=group["eps"])
+        )
 
 
 def _slots(second: torch.Tensor, eps: torch.Tensor, steps: torch.Tensor) -> torch.Tensor:

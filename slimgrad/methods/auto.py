@@ -15,13 +15,23 @@ from slimgrad.config.settings import (
 )
 from slimgrad.layout.state import NoState
 from slimgrad.methods.adam_residual import AdamResidualSpec
-from slimgrad.methods.blockwise import DENSITY, LEAST_DENSITY
+from slimgrad.methods.blockwise import DENSITY, GROUPS, LEAST_DENSITY
 from slimgrad.methods.dense import DenseSpec
 from slimgrad.methods.drift import DriftSpec
 from slimgrad.methods.method import Method, Traits
+from slimgrad.methods.sgd_residual import SGDResidualSpec
 from slimgrad.methods.topk import TopKSpec
+from slimgrad.methods.two_bit import TwoBitSpec
 from slimgrad.optimizer.ensemble import Optimizers
-from slimgrad.optimizer.families import Family, describe, families_of, why_not_plain_adam
+from slimgrad.optimizer.families import (
+    NORMALIZING,
+    Family,
+    describe,
+    families_of,
+    why_not_plain_adam,
+    why_not_plain_sgd,
+)
+from slimgrad.work.picking import caught
 
 
 def _spelled(keys: dict[str, Any]) -> str:
@@ -35,9 +45,11 @@ _FOR_SGD: dict[str, Any] = {"density": 0.2, "values": "int8", "two_way": True}
 _FOR_ANY: dict[str, Any] = {"density": 0.5, "values": "int8", "two_way": True}
 SHARDED, SAFE = _spelled(_SHARDED), _spelled(_FOR_ANY)
 _FOR_SCALING: dict[str, Any] = {"density": 0.1, "decay": 0.99}
+_LOCAL = {Family.SGD, Family.ADAPTIVE, Family.SCALING, *NORMALIZING}  # They can step on their own.
+_SEEKING = 50  # Dense steps for Prodigy, whose rate grows in them, and never falls again.
 _USUAL_BETA = 0.85  # The lowest that OneCycleLR sets.
 # All that `auto` has ever chosen, since checkpoints name them.
-CHOICES = "adam_residual", "drift", "topk", "none"
+CHOICES = "adam_residual", "sgd_residual", "drift", "two_bit", "topk", "none"
 _POOR_WITH_ADAM = "topk", "threshold", "liec", "signsgd", "cser"
 
 
@@ -99,10 +111,19 @@ def explained(spec: Spec, optimizers: Optimizers, sharded: bool, safe: bool) -> 
     if Family.SEARCHING in families:
         return Choice(spec.as_dense(), describe(optimizers, {Family.SEARCHING}))
     ways: dict[str, Any] = {"two_way": not sharded}  # A sharded mean does not travel back.
+    common = bool(safe or spec.common_gradients)
     if families == {Family.SGD}:
-        return Choice(TopKSpec(**_FOR_SGD | ways | given), describe(optimizers, families))
-    others = families - {Family.SGD, Family.ADAPTIVE, Family.SCALING}
-    if others or ((safe or spec.common_gradients) and not sharded):
+        keys_fit = _by_block(spec) and spec.momentum is None
+        plain = keys_fit and not (common or sharded or why_not_plain_sgd(optimizers))
+        usual = _for_sgd(spec, optimizers) if plain else TopKSpec(**_FOR_SGD | ways | given)
+        return Choice(usual, describe(optimizers, families))
+    # The choice for an optimizer that is split takes most of its momentum.
+    others = families - _LOCAL | (families & NORMALIZING if sharded else set())
+    if others == {Family.ANCHORED} and not (sharded or spec.density or spec.values):
+        seeks = any("d0" in group for group in optimizers.param_groups)
+        usual = TwoBitSpec(warmup_steps=_SEEKING * seeks)
+        return Choice(spec.applied_to(usual), describe(optimizers, others))
+    if others or (common and not sharded):
         reason = describe(optimizers, others) or "the script needs one gradient on all ranks"
         return Choice(TopKSpec(**_FOR_ANY | ways | given), reason)
     if sharded:
@@ -111,10 +132,24 @@ def explained(spec: Spec, optimizers: Optimizers, sharded: bool, safe: bool) -> 
     return _on_local_gradients(spec, optimizers, Family.SCALING in families)
 
 
+def _by_block(spec: AutoSpec) -> bool:
+    return spec.values in (None, "sign") and (spec.density or 1) >= LEAST_DENSITY
+
+
+def _for_sgd(spec: AutoSpec, optimizers: Optimizers) -> Spec:
+    """A message must be able to take as much of the residual as a step takes of the momentum."""
+    most = max(float(group["momentum"]) for group in optimizers.param_groups)
+    last = round(1 / DENSITY)
+    group = max((g for g in GROUPS if g <= last and caught(g) >= 1 - most), default=1)
+    return spec.applied_to(
+        SGDResidualSpec(density=DENSITY if group == last else round(1 / group, 3))
+    )
+
+
 def _on_local_gradients(spec: AutoSpec, optimizers: Optimizers, scaling: bool) -> Choice:
     """Each rank's optimizer steps on its own gradient, and the ranks share those steps."""
-    by_block = spec.values in (None, "sign") and (spec.density or 1) >= LEAST_DENSITY
-    reason = why_not_plain_adam(optimizers)
+    by_block = _by_block(spec)
+    reason = describe(optimizers, NORMALIZING) or why_not_plain_adam(optimizers)
     if not by_block or spec.momentum is not None:
         reason = "adam_residual does not take these values, this density or a momentum"
     usual: AdamResidualSpec | DriftSpec

@@ -11,24 +11,35 @@ from torch.optim import Optimizer
 from slimgrad import kernels
 from slimgrad.comm.transport import Pending, Transport
 from slimgrad.errors import ConfigError
-from slimgrad.kernels.picks import LARGEST_GROUP, Units
+from slimgrad.kernels.operands import Vector
+from slimgrad.kernels.picks import LARGEST_GROUP, Picks, Units
 from slimgrad.kernels.readback import Readback
 from slimgrad.layout.buckets import Bucket, Parameter
+from slimgrad.layout.state import ServerResidual
 from slimgrad.methods.calibration import Calibration, Settings
 from slimgrad.methods.decaying import Decaying, DecayingScalars
 from slimgrad.methods.method import S, State, Traits
 from slimgrad.methods.scalars import Scalars, stored_as
 from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.optimizer.moments import states
 from slimgrad.optimizer.stepper import Group, Stepper
-from slimgrad.optimizer.weight_decay import decays_by_rate
+from slimgrad.optimizer.weight_decay import decay_key, decays_by_rate
 from slimgrad.work import picking
 from slimgrad.work.pipeline import Collectives
 from slimgrad.work.update import UpdateWork
 
 DENSITY, RAMP = 0.052, 100  # One entry of 19, which is 105x fewer bytes, from this step on.
 LEAST_DENSITY = 0.000031
+PROMPT = 0.75  # The server's feedback, if the optimizer keeps a momentum.
 _MARGIN = 1.1  # A steady gradient waits longer for its pick than a Gaussian one, and decays more.
-_GROUPS = 1, 3, 7, 19, 127  # Those whose symbols fill their words.
+GROUPS = 1, 3, 7, 19, 127  # Those whose symbols fill their words.
+
+
+@dataclass(frozen=True)
+class Server:
+    """The state of a method whose own residual is the optimizer's."""
+
+    server_residual: ServerResidual
 
 
 @dataclass
@@ -54,12 +65,7 @@ def group_size(density: float, ramp: int, step: int) -> int:
     last = round(1 / density)
     if step + 1 >= ramp:
         return last
-    return max(size for size in _GROUPS if size == 1 or size * ramp <= last * (step + 1))
-
-
-def _caught(group: int) -> float:
-    """The share of a Gaussian residual that one message takes, by a fit to groups of 1 to 127."""
-    return 0.8 * group**-0.4
+    return max(size for size in GROUPS if size == 1 or size * ramp <= last * (step + 1))
 
 
 @dataclass
@@ -83,7 +89,9 @@ class Blockwise(Decaying[S, State]):
     scalars: BlockwiseScalars
     traits = Traits(over_nodes=True, local=True)
     is_adam: ClassVar[bool]
+    is_linear: ClassVar[bool] = False  # Whether the mean of the ranks' steps is dense training's.
     one_way_state: ClassVar[type]
+    residual_key: ClassVar[str | None] = None  # In the optimizer's state, if it is there.
 
     def __init__(self, spec: S, optimizers: Optimizers) -> None:
         super().__init__(spec, optimizers)
@@ -92,9 +100,6 @@ class Blockwise(Decaying[S, State]):
         self._saved: dict[str, torch.Tensor] = {}  # Until there is a calibration to take them up.
         self._calibration: Calibration | None = None
         self._update: _Update | None = None
-        # The share of the residual that a step sends. Larger messages are damped to it, or the
-        # residual would have too little memory to stand in for momentum.
-        self._drain = _caught(round(1 / self.spec.density))
 
     def residual(self, work: UpdateWork, state: State) -> AbstractContextManager[Any]:
         """Give a bucket's residual after the optimizer's step, and its second moment or None."""
@@ -102,7 +107,9 @@ class Blockwise(Decaying[S, State]):
 
     def tracked(self) -> torch.Tensor:
         """Return the sample of what the optimizer's step changes."""
-        raise NotImplementedError
+        parameters, drawn = self.calibration.parameters, self.calibration.sample.drawn
+        residuals = self.in_optimizer([parameters[slot] for slot in drawn])
+        return self.calibration.read(dict(zip(drawn, residuals, strict=True)).get)
 
     def change(
         self, before: torch.Tensor, after: torch.Tensor, stepped: Sequence[Settings]
@@ -112,14 +119,52 @@ class Blockwise(Decaying[S, State]):
 
     def slots(self, stepped: Sequence[Settings]) -> torch.Tensor:
         """Return `Units.slots`. An eps of inf leaves a parameter's residual alone."""
-        raise NotImplementedError
+        return self.calibration.upload([(1, settings.eps) for settings in stepped])
 
-    def row_means(self, slots: torch.Tensor) -> torch.Tensor:
-        raise NotImplementedError
+    def row_means(self, slots: torch.Tensor) -> torch.Tensor | None:
+        """Return this rank's mean second moment for each row, if the optimizer divides by one."""
+        return None
 
-    def row_table(self, own: torch.Tensor, common: torch.Tensor) -> torch.Tensor:
-        """Return `Units.rows`, from this rank's means and from their mean over the ranks."""
-        raise NotImplementedError
+    def row_units(self) -> torch.Tensor:
+        """Return `Units.rows`."""
+        return self.calibration.row_table
+
+    def after_extraction(
+        self, work: UpdateWork, residual: Vector, message: torch.Tensor, picks: Picks
+    ) -> None:
+        """A dense bucket's message is in fp32."""
+
+    def in_optimizer(self, parameters: Sequence[Parameter]) -> list[torch.Tensor | None]:
+        """Return their residuals, where those are part of the optimizer's state."""
+        key = self.residual_key
+        return states(self.optimizers, parameters, key) if key else [None] * len(parameters)
+
+    @property
+    def drain(self) -> float:
+        """The share of the residual that a step sends.
+
+        Larger messages are damped to it, or it would have too little memory to replace momentum.
+        """
+        return picking.caught(round(1 / self.spec.density))
+
+    @property
+    def boost(self) -> float:
+        """As Adam's own average does, it makes up for what decays, and for starting from zero."""
+        memory = self.spec.decay * (1 - self.drain)
+        filled = 1 if self.scalars.took_over else 1 - memory ** (self._step + 1)
+        return _MARGIN * (1 - memory) / self.drain / filled
+
+    @property
+    def trust(self) -> float:
+        """Where ranks pull apart, each one's second moment is mostly its own pull, and to divide
+        by it is to vote.
+        """
+        return 1.0 if self.scalars.likeness is None else self.scalars.likeness**4
+
+    @property
+    def feedback(self) -> float:
+        """The server's. Its delay smooths steps that have no momentum, and makes others swing."""
+        return 1.0
 
     @property
     def step_length(self) -> float:
@@ -162,12 +207,17 @@ class Blockwise(Decaying[S, State]):
         return self.settings[parameter.name] if parameter.name in self._stepped else Settings()
 
     def overrides(self, optimizer: Optimizer, group: Group) -> dict[str, Any]:
-        return {"weight_decay": 0.0} if decays_by_rate(optimizer, group) else {}
+        return {decay_key(group): 0.0} if decays_by_rate(optimizer, group) else {}
 
     def before_prepare(self, buckets: Sequence[Bucket], nodes: int) -> None:
-        if not (self._calibration and self._calibration.buckets is buckets):
-            self._arrange(buckets, nodes)
+        self._arrange(buckets, nodes)
         self._update = self._update or _Update(self.calibration.read())
+
+    def prepare(self, work: UpdateWork, state: State) -> None:
+        pass
+
+    def revert(self, work: UpdateWork, state: State) -> None:
+        pass
 
     def watch_step(self, prepared: Collection[Bucket], buckets: Sequence[Bucket]) -> None:
         if self._update and self._update.tracked is None:
@@ -181,11 +231,8 @@ class Blockwise(Decaying[S, State]):
         assert update.tracked is not None
         self._group = group_size(spec.density, spec.ramp, self._step)
         self._one_way = self.state_for(transport.size) is self.one_way_state
-        # As Adam's own average does, it makes up for what decays, and for starting from zero.
-        memory = spec.decay * (1 - self._drain)
-        filled = 1 if self.scalars.took_over else 1 - memory ** (self._step + 1)
-        boost = _MARGIN * (1 - memory) / self._drain / filled
-        scale = -self.outer_rate * boost * self.step_length / transport.size**self._one_way
+        self._drain, self._feedback, self._rows = self.drain, self.feedback, self.row_units()
+        scale = -self.outer_rate * self.boost * self.step_length / transport.size**self._one_way
 
         stepped = [self.stepped(parameter) for parameter in calibration.parameters]
         change = self.change(update.tracked, self.tracked(), stepped)
@@ -194,7 +241,7 @@ class Blockwise(Decaying[S, State]):
         self._sums = sums = calibration.start(transport, stepped, scale, *change, own)
 
         def wait() -> Pending[None]:
-            update.row_table = None if own is None else self.row_table(own, sums.means()[2])
+            update.row_table = None if own is None else self._row_table(own, sums.means()[2])
             update.report = calibration.report(sums, update.weights), scale
             return lambda: None
 
@@ -205,18 +252,19 @@ class Blockwise(Decaying[S, State]):
         servers = 1 if bucket.dense or self._one_way else work.transport.size
         picks = calibration.picks(bucket, servers, self._group)
         with self.residual(work, state) as (a, second), work.watching(a):
-            units = Units(self._slots, calibration.row_table, second)
+            units = Units(self._slots, self._rows, second)
             if bucket.dense:
                 message = picking.extract_all(work, a, picks, units, self._drain)
             else:
-                message = kernels.extract_picks(a, picks, units, self._drain / _caught(self._group))
+                damping = self._drain / picking.caught(self._group)
+                message = kernels.extract_picks(a, picks, units, damping)
+            self.after_extraction(work, a, message, picks)
         if bucket.dense:
             total = yield work.transport.all_reduce(f"{work.name}.sum", message)
             total = total if self._one_way else total / work.transport.size
             return picking.apply_all(work, total, picks, self._sums.factors())
-        messages = yield from picking.send(
-            work, message, picks, getattr(state, "server_residual", None)
-        )
+        error = getattr(state, "server_residual", None)
+        messages = yield from picking.send(work, message, picks, error, self._feedback)
         return picking.apply(work, messages, picks, self._sums.factors())
 
     def end_update(self, kept: bool) -> None:
@@ -250,17 +298,30 @@ class Blockwise(Decaying[S, State]):
     def pool_scalars(self, first: BlockwiseScalars) -> Scalars:
         return BlockwiseScalars(dense_below=first.dense_below, own_norm=first.own_norm)
 
+    def _held(self) -> list[torch.Tensor]:
+        found = self.in_optimizer(self.calibration.parameters)
+        return [residual for residual in found if residual is not None]
+
     def _read(self, optimizer: Optimizer, group: Group) -> Settings:
         rate = 1.0 if group.get("lr") is None else float(group["lr"])
-        decay = rate * group["weight_decay"] if decays_by_rate(optimizer, group) else 0.0
-        if not self.is_adam:
-            return Settings(rate, decay, eps=0.0)
-        first, second = map(float, group["betas"])
-        return Settings(rate, decay, first, second, group["eps"])
+        decay = rate * group[decay_key(group)] if decays_by_rate(optimizer, group) else 0.0
+        return Settings(rate, decay, eps=0.0)
+
+    def _row_table(self, own: torch.Tensor, common: torch.Tensor) -> torch.Tensor:
+        """Return a factor and a term, which turn this rank's second moment into the common one.
+
+        A row below the mean gets a term and no factor, which a new gradient would inflate.
+        """
+        common = common.nan_to_num(0, 0)  # One rank's overflow must not stop the row on all.
+        times = self.trust * (common / own).where(own > common, 1)
+        plus = common - self.trust * torch.minimum(own, common)
+        return torch.stack([times, plus], 1).where(common[:, None] > 0, self.calibration.plain_row)
 
     def _arrange(self, buckets: Sequence[Bucket], nodes: int) -> None:
+        if self._calibration and self._calibration.buckets is buckets:
+            return
         saved, self._saved = self.summaries(), {}
-        self._calibration = Calibration(buckets, nodes, self.is_adam)
+        self._calibration = Calibration(buckets, 1 if self.is_linear else nodes, self.is_adam)
         if not self._calibration.take_up(saved):
             self.scalars.rows_due = 0
         groups, owners = self.optimizers.param_groups, self.optimizers.owners()

@@ -58,7 +58,7 @@ class Calibration:
     """It serves one set of buckets. A parameter's slot is its place in `parameters`."""
 
     def __init__(self, buckets: Sequence[Bucket], nodes: int, adam: bool) -> None:
-        self.buckets, self.device = buckets, buckets[0].device
+        self.buckets, self.device, self.nodes = buckets, buckets[0].device, nodes
         self.parameters = parameters_in(buckets)
         least, most, share = _SAMPLED
         entries = min(max(sum(bucket.size for bucket in buckets) // share, least), most)
@@ -66,6 +66,7 @@ class Calibration:
         self._gauge = Gauge(len(self.sample.owners), nodes, adam)
         self.plain_row, self._never = self.upload([1, 0]), self.upload([0])
         self.row_table, self._went_back = self.plain_row.repeat(self.rows.count, 1), self._never
+        self.running: torch.Tensor | None = None  # Means of the gradients, if the method has any.
         self._unread: tuple[Readback, float, np.ndarray] | None = None
         self._picks: dict[Bucket, Picks] = {}
 
@@ -110,10 +111,16 @@ class Calibration:
         adam = np.array([(s.first, s.second, s.eps) for s in settings])[self.sample.owners]
         self._unread, self._went_back = (report, scale, adam.T), self._never
 
+    def running_like(self, new: torch.Tensor) -> torch.Tensor:
+        old = self.running
+        return old if old is not None and old.shape == new.shape else torch.zeros_like(new)
+
     def roll_back(self, flag: torch.Tensor) -> None:
         flag = flag.to(self.device)
         self._went_back = torch.maximum(self._went_back, flag)
         self.row_table = self.row_table.where(flag == 0, self.plain_row)
+        if self.running is not None:
+            self.running = self.running.where(flag == 0, 0)
 
     @property
     def gauge(self) -> Gauge:
@@ -133,7 +140,8 @@ class Calibration:
         return (self.gauge if arrived else self._gauge).stats()
 
     def summaries(self) -> dict[str, torch.Tensor]:
-        return {"rows": self.row_table, "gauge": self.gauge.state}
+        own = {} if self.running is None else {"running": self.running}
+        return {"rows": self.row_table, "gauge": self.gauge.state} | own
 
     def take_up(self, saved: dict[str, torch.Tensor]) -> bool:
         """Say whether they fit. They do not if other parameters were trained."""
@@ -141,4 +149,6 @@ class Calibration:
         if fits := all(key in saved and saved[key].shape == own[key].shape for key in own):
             for key, tensor in own.items():
                 tensor.copy_(saved[key])
+        if fits and "running" in saved:
+            self.running = saved["running"].to(self.device, torch.float32, copy=True)
         return fits

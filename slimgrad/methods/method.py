@@ -15,6 +15,7 @@ from slimgrad.comm.transport import Pending, Transport
 from slimgrad.config.settings import Spec
 from slimgrad.errors import ConfigError
 from slimgrad.layout.buckets import Bucket, Parameter
+from slimgrad.layout.gradients import LocalGradients
 from slimgrad.layout.state import Roles, roles_of
 from slimgrad.methods.scalars import Scalars
 from slimgrad.optimizer.ensemble import Optimizers
@@ -159,6 +160,9 @@ class UpdateMethod(Method[S, State]):
     def frozen(self, stepper: Stepper) -> set[str]:
         """Name the parameters whose residual is to wait."""
         return stepper.idle | (set() if self.traits.sends_at_rate_zero else stepper.at_rate_zero)
+
+    def see_gradients(self, buckets: Sequence[Bucket], nodes: int, local: LocalGradients) -> None:
+        """Backward has ended. They may hold inf or NaN, and a loss scale."""
 
     def see_optimizer(self, stepper: Stepper) -> None:
         """This rank's optimizer is about to step. A rank that skips is not told."""

@@ -17,15 +17,19 @@ from slimgrad.methods.liec import LIEC
 from slimgrad.methods.local_steps import LocalSteps
 from slimgrad.methods.method import Method
 from slimgrad.methods.momentum_delta import MomentumDelta
+from slimgrad.methods.sgd_residual import SGDResidual
 from slimgrad.methods.signsgd import SignSGD
 from slimgrad.methods.threshold import Threshold
 from slimgrad.methods.topk import TopK
+from slimgrad.methods.two_bit import TwoBit
 
 _ALL: tuple[type[Method[Any, Any]], ...] = (
     Auto,
     AdamResidual,
+    SGDResidual,
     Drift,
     LocalSteps,
+    TwoBit,
     TopK,
     Threshold,
     LIEC,

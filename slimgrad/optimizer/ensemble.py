@@ -86,7 +86,9 @@ def listed_in(container: object) -> list[Optimizer]:
         items = held.values() if type(held) is dict else held if type(held) in (list, tuple) else ()
         if items and all(isinstance(each, Optimizer) for each in items):
             return list(items)
-    return []
+    named = inside(container)  # As Muon beside AdamW, each with parameters of its own.
+    tensors = [p for each in named for p in held_by(each)]
+    return named if len(named) > 1 and len(set(tensors)) == len(tensors) else []
 
 
 def _has_hooks(optimizer: Optimizer) -> bool:

@@ -2,11 +2,13 @@
 
 import inspect
 import re
+from collections.abc import Callable
 from enum import Enum
 
 import torch
 from torch.optim import Optimizer
 
+from slimgrad.optimizer.confinement import can_confine
 from slimgrad.optimizer.ensemble import Optimizers, held_by
 
 
@@ -14,16 +16,23 @@ class Family(Enum):
     SGD = "its step is linear in the gradient"
     ADAPTIVE = "it adds a step to the weights as it finds them, and keeps no weights of its own"
     SCALING = "it is adaptive, and as a rule has no momentum for a residual to replace"
-    # Muon is one of these: the mean of its steps on local gradients is far from its true step.
+    SIGN = "it steps by the sign of its momentum, and so must keep some of that"
+    MUON = "it makes its momentum orthogonal, and so must keep some of that"
+    ANCHORED = "it keeps weights of its own, so it needs one gradient on all ranks"
     UNKNOWN = "it may need the mean gradient, keep weights of its own, or talk to other ranks"
     SHARDED = "each rank steps only its share of the parameters"
     SEARCHING = "it searches along exact gradients, as often as it sees fit"
 
 
+NORMALIZING = {Family.SIGN, Family.MUON}  # Those that keep a momentum beside a residual.
+
 # By name, since many libraries have their own, fused or in fewer bits.
 _NAMES = {
-    Family.ADAPTIVE: "adafactor|adamax|(n|r|sparse)?adamw?|lamb|lion",
+    Family.ADAPTIVE: "adafactor|adamax|(n|r|sparse)?adamw?|lamb",
     Family.SCALING: "adadelta|adagrad|rmsprop",
+    Family.SIGN: "lion",
+    Family.MUON: "(singledevice|distributed|dist)?muon(with|and)?(aux)?(adamw?)?(optimizer)?",
+    Family.ANCHORED: "(adamw|radam|sgd)schedulefree|prodigy",
 }
 _VARIANTS = r"_?(deepspeed|fused|cpu|paged)*({})(\d+bit|fp8|legacy)?"
 
@@ -42,7 +51,8 @@ def family_of(optimizer: Optimizer) -> Family:
             return Family.SGD
         for family, names in _NAMES.items():
             if re.fullmatch(_VARIANTS.format(names), kind.__name__.lower()):
-                return family
+                known = family is not Family.MUON or can_confine(optimizer)
+                return family if known else Family.UNKNOWN
         if _has_own_step(kind):
             break
     return Family.UNKNOWN
@@ -62,13 +72,21 @@ def describe(optimizers: Optimizers, families: set[Family]) -> str:
 
 def why_not_plain_adam(optimizers: Optimizers) -> str | None:
     """Say why we cannot work in their moments. Only Adams whose code is known will do."""
+    return _why_not_plain(optimizers, _is_adam, "torch's or DeepSpeed's Adam or AdamW")
+
+
+def why_not_plain_sgd(optimizers: Optimizers) -> str | None:
+    return _why_not_plain(optimizers, lambda kind: kind is torch.optim.SGD, "torch's SGD")
+
+
+def _why_not_plain(optimizers: Optimizers, known: Callable[[type], bool], what: str) -> str | None:
     if optimizers.wrappers:
         return f"there is no telling what {optimizers.wrappers[0].__name__} does with them"
     for member in optimizers.members:
         kinds = (k for k in type(member).__mro__ if not k.__module__.startswith("horovod."))
-        kind = next(k for k in kinds if _is_adam(k) or ("step" in vars(k) and _overrides_step(k)))
-        if not _is_adam(kind) or member.defaults.get("differentiable"):
-            return f"{type(member).__name__} is not torch's or DeepSpeed's Adam or AdamW"
+        kind = next(k for k in kinds if known(k) or ("step" in vars(k) and _overrides_step(k)))
+        if not known(kind) or member.defaults.get("differentiable"):
+            return f"{type(member).__name__} is not {what}"
     held = [
         p for member in optimizers.members for p in held_by(member) if type(p.data) is torch.Tensor
     ]

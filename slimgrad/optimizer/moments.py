@@ -35,21 +35,21 @@ def adam_moments(optimizers: Optimizers, parameters: Sequence[Parameter]) -> lis
         second = _part(parameter, held, state.get("max_exp_avg_sq", state["exp_avg_sq"]))
         return Moments(first, second, steps.get(held, state["step"]) if steps else state["step"])
 
-    pairs = zip(parameters, _matched(_adam_states(optimizers), parameters), strict=True)
+    pairs = zip(parameters, _matched(_holding(optimizers, "exp_avg"), parameters), strict=True)
     return [found and moments(parameter, *found) for parameter, found in pairs]
 
 
-def first_moments(
-    optimizers: Optimizers, parameters: Sequence[Parameter]
+def states(
+    optimizers: Optimizers, parameters: Sequence[Parameter], key: str
 ) -> list[torch.Tensor | None]:
-    """Those of `adam_moments`, for half the work."""
-    pairs = zip(parameters, _matched(_adam_states(optimizers), parameters), strict=True)
-    return [found and _part(p, found[0], found[1]["exp_avg"]) for p, found in pairs]
+    """Return each parameter's tensor of that name, if it has one yet."""
+    pairs = zip(parameters, _matched(_holding(optimizers, key), parameters), strict=True)
+    return [found and _part(p, found[0], found[1][key]) for p, found in pairs]
 
 
-def _adam_states(optimizers: Optimizers) -> list[tuple[torch.Tensor, Any]]:
-    members = optimizers.members
-    return [pair for member in members for pair in member.state.items() if "exp_avg" in pair[1]]
+def _holding(optimizers: Optimizers, key: str) -> list[tuple[torch.Tensor, Any]]:
+    pairs = (pair for member in optimizers.members for pair in member.state.items())
+    return [pair for pair in pairs if pair[1].get(key) is not None]
 
 
 def squares(
@@ -65,7 +65,7 @@ def squares(
     gradients = {
         held: held.grad
         for member in optimizers.members
-        if family_of(member) in (Family.ADAPTIVE, Family.SCALING)
+        if family_of(member) in (Family.ADAPTIVE, Family.SCALING, Family.SIGN)
         for held in held_by(member)
         if held not in moments and held.grad is not None and not held.grad.is_sparse
     }

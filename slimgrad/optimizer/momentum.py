@@ -11,6 +11,12 @@ import torch
 from slimgrad.config.settings import Spec
 from slimgrad.logs import log
 from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.optimizer.families import Family, family_of
+
+# A cap of 0 leaves Lion and Muon this much. They normalize their momentum, and with none each rank
+# would normalize its own noise: Lion would learn the median, and Muon end behind one rank alone.
+_FOR_LION, _FOR_MUON = 0.8, 0.9
+_BETAS = "betas", "adamw_betas"  # The second is of an AdamW within a Muon.
 
 
 class MomentumCap:
@@ -50,7 +56,7 @@ class MomentumCap:
             f"{key} {value} in place of {group[key]}"
             for group, changed in changes
             for key, value in changed.items()
-            if key in ("betas", "momentum")
+            if key in (*_BETAS, "momentum")
         )
         scaled = any("lr" in changed for _, changed in changes)
         rate = ", at the same size of step" if scaled else ""
@@ -65,16 +71,20 @@ class MomentumCap:
         # A schedule-free optimizer's momentum places its average, which eval() must find again.
         if (cap := self._cap) is None or "train_mode" in group:
             return {}
-        if "betas" in group and (group["betas"][0] or 0) > cap:
-            first, *rest = group["betas"]
-            return {"betas": (first * 0 + cap, *rest)}  # It may be a tensor.
-        if (group.get("momentum") or 0) <= cap:
-            return {}
+        family = family_of(optimizer)
+        changes = _for_betas(group, cap or _FOR_LION * (family is Family.SIGN))
+        if family is Family.MUON and (group.get("momentum") or 0) > (cap or _FOR_MUON):
+            return changes | {"momentum": cap or _FOR_MUON}  # Its step keeps its size.
+        if changes or (group.get("momentum") or 0) <= cap:
+            return changes
         if isinstance(optimizer, torch.optim.SGD):
             return _for_sgd(group, cap)
-        if isinstance(optimizer, torch.optim.RMSprop):
-            return _for_rmsprop(group, cap)
-        return {"momentum": cap} if "ns_steps" in group else {}  # Muon's step keeps its size.
+        return _for_rmsprop(group, cap) if isinstance(optimizer, torch.optim.RMSprop) else {}
+
+
+def _for_betas(group: dict[str, Any], cap: float) -> dict[str, Any]:
+    high = {key: group[key] for key in _BETAS if group.get(key) and (group[key][0] or 0) > cap}
+    return {key: (first * 0 + cap, *rest) for key, (first, *rest) in high.items()}  # Or tensors.
 
 
 def _for_sgd(group: dict[str, Any], cap: float) -> dict[str, Any]:

@@ -8,7 +8,9 @@ from typing import Any
 from torch.optim import Optimizer
 
 from slimgrad.config.settings import Spec
+from slimgrad.optimizer.confinement import confined
 from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.optimizer.families import Family, family_of
 from slimgrad.optimizer.momentum import MomentumCap
 from slimgrad.optimizer.stepper import Group, Stepper
 from slimgrad.optimizer.weight_decay import DecayScaling
@@ -36,6 +38,11 @@ class Overrides:
         self._decay.lower(stepper.optimizer, amplification)
         self._undo.callback(self._decay.put_back)
         self._undo.callback(stepper.override(partial(changes, stepper.optimizer)))
+
+    def confine(self, optimizer: Optimizer, local: bool) -> None:
+        """Call it only once no code of the script's comes before the optimizer's own."""
+        if family_of(optimizer) is Family.MUON:
+            self._undo.enter_context(confined(optimizer, local))
 
     def put_back(self) -> None:
         self._undo.close()

@@ -36,8 +36,20 @@ class Rows:
         row, phase = divmod(phase + piece.start, width) if piece.start < piece.stop else (0, 0)
         return Part(piece.stop - piece.start, slot, self._firsts[slot] + row, phase, width)
 
-    def means(self, squares: Iterable[torch.Tensor | None], device: torch.device) -> torch.Tensor:
-        """A parameter gives a square for each entry, or their sum, or nothing for zeros."""
+    def means(
+        self, squares: Iterable[torch.Tensor | None], device: torch.device, roots: bool = False
+    ) -> torch.Tensor:
+        """A parameter gives a square for each entry, or their sum, or nothing for zeros.
+
+        With `roots`, it gives the roots of those.
+        """
+
+        def mean(rows: torch.Tensor) -> torch.Tensor:
+            if not roots:
+                return rows.mean(1, dtype=torch.float32)
+            wide = torch.promote_types(rows.dtype, torch.float32)
+            return torch.linalg.vector_norm(rows, dim=1, dtype=wide).float() ** 2 / rows.shape[1]
+
         found = [torch.zeros(0, device=device)]
         for square, (size, phase, width), count in zip(
             squares, self._shapes, self._counts, strict=True
@@ -45,13 +57,13 @@ class Rows:
             if square is None or not size:
                 found.append(found[0].new_zeros(count))
             elif square.numel() != size:
-                found.append((square.sum().float() / size).expand(count))
+                found.append((mean(square.view(1, 1)) / size).expand(count))
             else:
                 head = min(-phase % width, size)
                 tail = (size - head) % width
                 parts = square.reshape(-1).split([head, size - head - tail, tail])
                 rows = (part.view(-1, min(width, len(part))) for part in parts if len(part))
-                found += [each.mean(1, dtype=torch.float32) for each in rows]
+                found += map(mean, rows)
         return torch.cat([each.to(device) for each in found])
 
     def spread(self, by_parameter: torch.Tensor) -> torch.Tensor:

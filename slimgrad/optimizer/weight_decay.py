@@ -25,31 +25,38 @@ class DecayScaling:
         for group in optimizer.param_groups if divisor != 1 else ():
             if _is_decoupled(optimizer, group) and id(group) not in self._taken:
                 self._taken.add(id(group))
-                old = group["weight_decay"]
-                group["weight_decay"] = old / divisor
-                self._changed.append((group, old, group["weight_decay"]))
+                old = group[key := decay_key(group)]
+                group[key] = old / divisor
+                self._changed.append((group, old, group[key]))
 
     def put_back(self) -> None:
         for group, old, new in self._changed:
             self._taken.discard(id(group))
-            if group["weight_decay"] is new:  # Otherwise the script has set it since.
-                group["weight_decay"] = old
+            if group[decay_key(group)] is new:  # Otherwise the script has set it since.
+                group[decay_key(group)] = old
         self._changed = []
+
+
+def decay_key(group: dict[str, Any]) -> str:
+    return "wd" if "wd" in group else "weight_decay"  # As in Moonshot's Muon and its copies.
 
 
 def decays_by_rate(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     """Say whether all that its weight decay does is ``w *= 1 - lr*weight_decay``."""
     own_rate = group.get("lr") is None or group.get("scale_parameter") or group.get("relative_step")
-    return _is_decoupled(optimizer, group) and not own_rate
+    relative = getattr(optimizer, "decoupled_wd", False)  # An option of lion-pytorch.
+    return _is_decoupled(optimizer, group) and not (own_rate or relative)
 
 
 def _is_decoupled(optimizer: Optimizer, group: dict[str, Any]) -> bool:
-    if group.get("weight_decay") is None:
+    if group.get(decay_key(group)) is None:
         return False
+    if group.get("use_muon"):
+        return True
     if "decoupled_weight_decay" in group:
         return bool(group["decoupled_weight_decay"])
     for switch in ("adam_w_mode", "adamw_mode"):  # Apex's and DeepSpeed's.
         if hasattr(optimizer, switch):
             return bool(getattr(optimizer, switch))
     names = " ".join(kind.__name__ for kind in type(optimizer).__mro__).lower()
-    return bool(re.search("adamw|adafactor|lion", names))
+    return bool(re.search("adamw|adafactor|lion|muon", names))

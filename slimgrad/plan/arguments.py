@@ -8,7 +8,8 @@ from typing import NamedTuple
 from slimgrad.config.settings import Spec, fold
 from slimgrad.errors import ConfigError
 from slimgrad.methods.registry import parse_spec
-from slimgrad.plan.job import OPTIMIZERS, WIDTHS, Job
+from slimgrad.plan.job import WIDTHS, Job
+from slimgrad.plan.optimizers import OPTIMIZERS
 from slimgrad.plan.prediction import Setting
 from slimgrad.synchronizer import MOST_RANKS
 
@@ -94,6 +95,11 @@ def _quantity(units: dict[str, float], example: str, least: float) -> Callable[[
     return parse
 
 
+def _name(text: str) -> str:
+    """As in a spec, letter case, hyphens and underscores do not matter."""
+    return next((name for name in OPTIMIZERS if fold(name) == fold(text)), text)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "python -m slimgrad.plan",
@@ -112,7 +118,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--node-size", type=int, help="the ranks that share a node's link")
     add("--stage", type=int, choices=range(4), default=0, help="of ZeRO; default: 0, as in DDP")
     add("--precision", type=str.lower, choices=WIDTHS, default="fp32", help="default: fp32")
-    add("--optimizer", type=str.lower, choices=OPTIMIZERS, default="adamw", help="default: adamw")
+    add("--optimizer", type=_name, choices=OPTIMIZERS, default="adamw", help="default: adamw")
     add("--latency", type=_quantity(times, "50us", 0), default="50us", help="of one hop")
     add("--no-overlap", action="store_true", help="as in DeepSpeed at stage 0")
     add("--spec", action="append", help="in place of the usual specs")

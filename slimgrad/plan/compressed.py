@@ -60,7 +60,7 @@ def _of_one_rank(spec: Spec, job: Job, device: str) -> Cost:
     size = min(job.entries, max(TIMED, spec.bucket_size))
     echo, scale = Echo(min(job.nodes, _OWNERS) if job.sharded else job.nodes), job.entries / size
     spec, gradient = _settled(spec, size, device)
-    rank, shifts = Rank(spec, echo, [size], device, job.adam, job.sharded), itertools.count()
+    rank, shifts = Rank(spec, echo, [size], device, job.optimizer, job.sharded), itertools.count()
     counts, method = rank.synchronizer.meter.counts, rank.synchronizer.method
 
     first = spec.warmup_steps + (getattr(spec, "ramp", None) or 0)

@@ -10,9 +10,9 @@ from slimgrad.layout.buckets import MOST_BUCKETS
 from slimgrad.methods import auto
 from slimgrad.methods.registry import method_type
 from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.plan.optimizers import OPTIMIZERS
 
 WIDTHS = {"fp32": 4, "bf16": 2, "fp16": 2}  # Bytes of a weight, and of a gradient.
-OPTIMIZERS = {"adam": "Adam", "adamw": "AdamW", "sgd": "SGD"}
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Job:
 
     @property
     def adam(self) -> bool:
-        return self.optimizer != "sgd"
+        return self.optimizer in ("adam", "adamw")
 
     @property
     def entries(self) -> int:
@@ -56,6 +56,8 @@ class Job:
         """Say why a resolved spec would be refused."""
         if self.entries > spec.bucket_size * MOST_BUCKETS:
             return f"it needs a bucket_size of at least {ceil_div(self.entries, MOST_BUCKETS)}"
+        if self.sharded and self.optimizer == "muon":
+            return "Muon needs whole matrices, so ZeRO must stay inside nodes. Plan with --nodes"
         if self.node_size > 1:
             return method_type(spec).why_not_over_nodes(spec, self.stage == 0)
         if self.sharded and (why_not := method_type(spec).why_not_sharded(spec)):
@@ -66,7 +68,4 @@ class Job:
         return auto.advice(spec, self._stand_in(), self.sharded) is not None
 
     def _stand_in(self) -> Optimizers:
-        weights = [torch.zeros(1)]
-        return Optimizers(
-            torch.optim.AdamW(weights) if self.adam else torch.optim.SGD(weights, 0.1)
-        )
+        return Optimizers(OPTIMIZERS[self.optimizer].stand_in([torch.zeros(1)]))

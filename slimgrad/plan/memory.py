@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from slimgrad.plan.job import Job
+from slimgrad.plan.optimizers import OPTIMIZERS
 
 
 class Memory(NamedTuple):
@@ -17,10 +18,10 @@ class Memory(NamedTuple):
 def of_engine(job: Job, ranks: int) -> Memory:
     """When the job's stage shards over so many ranks."""
 
-    def held(width: int, from_stage: int) -> float:
+    def held(width: float, from_stage: int) -> float:
         return width * job.parameters / (ranks if job.stage >= from_stage else 1)
 
-    master, moments = 0 if job.precision == "fp32" else 4, 8 if job.adam else 4
+    master, moments = 0 if job.precision == "fp32" else 4, OPTIMIZERS[job.optimizer].state
     return Memory(held(job.width, 3), held(job.width, 2), held(master, 1), held(moments, 1))
 
 

@@ -9,7 +9,8 @@ from slimgrad.errors import ConfigError
 from slimgrad.methods.registry import parse_spec
 from slimgrad.plan import memory
 from slimgrad.plan.comparison import Comparison, Row
-from slimgrad.plan.job import OPTIMIZERS, Job
+from slimgrad.plan.job import Job
+from slimgrad.plan.optimizers import OPTIMIZERS
 from slimgrad.plan.prediction import Setting, break_even, step_time
 from slimgrad.plan.recommendation import MARGIN, to_paste
 
@@ -25,7 +26,7 @@ def times(comparison: Comparison, ours: Sequence[Row], setting: Setting) -> Iter
     who = f"{job.nodes} nodes of {job.node_size}" if job.node_size > 1 else job.ranks
     yield (
         f"Predicted for {who} ranks at {_rate(setting.bandwidth)}, with {comparison.device} "
-        f"kernels (stage {job.stage}, {job.precision}, {OPTIMIZERS[job.optimizer]}):"
+        f"kernels (stage {job.stage}, {job.precision}, {OPTIMIZERS[job.optimizer].title}):"
     )
     header = ["", "MB sent", "own work", "step", "speed-up", "memory", "its state"]
     table = [[*header, "beats dense below", *(f"{peer.name} below" for peer in stock[1:])]]

@@ -12,8 +12,11 @@ from slimgrad.comm.transport import Pending, Transport
 from slimgrad.config.parsing import SpecLike
 from slimgrad.layout.buckets import Parameter, shard_cuts
 from slimgrad.methods.adam_residual import AdamResidual
+from slimgrad.methods.blockwise import Blockwise
 from slimgrad.methods.method import UpdateMethod
 from slimgrad.methods.registry import parse_spec
+from slimgrad.methods.sgd_residual import SGDResidual
+from slimgrad.plan.optimizers import OPTIMIZERS
 from slimgrad.synchronizer import Synchronizer
 
 TIMED = 1 << 24  # Entries. Beyond the caches, time is in proportion to them.
@@ -62,7 +65,7 @@ class Echo:
 class Rank:
     """A synchronizer over tensors of the given shapes, whose gradients are ranges of `gradient`.
 
-    Its optimizer never steps. With `adam`, it holds moments for the method to work on.
+    Its optimizer never steps, but holds the state that a method may work in.
     With `owners`, each rank needs only its slice of each result, as under ZeRO.
     """
 
@@ -72,7 +75,7 @@ class Rank:
         transport: Transport,
         shapes: Sequence[int | Sequence[int]],
         device: str = "cpu",
-        adam: bool = False,
+        optimizer: str = "sgd",
         owners: bool = False,
     ) -> None:
         sizes = [int(np.prod(shape)) for shape in shapes]
@@ -87,22 +90,21 @@ class Rank:
         parts = cut(self._weights)
         for part, (_, gradient) in zip(parts, self._named, strict=True):
             part.grad = gradient
-        optimizer = torch.optim.AdamW(parts) if adam else torch.optim.SGD(parts, 0.1, momentum=0.9)
-        if adam:
-            self._first = torch.zeros_like(self.gradient)
-            for part, first in zip(parts, cut(self._first), strict=True):
-                optimizer.state[part].update(
-                    exp_avg=first, exp_avg_sq=torch.ones_like(part), step=1
-                )
+        stand_in = OPTIMIZERS[optimizer].stand_in(parts)
         parameters, self._outputs = [], {}
         for i, part in enumerate(parts):
             owned = tuple(pairwise(shard_cuts(part.numel(), transport.size))) if owners else None
             parameters.append(Parameter(str(i), part, owned=owned))
             if owned:
                 self._outputs[str(i)] = part.view(-1)[slice(*owned[transport.rank])].clone()
-        self.synchronizer = Synchronizer(parse_spec(spec), transport, optimizer, parameters)
-        if self.synchronizer.method.traits.local:
+        self.synchronizer = Synchronizer(parse_spec(spec), transport, stand_in, parameters)
+        if (method := self.synchronizer.method).traits.local:
             self._weights.zero_()
+        if isinstance(method, Blockwise) and method.residual_key:
+            self._first = torch.zeros_like(self.gradient)
+            for part, first in zip(parts, cut(self._first), strict=True):
+                second = {"exp_avg_sq": torch.ones_like(part), "step": 1} if method.is_adam else {}
+                stand_in.state[part] = {method.residual_key: first, **second}
 
     def send(self) -> None:
         for name, part in reversed(self._named):
@@ -115,6 +117,8 @@ class Rank:
         sending, rest = seconds(self.send), seconds(step.finish) + seconds(step.before_update)
         if isinstance(driver.method, AdamResidual):
             self._first.lerp_(self.gradient, 1 - driver.method.spec.decay)
+        elif isinstance(driver.method, SGDResidual):
+            torch.add(self.gradient, self._first, alpha=0.9, out=self._first)
         elif isinstance(driver.method, UpdateMethod):
             self._weights.sub_(self.gradient, alpha=0.1)
         return sending, rest + seconds(step.after_update)

@@ -1,11 +1,11 @@
 """Sending picks and applying them, and what a dense bucket does in their place."""
 
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import torch
 
 from slimgrad import kernels
-from slimgrad.kernels.operands import Vector
+from slimgrad.kernels.operands import WORD, Vector, ceil_div
 from slimgrad.kernels.picks import Part, Picks, Units
 from slimgrad.kernels.reference_picks import units_of
 from slimgrad.work.patterns import round_trip
@@ -13,12 +13,20 @@ from slimgrad.work.pipeline import Collectives
 from slimgrad.work.update import UpdateWork
 
 
+def caught(group: int) -> float:
+    """The share of a Gaussian residual that one message takes, by a fit to groups of 1 to 127."""
+    return 0.8 * group**-0.4
+
+
 def send(
-    work: UpdateWork, message: torch.Tensor, picks: Picks, error: Vector | None
+    work: UpdateWork, message: torch.Tensor, picks: Picks, error: Vector | None, feedback: float
 ) -> Collectives[torch.Tensor]:
     """Return all ranks' messages. With a server's `error`, return the replies to them instead::
 
-    v = mean(received) + error;   p = C(v);   error = v - p
+    x = mean(received);   p = C(feedback*error + k*x);   error = error + x - p
+
+    With a `feedback` of 1, so is k. Otherwise k is larger: more of x goes on at once, and the rest
+    is spread so thin that it does not act as a delay.
     """
     transport, work.sent = work.transport, picks.entries
     if error is None:
@@ -26,10 +34,15 @@ def send(
         return (yield transport.all_gather(f"{work.name}.share", message, sizes))
 
     def reply(received: torch.Tensor) -> torch.Tensor:
-        own = _served(tuple(error.sizes), picks.group)
-        kernels.check_picks(received, own, report := work.server_report)
-        kernels.add_picks(error, received, own, _pair(1 / transport.size, error.device), report)
-        return kernels.extract_picks(error, own, Units(_pair(0, error.device)), 1.0)
+        own, report = _served(tuple(error.sizes), picks.group), work.server_report
+        first, plain, back, unsent = _factors(own, transport.size, feedback, error.device)
+        kernels.check_picks(received, own, report)
+        kernels.add_picks(error, received, own, first, report)
+        answer = kernels.extract_picks(error, own, Units(plain), 1.0)
+        if feedback != 1:
+            kernels.add_picks(error, received, own, back, report)
+            kernels.add_picks(error, answer, own, unsent, report)
+        return answer
 
     return (yield from round_trip(work, message, picks.sizes, reply))
 
@@ -60,9 +73,17 @@ def apply_all(work: UpdateWork, total: torch.Tensor, picks: Picks, factors: torc
 
 @lru_cache(maxsize=1 << 13)
 def _served(sizes: tuple[int, ...], group: int) -> Picks:
-    return Picks([*map(Part, sizes)], (0, sum(sizes)), group)
+    return Picks([*map(Part, sizes, range(len(sizes)))], (0, sum(sizes)), group)
 
 
-@cache
-def _pair(second: float, device: torch.device) -> torch.Tensor:
-    return torch.tensor([[1.0, second]], dtype=torch.float32, device="cpu").to(device)
+@lru_cache(maxsize=1 << 13)
+def _factors(
+    own: Picks, senders: int, feedback: float, device: torch.device
+) -> tuple[torch.Tensor, ...]:
+    """Return the server's tables by part, in the order of their use."""
+    lines = (min(max(ceil_div(part.size, WORD), 1), own.group) for part in own.parts)
+    ks = [1.0 if feedback == 1 else each**0.25 for each in lines]  # More adds too much noise.
+    f, n = feedback, senders
+    tables = [[(f, k / n), (1, 0), (1, (f - k) / n), (1 / f, 1 / f - 1)] for k in ks]
+    host = torch.tensor(tables, dtype=torch.float32, device="cpu").transpose(0, 1).contiguous()
+    return host.to(device).unbind()

@@ -201,6 +201,7 @@ def write_fixture():
     ]
     specs += [f"momentum_delta:density=0.1,predictor={p}" for p in ("none", "linear", "estk")]
     specs += ["adam_residual:ramp=4", "drift:lead=0,blocks=true,ramp=4"]
+    specs += ["sgd_residual:ramp=4", "two_bit"]
     records = [run_ranks(2, partial(record, spec)) for spec in specs]
     over_nodes = "drift:lead=0,density=0.1,node_size=2", "liec:period=7,node_size=2"
     records += [run_ranks(4, partial(record, spec)) for spec in over_nodes]

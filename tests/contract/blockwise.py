@@ -1,4 +1,4 @@
-"""`adam_residual` and `drift` by block as docs/methods.md writes them, under Adam.
+"""The methods by block as docs/methods.md writes them. `drift` is under Adam.
 
 Tensors are flat, in the order of a bucket. Nothing here uses slimgrad's kernels or state.
 """
@@ -47,6 +47,20 @@ def row_means(v, shapes, ranges):
     return torch.cat([row.mean(1, keepdim=True).expand_as(row) for row in rows], 1)
 
 
+def arrange(spec, n, ranges):
+    """Return whether there are servers, and where blocks start afresh."""
+    two_way = n > 2 if spec.two_way is None else spec.two_way
+    edges = [*accumulate((stop - start for start, stop in ranges), initial=0)]
+    return two_way, sorted({*edges} | {edges[-1] * rank // n for rank in range(n) if two_way})
+
+
+def group_at(spec, t):
+    last = round(1 / spec.density)
+    if t >= spec.ramp:
+        return last
+    return max(each for each in (1, 3, 7, 19, 127) if each <= max(last * t / spec.ramp, 1))
+
+
 def simulate(spec, shapes, w, gradients, adam, ranges=None):
     """`gradients[t][i]` is rank i's at step t. The spec has a fixed outer rate.
 
@@ -54,15 +68,14 @@ def simulate(spec, shapes, w, gradients, adam, ranges=None):
     """
     ranges = ranges or [(0, math.prod(shape)) for shape in shapes]
     n, size, last = len(gradients[0]), len(w), round(1 / spec.density)
-    two_way = n > 2 if spec.two_way is None else spec.two_way
-    edges = {*accumulate((stop - start for start, stop in ranges), initial=0)}
-    edges = sorted(edges | {size * rank // n for rank in range(n) if two_way})
-    (e, v, highest, plus), times, s = torch.zeros(4, n, size), torch.ones(n, size), 0 * w
+    two_way, edges = arrange(spec, n, ranges)
+    (e, v, highest, plus, rows), times, s = torch.zeros(5, n, size), torch.ones(n, size), 0 * w
     # It decides only how magnitudes are rounded.
     length = 1 / (1 - spec.decay) if spec.method == "adam_residual" else 1
     drain = 0.8 * last**-0.4
     memory = spec.decay * (1 - drain)
     for t, (g, rate) in enumerate(zip(gradients, adam.rates, strict=True), 1):
+        shares = torch.stack(g) ** 2 / torch.stack(g).square().sum()
         g = torch.stack(g) + adam.coupled * adam.weight_decay * w
         v = adam.second * v + (1 - adam.second) * g**2
         highest = highest.maximum(v)
@@ -75,9 +88,9 @@ def simulate(spec, shapes, w, gradients, adam, ranges=None):
             unit = unit.maximum((1 - spec.decay) * e.abs() / 4)
         else:
             e = spec.decay * e + g / (square.sqrt() + adam.eps)
-            unit = times.sqrt()
-        sizes = (each for each in (1, 3, 7, 19, 127) if each <= max(last * t / spec.ramp, 1))
-        group = last if t >= spec.ramp else max(sizes)
+            rows = rows.lerp(row_means(shares, shapes, ranges), 1 - adam.second)
+            unit = (times + plus / rows).clamp(min=1 / n).sqrt()
+        group = group_at(spec, t)
         own = [compress(a, edges, group, (group / last) ** 0.4) for a in e / unit / length]
         e = e - length * unit * torch.stack(own)
         p = sum(own) * (1 / n)
@@ -87,11 +100,25 @@ def simulate(spec, shapes, w, gradients, adam, ranges=None):
         w = w * (1 - rate * adam.weight_decay * (not adam.coupled))
         w = w - rate * spec.outer_rate * boost * length * p
         if t in (1, 2, 4, 8):
-            mine = row_means(square, shapes, ranges)
-            ratio = mine.mean(0) / mine
-            if spec.method == "adam_residual":
-                times = ratio.clamp(max=1)  # The gradients are alike enough for a trust of 1.
-                plus = mine.mean(0) - times * mine
-            else:
-                times = ratio
+            mine = row_means(square, shapes, ranges) if spec.method == "adam_residual" else rows
+            times = (mine.mean(0) / mine).clamp(max=1)  # Gradients so alike have a trust of 1.
+            plus = mine.mean(0) - times * mine
+    return w
+
+
+def simulate_sgd(spec, shapes, w, gradients, rates, beta=0.9, weight_decay=0.0, ranges=None):
+    ranges = ranges or [(0, math.prod(shape)) for shape in shapes]
+    n, last = len(gradients[0]), round(1 / spec.density)
+    (two_way, edges), m, s = arrange(spec, n, ranges), torch.zeros(n, len(w)), 0 * w
+    drain = min(1 - beta, 0.8 * last**-0.4)
+    for t, (g, rate) in enumerate(zip(gradients, rates, strict=True), 1):
+        m, group = m + torch.stack(g), group_at(spec, t)
+        own = torch.stack([compress(a, edges, group, drain / 0.8 * group**0.4) for a in m])
+        m, p = m - own, sum(own) * (1 / n)
+        if two_way:
+            lengths = torch.tensor(edges).diff()
+            k = (lengths / 64).ceil().clamp(max=group).repeat_interleave(lengths) ** 0.25
+            reply = compress(min(5 * drain, 0.75) * s + k * p, edges, group)
+            s, p = s + p - reply, reply
+        w = w * (1 - rate / (1 - beta) * weight_decay) - rate / (1 - beta) * p
     return w

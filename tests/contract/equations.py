@@ -88,6 +88,35 @@ def topk(spec, n, cuts):
     return step
 
 
+def two_bit(spec, n, cuts):
+    e, (server, square) = torch.zeros(n, cuts[-1]), torch.zeros(2, cuts[-1])
+
+    def two_levels(x):
+        size, limit = x.abs().double(), x.double().square().mean().sqrt()
+        for _ in range(3):
+            large = size > limit * (1 + 1e-9)
+            low = size[~large].mean()
+            limit = (low + (high := size[large].mean() if large.any() else low)) / 2
+        return high.where(large, low).float().copysign(x)
+
+    def q(x):
+        unit = square.sqrt().clamp(min=1e-15)
+        edges = sorted({*cuts, *(cuts[-1] * rank // n for rank in range(n))})
+        blocks = (each for a, b in pairwise(edges) for each in (x / unit)[a:b].split(spec.block))
+        return unit * torch.cat([two_levels(each) for each in blocks if len(each)])
+
+    def step(g, t):
+        a = torch.stack(g) + spec.decay * e
+        p = torch.stack([q(x) for x in a])
+        x = mean(p) + spec.decay * server
+        e[:], server[:] = a - p, x - (gradient := q(x))
+        parts = (gradient**2).tensor_split(cuts[1:-1])
+        square.lerp_(torch.cat([part + 0.01 * part.mean() for part in parts]), 0.05)
+        return [gradient] * n
+
+    return step
+
+
 def threshold(spec, n, cuts):
     e, levels, debts = torch.zeros(n, cuts[-1]), [spec.threshold] * n, [0.0] * n
 

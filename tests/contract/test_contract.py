@@ -32,6 +32,8 @@ SPECS = [
     "topk:density=0.2,values=int8,warmup_steps=2",
     "topk:density=0.6",
     "topk:density=0.05,two_way=true,values=fp32",
+    "two_bit:values=fp32",
+    "two_bit:decay=1,block=64,values=fp32,warmup_steps=2",
     "threshold:threshold=4",
     "threshold:threshold=1e9",
     "threshold:threshold=1e-9",
@@ -64,6 +66,7 @@ BY_BLOCK = [
     "adam_residual:density=0.3,decay=0.5,ramp=1,outer_rate=1,two_way=true",
     "drift:lead=0,blocks=true,ramp=5,outer_rate=2",
 ]
+WITH_SGD = ["sgd_residual:ramp=5", "sgd_residual:density=0.3,ramp=1,two_way=true"]
 LOSSLESS = [
     "none:values=fp32",
     "topk:density=1,values=fp32",
@@ -95,6 +98,8 @@ STATEFUL = [
         "drift:lead=0,warmup_steps=1,exclude=p5,",
         "drift:lead=0,blocks=true,ramp=6,outer_rate=measured,warmup_steps=1,exclude=p5,",
         "adam_residual:ramp=6,two_way=true,warmup_steps=1,exclude=p5,",
+        "sgd_residual:ramp=6,two_way=true,warmup_steps=1,exclude=p5,",
+        "two_bit:warmup_steps=1,exclude=p5,",
         "local_steps:period=3,warmup_steps=1,exclude=p5,",
         "cser:period=3,",
         "signsgd:",
@@ -147,6 +152,19 @@ def equals_its_equations_by_block(text, engine):
         wrapped.optimizer.zero_grad()
         model.backward(each[engine.rank])
         wrapped.step()
+    assert_replicas_identical(engine, model)
+    torch.testing.assert_close(flat(model.parameters()), expected, rtol=0, atol=1e-5)
+
+
+def equals_its_equations_with_sgd(text, engine):
+    model, rates = Stream(), [0.01, 0.02, 0.02, 0.015, 0.01, 0.01, 0.005, 0.01, 0.01]
+    gradients = [[flat(model.gradients(r, t)) for r in range(engine.size)] for t in range(9)]
+    start = parse_spec(text), Stream.SHAPES[::-1], flat(model.parameters())
+    expected = blockwise.simulate_sgd(*start, gradients, rates, weight_decay=0.1)
+    wrapped = engine.wrap(text, model, sgd(model, weight_decay=0.1))
+    for step, rate in enumerate(rates):
+        wrapped.optimizer.param_groups[0]["lr"] = rate
+        train(wrapped, model, engine.rank, [step])
     assert_replicas_identical(engine, model)
     torch.testing.assert_close(flat(model.parameters()), expected, rtol=0, atol=1e-5)
 
@@ -393,6 +411,7 @@ CASES = {
     for case, specs in [
         (equals_its_equations, SPECS),
         (equals_its_equations_by_block, BY_BLOCK),
+        (equals_its_equations_with_sgd, WITH_SGD),
         (lossless_equals_stock_sgd, LOSSLESS),
         (drift_takes_gradients_ahead_with_any_optimizer, ["AdamW", "RMSprop"]),
         (auto_with_adam_equals_its_equations_with_the_gain, [1, 2]),
@@ -425,9 +444,10 @@ PLAN = launch.plan(
         (
             "horovod",
             3,
-        ): "^(equals.*(topk|drift|local|liec|momentum|adam)|lossless|resumes.*(topk|drift|adam))",
+        ): "^(equals.*(topk|drift|local|liec|momentum|_residual|two_bit)"
+        "|lossless|resumes.*(topk|drift|adam))",
         ("ddp", 2): launch.ALL,
-        ("ddp", 3): "lead=0,|lead=0]|gain|local_steps|adam_residual",
+        ("ddp", 3): "lead=0,|lead=0]|gain|local_steps|_residual|two_bit",
         ("deepspeed", 2): launch.ALL,
         ("deepspeed", 3): None,
     },
@@ -441,5 +461,5 @@ def test_contract(engine, ranks, case):
 
 
 def test_every_registered_method_is_under_contract():
-    for specs in (SPECS + BY_BLOCK, STATEFUL):
+    for specs in (SPECS + BY_BLOCK + WITH_SGD, STATEFUL):
         assert {parse_spec(spec).method for spec in specs} == set(METHODS) - {"auto"}

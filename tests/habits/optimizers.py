@@ -110,7 +110,7 @@ def a_replaced_optimizer_is_let_go_and_auto_chooses_again(ranks):
             (adam, "adam_residual"),
             (partial(adam, amsgrad=True), "adam_residual"),
             (lambda model: torch.optim.NAdam(model.parameters()), "drift"),
-            (sgd, "topk"),
+            (sgd, "sgd_residual"),
         ]:
             old, script.optimizer = weakref.ref(script.optimizer), new(script.model)
             script.train(range(5))

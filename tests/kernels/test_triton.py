@@ -171,7 +171,7 @@ def interpret_training():
     """The steps of a rank, of which the last is halted on the device or undone."""
 
     def train(spec):
-        rank = Rank(spec, Echo(3), [700, 300], adam=spec == "auto")
+        rank = Rank(spec, Echo(3), [700, 300], optimizer="adamw" if spec == "auto" else "sgd")
         for step in range(3):
             gradient = torch.randn(1000, generator=seeded(step))
             gradient[7] = torch.inf if step == 2 else 0

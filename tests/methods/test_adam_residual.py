@@ -63,7 +63,7 @@ def test_each_of_torchs_adams_follows_the_equations(coupled, amsgrad, way, ranks
 
 @pytest.mark.parametrize("ranks", [2, 4, 64])
 def test_it_sends_a_hundredth_of_the_bytes_and_keeps_only_the_servers_share(ranks):
-    rank = Rank("auto", Echo(ranks), [(4096, 1024)], adam=True)
+    rank = Rank("auto", Echo(ranks), [(4096, 1024)], optimizer="adamw")
     counts, gradient = rank.synchronizer.meter.counts, torch.ones(2**22)
     counts["steps"] = 99
     for _ in range(10):
@@ -76,7 +76,7 @@ def test_it_sends_a_hundredth_of_the_bytes_and_keeps_only_the_servers_share(rank
 
 
 def test_its_first_sixty_steps_send_a_25th_of_the_bytes():
-    rank = Rank("auto", Echo(4), [(1024, 512)], adam=True)
+    rank = Rank("auto", Echo(4), [(1024, 512)], optimizer="adamw")
     for _ in range(60):
         rank.step(torch.ones(2**19))
     stats = rank.synchronizer.stats()

@@ -7,6 +7,9 @@ from functools import partial
 
 import pytest
 import torch
+from lion_pytorch import Lion
+from prodigyopt import Prodigy
+from schedulefree import AdamWScheduleFree
 from torch import optim
 
 from benchmarks.in_process import run_ranks
@@ -20,6 +23,7 @@ from tests.engines import start
 from tests.models import adam, assert_same, flat, train
 
 FOR_ADAM, FOR_ITS_KIN = "adam_residual:ramp=100", "drift:lead=0,blocks=true,outer_rate=measured"
+COMMON_FOR_SGD = "topk:density=0.2,values=int8,two_way=true"
 
 
 def test_what_is_changed_or_measured_badly_is_logged_once(caplog):
@@ -116,14 +120,20 @@ def test_auto_passes_its_keys_on():
 @pytest.mark.parametrize(
     ("kinds", "spec"),
     [
-        ([optim.SGD], "topk:density=0.2,values=int8,two_way=true"),
+        ([partial(optim.SGD, momentum=0.9)], "sgd_residual"),
+        ([partial(optim.SGD, momentum=0.5)], "sgd_residual:density=0.333"),
+        ([optim.SGD], "sgd_residual:density=1"),
+        ([Lion], FOR_ITS_KIN),
+        ([AdamWScheduleFree], "two_bit"),
+        ([Prodigy, optim.AdamW], "two_bit:warmup_steps=50"),
+        ([Prodigy, optim.ASGD], auto.SAFE),
         ([optim.AdamW], FOR_ADAM),
         ([optim.Adam, partial(optim.AdamW, amsgrad=True, betas=(0.85, 0.9))], FOR_ADAM),
         ([partial(optim.Adam, betas=(0.5, 0.9))], "adam_residual:density=0.26,decay=0.5"),
         ([optim.NAdam], FOR_ITS_KIN),
         ([optim.Adafactor, optim.SGD], FOR_ITS_KIN),
         ([optim.RMSprop, optim.AdamW], "drift:lead=0,blocks=true,density=0.1,decay=0.99"),
-        ([optim.Muon, optim.AdamW], auto.SAFE),
+        ([optim.Muon, optim.AdamW], FOR_ITS_KIN),
         ([optim.ASGD], auto.SAFE),
         ([optim.LBFGS], "none"),
     ],
@@ -134,8 +144,13 @@ def test_auto_follows_the_optimizers(kinds, spec):
 
 def test_auto_follows_the_engine_and_the_script():
     assert chosen(optim.AdamW, sharded=True) == parse_spec(auto.SHARDED)
-    for kind in optim.SGD, optim.ASGD:
-        assert chosen(kind, sharded=True) == replace(chosen(kind), two_way=False)
+    for kind in optim.SGD, optim.ASGD, Lion, Prodigy:
+        common = chosen(optim.SGD if kind is optim.SGD else optim.ASGD, safe=True)
+        assert chosen(kind, sharded=True) == replace(common, two_way=False)
+    for spec in "auto:common_gradients=true", "auto:values=int8":
+        assert chosen(optim.SGD, spec=spec) == parse_spec(COMMON_FOR_SGD)
+    assert chosen(optim.Muon, safe=True) == parse_spec(auto.SAFE)
+    assert chosen(Prodigy, safe=True) == parse_spec("two_bit:warmup_steps=50")
     assert chosen(optim.AdamW, safe=True) == parse_spec(auto.SAFE)
 
 

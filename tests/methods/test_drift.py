@@ -36,7 +36,7 @@ def test_the_lead_sets_the_other_defaults():
 
 @pytest.mark.parametrize("ranks", [2, 4, 8, 16, 64])
 def test_it_sends_a_hundredth_of_the_bytes_on_any_number_of_ranks(ranks):
-    rank = Rank(PLAIN, Echo(ranks), [2**22], adam=True)
+    rank = Rank(PLAIN, Echo(ranks), [2**22], optimizer="adamw")
     for step in range(10):
         rank.step(torch.ones(2**22) * step)
     stats = rank.synchronizer.stats()

@@ -30,6 +30,7 @@ LOSSY = {
     "threshold": "threshold:density=0.1",
     "momentum_delta": "momentum_delta:density=0.1,predictor=estk",
     "drift": "drift:lead=0,density=0.1",
+    "two_bit": "two_bit",
     "liec": "liec:period=3,density=0.1",
     "fp16": "fp16",
 }
@@ -108,6 +109,22 @@ def each_shard_follows_the_method(kind, ranks):
         torch.testing.assert_close(*_between_nodes(LOSSY["drift"], job, adam, range(5)))
 
 
+def _on_this_shard(job, steps):
+    """Return its ranges, what cuts them out of a flat model, and the nodes' gradients there."""
+    sizes, nodes = [math.prod(shape) for shape in SHAPES[::-1]], job.ranks.size // 2
+    ranges = list(job.state()["ranges"].values())[::-1]
+
+    def cut(whole):
+        return torch.cat(
+            [t[slice(*own)] for t, own in zip(whole.split(sizes), ranges, strict=True)]
+        )
+
+    def of_node(node, step):
+        return cut(sum(flat(Streamed().gradients(2 * node + i, step)) for i in (0, 1)) / 2)
+
+    return ranges, cut, [[of_node(node, step) for node in range(nodes)] for step in steps]
+
+
 def auto_on_each_shard_follows_its_equations(kind, ranks, optimizer=torch.optim.AdamW, **options):
     """The nodes' gradients are those of `blockwise`'s ranks."""
     settings, shapes = blockwise.Adam([0.01] * 5), SHAPES[::-1]
@@ -118,22 +135,23 @@ def auto_on_each_shard_follows_its_equations(kind, ranks, optimizer=torch.optim.
     job = start(kind, ranks, "auto:outer_rate=2", model=Streamed, optimizer=make, **options)
     before = job.weights()
     job.train(range(5))
-    state, sizes = job.state(), [math.prod(shape) for shape in shapes]
-    ranges = list(state["ranges"].values())[::-1]
-
-    def cut(whole):
-        return torch.cat(
-            [t[slice(*own)] for t, own in zip(whole.split(sizes), ranges, strict=True)]
-        )
-
-    def of_node(node, step):
-        return cut(sum(flat(Streamed().gradients(2 * node + i, step)) for i in (0, 1)) / 2)
-
-    gradients = [[of_node(node, step) for node in range(ranks.size // 2)] for step in range(5)]
+    state, (ranges, cut, gradients) = job.state(), _on_this_shard(job, range(5))
     spec = parse_spec(state["spec"])
     expected = blockwise.simulate(spec, shapes, cut(before), gradients, settings, ranges)
     torch.testing.assert_close(cut(job.weights()), expected, rtol=0, atol=1e-5)
     assert (state["state"], bool(state["served_state"])) == ({}, ranks.size > 4)
+    assert_one_model(job)
+
+
+def auto_with_sgd_follows_its_equations_on_each_shard(kind, ranks):
+    job, shapes = start(kind, ranks, "auto:ramp=4", model=Streamed), SHAPES[::-1]
+    before = job.weights()
+    job.train(range(5))
+    ranges, cut, gradients = _on_this_shard(job, range(5))
+    spec, rates = parse_spec(job.state()["spec"]), [0.05] * 5
+    expected = blockwise.simulate_sgd(spec, shapes, cut(before), gradients, rates, ranges=ranges)
+    torch.testing.assert_close(cut(job.weights()), expected, rtol=0, atol=1e-5)
+    assert job.state()["state"] == {}
     assert_one_model(job)
 
 
@@ -308,6 +326,7 @@ CASES = [
     clipping_and_accumulation_equal_stock,
     each_shard_follows_the_method,
     auto_on_each_shard_follows_its_equations,
+    auto_with_sgd_follows_its_equations_on_each_shard,
     ranks_keep_only_their_share,
     an_inf_in_one_shard_of_one_node_skips_the_step_everywhere,
     an_inf_does_so_when_the_host_runs_ahead,

@@ -1,11 +1,15 @@
 """Telling optimizers apart, and what follows from that."""
 
+import os
+
+import muon
 import pytest
 import torch
+from lion_pytorch import Lion
+from prodigyopt import Prodigy
 from schedulefree import AdamWScheduleFree
 from torch import optim
 
-from benchmarks.convergence.optimizers import Lion
 from benchmarks.in_process import run_ranks
 from slimgrad.layout.buckets import Parameter
 from slimgrad.optimizer.ensemble import Optimizers
@@ -34,7 +38,10 @@ def foreign(name):
         (Family.ADAPTIVE, [optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam, optim.Adamax]),
         (Family.ADAPTIVE, [optim.Adafactor]),
         (Family.SCALING, [optim.RMSprop, optim.Adagrad, optim.Adadelta]),
-        (Family.UNKNOWN, [optim.ASGD, optim.Rprop, optim.Muon, AdamWScheduleFree]),
+        (Family.SIGN, [Lion]),
+        (Family.MUON, [optim.Muon, muon.Muon, muon.SingleDeviceMuon]),
+        (Family.ANCHORED, [AdamWScheduleFree, Prodigy]),
+        (Family.UNKNOWN, [optim.ASGD, optim.Rprop]),
     ],
 )
 def test_a_subclass_is_of_its_parents_family_unless_it_steps_by_itself(family, kinds):
@@ -46,10 +53,14 @@ def test_a_subclass_is_of_its_parents_family_unless_it_steps_by_itself(family, k
 
 
 def test_other_libraries_optimizers_are_known_by_name():
-    known = "FusedAdam DeepSpeedCPUAdam FusedLamb DeepSpeedCPULion PagedAdamW8bit AdamWFp8 _AdamW"
-    for name in [*known.split(), "Lion32bit", "Adafactor", "RAdamLegacy"]:
+    known = "FusedAdam DeepSpeedCPUAdam FusedLamb PagedAdamW8bit AdamWFp8 _AdamW"
+    for name in [*known.split(), "Adafactor", "RAdamLegacy"]:
         assert family_of(foreign(name)) is Family.ADAPTIVE, name
-    for name in "Prodigy", "DAdaptAdam", "OnebitAdam", "ZeroOneAdam", "Lookahead", "MADGRAD":
+    for name in "DeepSpeedCPULion", "Lion32bit", "PagedLion8bit":
+        assert family_of(foreign(name)) is Family.SIGN, name
+    for name in "Muon", "MuonWithAuxAdam", "SingleDeviceMuonWithAuxAdam", "MuonAdamW":
+        assert family_of(foreign(name)) is Family.MUON, name
+    for name in "MuonClip", "DAdaptAdam", "OnebitAdam", "ZeroOneAdam", "Lookahead", "MADGRAD":
         assert family_of(foreign(name)) is Family.UNKNOWN, name
     assert family_of(foreign("ZeroRedundancyOptimizer")) is Family.SHARDED
     assert family_of(subclass("Mine", optim.LBFGS, True)(matrix())) is Family.SEARCHING
@@ -58,8 +69,27 @@ def test_other_libraries_optimizers_are_known_by_name():
 def test_an_optimizer_that_communicates_or_keeps_master_weights_is_unknown():
     apex = foreign("FusedAdam")
     apex.master_weights = True
-    for optimizer in apex, foreign("Muon"), foreign("MuonWithAuxAdam"):
-        assert family_of(optimizer) is Family.UNKNOWN
+    assert family_of(apex) is Family.UNKNOWN
+
+
+def _share():
+    return int(os.environ["RANK"])
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda self: self.rank,
+        lambda self: self._world_size,
+        lambda self: [group["dp_group"] for group in self.param_groups],
+        lambda self: _share(),
+        lambda self: self.deal(),
+    ],
+)
+def test_a_muon_that_remembers_its_rank_is_unknown(step):
+    kind = type("Muon", (optim.Optimizer,), {"step": step, "deal": lambda self: self.process_group})
+    for each in kind, subclass("Muon", kind):
+        assert family_of(each(matrix(), {})) is Family.UNKNOWN
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from lion_pytorch import Lion
 from schedulefree import AdamWScheduleFree
 
 from benchmarks.in_process import run_ranks
@@ -90,11 +91,17 @@ def test_rmsprops_step_keeps_its_size_under_the_cap_and_goes_on_without_it(cap):
 
 
 @pytest.mark.parametrize(
-    ("kind", "changes"), [(torch.optim.Muon, {"momentum": 0.5}), (AdamWScheduleFree, {})]
+    ("kind", "most", "changes"),
+    [
+        (torch.optim.Muon, 0.5, {"momentum": 0.5}),
+        (torch.optim.Muon, 0, {"momentum": 0.9}),
+        (Lion, 0, {"betas": (0.8, 0.99)}),
+        (AdamWScheduleFree, 0.5, {}),
+    ],
 )
-def test_the_cap_lowers_muons_momentum_and_leaves_a_schedule_free_average_alone(kind, changes):
+def test_the_cap_spares_what_an_optimizer_cannot_do_without(kind, most, changes):
     optimizer = kind([torch.nn.Parameter(torch.ones(2, 2))])
     before, cap = dict(optimizer.param_groups[0]), MomentumCap(Optimizers(optimizer), warns=False)
-    cap.follow(parse_spec("topk:momentum=0.5"))
+    cap.follow(parse_spec(f"topk:momentum={most}"))
     cap.lower(optimizer)
     assert optimizer.param_groups[0] == before | changes
