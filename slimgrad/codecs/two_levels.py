@@ -32,9 +32,9 @@ def encode(
     limit = (sums(size.square()) / lengths.clamp(min=1)).sqrt()
     for _ in range(_ROUNDS):
         is_large = (size > spread(limit)).float()
-        count, large = sums(is_large), sums(size * is_large)
-        low = (lengths - large).clamp(min=0) / (lengths - count).clamp(min=1)
-        high = (large / count).where(count > 0, low)
+        count, large = sums(is_large), size * is_large
+        low = sums(size - large) / (lengths - count).clamp(min=1)
+        high = (sums(large) / count).where(count > 0, low)
         limit = (low + high) / 2
     first = spread(mean * (high + low) / 2).copysign_(flat)
     second = spread(mean * (high - low) / 2).copysign_(flat).mul_(is_large.mul_(2).sub_(1))

@@ -287,7 +287,8 @@ class Step:
 
     def _summarize(self) -> Summary:
         summary = self.summarizer.exchange(self._own_part, self.age, self.driver.take_damage())
-        self.driver.see_gradients(LocalGradients(self._own_part, summary.norm, summary.squares))
+        norms = summary.norm, summary.squares
+        self.driver.see_gradients(LocalGradients(self._own_part, *norms, self._gradients.scale))
         for observer in self.observers:
             observer.after_summary(summary)
         self._summary = summary

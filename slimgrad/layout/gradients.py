@@ -49,3 +49,4 @@ class LocalGradients(NamedTuple):
     own: Mapping[str, torch.Tensor]
     norm: torch.Tensor  # Of their mean.
     squares: torch.Tensor  # The sum of their squared norms.
+    scale: float  # Of the loss. All three carry it.

@@ -41,6 +41,11 @@ class BlockDrift(Blockwise[Any, OneWay]):
         self._rates: dict[Bucket, np.ndarray] = {}  # At which the weights were displaced.
 
     @property
+    def amplification(self) -> float:
+        """It matters only for a weight decay that is left to the optimizer."""
+        return self.outer_rate if self._calibration else 1.0
+
+    @property
     def trust(self) -> float:
         """Beside Muon, an Adam has the rarest rows at a high rate, and does better with none."""
         return 0.0 if Family.MUON in families_of(self.optimizers) else super().trust

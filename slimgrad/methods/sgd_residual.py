@@ -29,7 +29,7 @@ _LEAST, _MOST = 0.5, 0.999  # Of the momentum with which the optimizer steps.
 _SPIKE = 1.5  # Times the usual norm, beyond which the ranks' common gradient brakes the momentum.
 _MEMORY, _OUTLIER = 0.95, 16  # Of the usual squared norm, and how many times it one step counts.
 _ALIKE = 0.2  # The least cosine between the ranks' gradients in a swing.
-_LEAST_BRAKE = 1e-6
+_RELEASE, _LEAST_BRAKE = 1.07, 1e-6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,19 +85,22 @@ class SGDResidual(Blockwise[SGDResidualSpec, Server]):
         if not buckets or nodes == 1:
             return
         self._arrange(buckets, nodes)
-        square = local.norm.square().float().view(1)
-        own = local.squares.float() / nodes
+        square = (local.norm / local.scale).square().float().view(1)
+        own = (local.squares / local.scale**2).float() / nodes
         shared = (nodes * square - own) / (nodes - 1)  # The mean product of two ranks' gradients.
-        usual = self.calibration.running_like(square)
-        swings = (usual > 0) & (shared > _SPIKE**2 * usual) & (shared > _ALIKE * own)
-        kept = (_SPIKE**2 * usual / shared).where(swings, 1)
-        self._brake = kept.clamp(min=_LEAST_BRAKE**2).sqrt()
-        now = usual.lerp((square * kept).minimum(_OUTLIER * usual), 1 - _MEMORY)
-        self.calibration.running = now.where(usual > 0, square).where(square.isfinite(), usual)
+        usual, braked = (before := self.calibration.running_like(square.repeat(2))).split(1)
+        limit = _SPIKE**2 * usual
+        swings = (usual > 0) & (shared > limit) & (shared > _ALIKE * own)
+        self._brake = (limit / shared).where(swings, 1).clamp(min=_LEAST_BRAKE**2).sqrt()
+        # A rise that lasts, as with a new task, is no swing, so the brake lets go ever faster.
+        braked = (braked + 1) * swings
+        calm = usual.lerp(square.minimum(_OUTLIER * usual), 1 - _MEMORY).where(usual > 0, square)
+        now = torch.cat([(usual * _RELEASE**braked).where(swings, calm), braked])
+        self.calibration.running = now.where(square.isfinite(), before)
 
     def overrides(self, optimizer: Optimizer, group: Group) -> dict[str, Any]:
         still = {"lr": group["lr"] * 0, "weight_decay": 0.0}  # The rate may be a tensor.
-        return still | {"momentum": self._momentum, "dampening": 0.0}
+        return still | {"momentum": self._momentum, "dampening": 0.0, "nesterov": False}
 
     def unexchanged_overrides(self, optimizer: Optimizer, group: Group) -> dict[str, Any]:
         """The momentum differs by rank, so it must not move the weights."""

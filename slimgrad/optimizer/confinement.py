@@ -5,12 +5,10 @@ and gather the weights, and DTensor may spread one product over all of them. Eit
 gradients for equal, which they are only inside a node.
 """
 
-import inspect
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -20,6 +18,7 @@ from torch.optim import Optimizer
 
 from slimgrad.comm.nodes import group_of
 from slimgrad.optimizer.ensemble import held_by
+from slimgrad.optimizer.reading import names_in
 
 _ASKS = {"get_rank", "get_world_size"}  # In each step, of torch's default group.
 _REMEMBERS = re.compile(
@@ -29,8 +28,11 @@ _REMEMBERS = re.compile(
 
 def can_confine(optimizer: Optimizer) -> bool:
     """It cannot be, if its code has a rank or a group from anywhere but torch's default group."""
-    names = _names_in(optimizer)
+    names = names_in(optimizer)
     if names & _ASKS and any(map(_is_split, held_by(optimizer))):
+        return False
+    held = (value for each in (vars(optimizer), *optimizer.param_groups) for value in each.values())
+    if names_in(optimizer, "__init__") & _ASKS or dist.ProcessGroup in map(type, held):
         return False
     return not any(map(_REMEMBERS.search, names - _ASKS))
 
@@ -38,7 +40,7 @@ def can_confine(optimizer: Optimizer) -> bool:
 @contextmanager
 def confined(optimizer: Optimizer, local: bool) -> Iterator[None]:
     """Enclose its step. With common gradients, ranks may hold only their share of its state."""
-    alone = local and _names_in(optimizer) & _ASKS and dist.is_initialized()
+    alone = local and names_in(optimizer) & _ASKS and dist.is_initialized()
     with _alone() if alone else _in_one_replica(optimizer):
         yield
 
@@ -89,38 +91,3 @@ def _place(tensor: Any, mesh: Any, placements: list[Any]) -> None:
 
 def _is_split(tensor: Any) -> bool:
     return hasattr(tensor, "device_mesh")
-
-
-def _names_in(optimizer: Optimizer) -> frozenset[str]:
-    """Return those that its step can reach: in its methods, and in the functions beside them."""
-    return _reached(type(optimizer).__mro__)
-
-
-@cache
-def _reached(kinds: tuple[type, ...]) -> frozenset[str]:
-    own = [vars(kind) for kind in kinds if not kind.__module__.startswith(("torch.", "horovod."))]
-
-    def methods(name: str) -> list[Any]:
-        return [getattr(each[name], "__func__", each[name]) for each in own if name in each]
-
-    waiting, names, seen = methods("step")[:1], set(), set()
-    while waiting:
-        function = waiting.pop()
-        function = inspect.unwrap(function) if isinstance(function, FunctionType) else None
-        if isinstance(function, FunctionType) and function not in seen:
-            seen.add(function)
-            names |= (used := set(_names_of(function.__code__)))
-            called = map(function.__globals__.get, used)
-            waiting += [f for f in called if getattr(f, "__module__", "") == function.__module__]
-            # Only through super() does it reach a method that was overridden.
-            waiting += [f for name in used for f in methods(name)[: None if "super" in used else 1]]
-    return frozenset(names)
-
-
-def _names_of(code: CodeType) -> Iterator[str]:
-    yield from (*code.co_names, *code.co_freevars)
-    for inner in code.co_consts:
-        if isinstance(inner, CodeType):
-            yield from _names_of(inner)
-        elif isinstance(inner, str) and inner.isidentifier():  # As the key of a group's setting.
-            yield inner

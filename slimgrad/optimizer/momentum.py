@@ -15,7 +15,7 @@ from slimgrad.optimizer.families import Family, family_of
 
 # A cap of 0 leaves Lion and Muon this much. They normalize their momentum, and with none each rank
 # would normalize its own noise: Lion would learn the median, and Muon end behind one rank alone.
-_FOR_LION, _FOR_MUON = 0.8, 0.9
+_FOR_LION, _FOR_MUON = 0.8, 0.85
 _BETAS = "betas", "adamw_betas"  # The second is of an AdamW within a Muon.
 
 

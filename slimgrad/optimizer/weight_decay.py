@@ -9,6 +9,12 @@ from typing import Any, ClassVar
 
 from torch.optim import Optimizer
 
+from slimgrad.optimizer.families import Family, family_of
+from slimgrad.optimizer.reading import names_in
+
+# Hand-written Muons may have a factor for each parameter, as in `wd_mul`, or a mask.
+_OWN_DECAY = re.compile("(wd|decay)_(mul|scale|ratio|factor|mask)|no_(wd|weight_decay)|cautious")
+
 
 class DecayScaling:
     """It lasts for one step, so schedules and checkpoints see the user's own value."""
@@ -45,6 +51,8 @@ def decays_by_rate(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     """Say whether all that its weight decay does is ``w *= 1 - lr*weight_decay``."""
     own_rate = group.get("lr") is None or group.get("scale_parameter") or group.get("relative_step")
     relative = getattr(optimizer, "decoupled_wd", False)  # An option of lion-pytorch.
+    if family_of(optimizer) is Family.MUON and any(map(_OWN_DECAY.search, names_in(optimizer))):
+        return False
     return _is_decoupled(optimizer, group) and not (own_rate or relative)
 
 

@@ -186,7 +186,7 @@ def a_hook_that_is_registered_in_a_closure_exchanges_that_step(ranks):
 def auto_keeps_nothing_of_gradients_that_are_dropped_as_a_habit(ranks):
     """As a GAN's discriminator drops those of the generator's loss."""
     for make in scripts(ranks, "ddp", "horovod"):
-        script = make("auto", sgd)
+        script = make("auto:common_gradients=true", sgd)
         with pytest.warns(UserWarning, match="then dropped"):  # noqa: PT031
             for step in range(5):
                 script.train([step])

@@ -117,3 +117,25 @@ def test_adafactor_moves_an_adapter_that_starts_at_zero_as_far_as_dense_does():
         for spec in ("auto:ramp=0", "none")
     )
     assert 0.5 * dense < ours < 2 * dense
+
+
+class Muon(optim.Optimizer):
+    """As in speed runs, each parameter has a factor on its weight decay."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1, "momentum": 0.95, "weight_decay": 0.1})
+        parameters[0].wd_mul = 0
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for p in group["params"]:
+                p.mul_(1 - group["lr"] * group["weight_decay"] * getattr(p, "wd_mul", 1))
+
+
+def test_a_muons_own_kind_of_weight_decay_holds():
+    make = partial(perceptron, 4)
+    before = [*_seeded(make).parameters()]
+    ours, dense = ([*fit(s, make, Muon, regression, 60)[0].parameters()] for s in ("auto", "none"))
+    assert_same(ours[0], before[0])
+    assert ours[2].norm().item() == pytest.approx(dense[2].norm().item(), rel=0.1)

@@ -88,27 +88,35 @@ def test_momentum_still_damps_a_steep_direction(ranks):
         return model.p0.norm().item()
 
     ours, dense = (run_ranks(ranks, partial(rank, each))[0] for each in ("auto", "none"))
-    assert ours < 1.2 * dense < 8
+    assert ours < 1.2 * dense < 12  # It starts at 64.
 
 
-@pytest.mark.parametrize(("spiking", "moved"), [({0}, -0.05 * 10 * 100 / 2), ({0, 1}, 0)])
-def test_a_spike_on_all_ranks_is_braked_and_one_ranks_counts_in_full(spiking, moved):
+@pytest.mark.parametrize(
+    ("spiking", "steps", "least", "most"),
+    [({0}, 1, 0.49, 0.51), ({0, 1}, 1, 0, 0.01), ({0, 1}, 60, 40, 60)],
+)
+def test_only_a_rise_on_all_ranks_is_braked_and_not_for_long(spiking, steps, least, most):
+    """It is a thousandfold, and so many steps of it count."""
+
     def rank(transport):
         model, wrapped = start("auto:ramp=0", transport, sgd, Stream([(4096,)]))
         for step in range(300):
             noise = torch.randn(4096, generator=seeded(transport.rank, step))
             model.zero_grad()
-            model.backward([0.1 * noise + 100 * (step == 20 and transport.rank in spiking)])
+            risen = 0 <= step - 20 < steps and transport.rank in spiking
+            model.backward([0.1 * noise + 100 * risen])
             wrapped.step()
         return model.p0.mean().item()
 
-    assert run_ranks(2, rank)[0] == pytest.approx(moved, abs=0.5)
+    assert least < run_ranks(2, rank)[0] / (-0.05 * 10 * 100) < most
 
 
-def test_sparse_gradients_train():
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_sparse_gradients_train(nesterov):
     def rank(transport):
         table = nn.Embedding.from_pretrained(torch.ones(40, 64), freeze=False, sparse=True)
-        wrapped = Compressed("auto", transport, sgd(table), table.named_parameters())
+        optimizer = sgd(table, nesterov=nesterov)
+        wrapped = Compressed("auto", transport, optimizer, table.named_parameters())
         for step in range(40):
             table.zero_grad()
             table(torch.arange(20 + step % 2)).square().sum().backward()

@@ -11,6 +11,7 @@ from schedulefree import AdamWScheduleFree
 from torch import optim
 
 from benchmarks.in_process import run_ranks
+from slimgrad.comm.nodes import launched_host
 from slimgrad.layout.buckets import Parameter
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.optimizer.families import Family, family_of
@@ -84,12 +85,27 @@ def _share():
         lambda self: [group["dp_group"] for group in self.param_groups],
         lambda self: _share(),
         lambda self: self.deal(),
+        lambda self: launched_host(),  # It is from another module.
     ],
 )
 def test_a_muon_that_remembers_its_rank_is_unknown(step):
     kind = type("Muon", (optim.Optimizer,), {"step": step, "deal": lambda self: self.process_group})
     for each in kind, subclass("Muon", kind):
         assert family_of(each(matrix(), {})) is Family.UNKNOWN
+
+
+def test_so_is_one_that_holds_a_group_or_asks_for_its_rank_only_once():
+    class Muon(optim.Optimizer):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.buffers = torch.distributed.is_initialized() and torch.distributed.get_world_size()
+
+        def step(self):
+            pass
+
+    holding = foreign("Muon")
+    holding.peers = torch.distributed.ProcessGroup(0, 1)
+    assert family_of(holding) is family_of(Muon(matrix(), {})) is Family.UNKNOWN
 
 
 @pytest.mark.parametrize(

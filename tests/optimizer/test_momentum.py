@@ -94,7 +94,7 @@ def test_rmsprops_step_keeps_its_size_under_the_cap_and_goes_on_without_it(cap):
     ("kind", "most", "changes"),
     [
         (torch.optim.Muon, 0.5, {"momentum": 0.5}),
-        (torch.optim.Muon, 0, {"momentum": 0.9}),
+        (torch.optim.Muon, 0, {"momentum": 0.85}),
         (Lion, 0, {"betas": (0.8, 0.99)}),
         (AdamWScheduleFree, 0.5, {}),
     ],

@@ -114,7 +114,7 @@ def test_quantities_are_read_with_their_units():
         ("--ranks 4 --spec topk:density=1e999", "at most 1"),
         ("--ranks 4 --spec tpok", "did you mean 'topk'"),
         ("--ranks 4 --stage 4", "choose from"),
-        ("--ranks 4 --optimizer lion", "adamw"),
+        ("--ranks 4 --optimizer shampoo", "adamw"),
         ("", "--ranks or --nodes is required"),
         ("--ranks 8 --nodes 4", "cannot go with"),
         ("--ranks 8 --node-size 2", "--nodes 4 --node-size 8"),

@@ -1,7 +1,11 @@
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
+from lion_pytorch import Lion
+from prodigyopt import Prodigy
+from schedulefree import AdamWScheduleFree
 
 from benchmarks.in_process import Compressed, run_ranks
 from slimgrad import parse_spec
@@ -14,6 +18,17 @@ from slimgrad.plan.timing import Rank
 SIZE = 40_000
 
 
+REAL = {
+    "adamw": torch.optim.AdamW,
+    "sgd": partial(torch.optim.SGD, lr=0.1, momentum=0.9),
+    "muon": torch.optim.Muon,
+    "lion": Lion,
+    "adafactor": torch.optim.Adafactor,
+    "schedule_free": AdamWScheduleFree,
+    "prodigy": Prodigy,
+}
+
+
 def cost(spec, job):
     return compressed.cost(job.resolve(parse_spec(spec)), job, "cpu")
 
@@ -22,12 +37,13 @@ def real_run(spec, job, steps, first=1):
     """Return the bytes that each rank sends in a step after the `first`, and its state's."""
 
     def body(transport):
-        weights = torch.nn.Parameter(torch.zeros(job.parameters))
-        optimizer = torch.optim.AdamW([weights]) if job.adam else torch.optim.SGD([weights], 0.1)
+        weights = torch.nn.Parameter(torch.zeros(job.parameters).view(10, -1))
+        optimizer = REAL[job.optimizer]([weights])
+        getattr(optimizer, "train", lambda: None)()
         run = Compressed(spec, transport, optimizer, [("weights", weights)])
         generator, sent = torch.Generator().manual_seed(transport.rank), []
         for _ in range(first + steps):
-            weights.grad = torch.randn(job.parameters, generator=generator)
+            weights.grad = torch.randn(weights.shape, generator=generator)
             run.step()
             sent.append(run.stats()["bytes_sent"])
         return (sent[-1] - sent[first - 1]) / steps, run.state_bytes()
@@ -48,8 +64,9 @@ def test_threshold_is_priced_as_a_settled_run(spec):
     assert cost(spec, job).sent == pytest.approx(sent, rel=0.05)
 
 
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
-@pytest.mark.parametrize("node_size", [1, 2])
+@pytest.mark.parametrize(
+    ("optimizer", "node_size"), [*((name, 1) for name in REAL), ("adamw", 2), ("sgd", 2)]
+)
 def test_auto_is_priced_as_it_runs(optimizer, node_size):
     job = Job(10 * SIZE, 3, node_size, optimizer=optimizer)
     sent, states = zip(*real_run(f"auto:node_size={node_size}", job, 10, 100), strict=True)
@@ -77,7 +94,9 @@ def test_local_steps_are_priced_as_they_run_and_recommended_against_latency():
         (Job(SIZE, 4, optimizer="adam"), "adam_residual"),
         (Job(SIZE, 4, 8, stage=3), "adam_residual"),
         (Job(SIZE, 4, stage=1), "topk:density=0.1,momentum=0.5"),
-        (Job(SIZE, 4, 8, stage=2, optimizer="sgd"), "topk:density=0.2,values=int8,two_way=true"),
+        (Job(SIZE, 4, 8, stage=2, optimizer="sgd"), "sgd_residual"),
+        (Job(SIZE, 4, stage=2, optimizer="sgd"), "topk:density=0.2,values=int8"),
+        (Job(SIZE, 4, optimizer="adamw8bit"), "drift:lead=0,blocks=true,outer_rate=measured"),
     ],
 )
 def test_auto_follows_the_optimizer_and_the_sharding(job, chosen):
