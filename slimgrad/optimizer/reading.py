@@ -10,7 +10,9 @@ from typing import Any
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-_KNOWN = {"torch", "horovod", "numpy", *sys.stdlib_module_names}  # Their code is not followed.
+# The code of these packages is not followed.
+_KNOWN = {"torch", "horovod", "numpy", "deepspeed.accelerator", "deepspeed.comm"}
+_KNOWN |= sys.stdlib_module_names
 
 
 def names_in(optimizer: Optimizer, method: str = "step") -> frozenset[str]:
@@ -47,7 +49,8 @@ def _reached(kinds: tuple[type, ...], first: str) -> frozenset[str]:
 
 
 def _is_followed(module: str | None) -> bool:
-    return module == "__main__" or (module or "").split(".")[0] not in _KNOWN
+    parts = (module or "").split(".")
+    return not {parts[0], ".".join(parts[:2])} & _KNOWN
 
 
 def _names_of(code: CodeType) -> Iterator[str]:

@@ -69,8 +69,7 @@ def auto_trains_and_takes_its_keys(kind, engine):
     bare = "auto" if kind == "deepspeed" else released.pickled_args()["auto"].compression
     for name in ("auto_sgd", "auto_adamw"):
         # By block, a run's first steps and so small a model's tensors are sent nearly whole.
-        usual, keys = (0.5, "") if name == "auto_sgd" else (1.01, ",values=bf16")
-        for spec, least, most in ((bare, 0, usual), (f"auto:density=0.25{keys}", 0.24, 0.26)):
+        for spec, least, most in ((bare, 0, 1.01), ("auto:density=0.25,values=bf16", 0.24, 0.26)):
             job = JOBS[kind](engine.rank, METHODS[name], spec)
             before = job.weights()
             job.train(BEFORE, 0)

@@ -278,7 +278,11 @@ def classes_match_their_specs(engine):
         (hvd_compress.LIEC, {"codec": "sign", "period": 2}, "liec:period=2"),
         (hvd_compress.MomentumDelta, {"predictor": "linear"}, "momentum_delta:predictor=linear"),
         (hvd_compress.Drift, {}, "drift"),
-        (hvd_compress.TopK, {"density": 0.2, "values": "int8", "two_way": True}, "auto"),
+        (
+            hvd_compress.TopK,
+            {"density": 0.2, "values": "int8", "two_way": True},
+            "auto:common_gradients=true",
+        ),
         (hvd_compress.CSER, {"period": 2}, "cser:period=2"),
         (hvd_compress.SignSGD, {"beta": 0.5}, "signsgd:beta=0.5"),
         (hvd_compress.CO3, {"values": "fp8"}, "co3:values=fp8"),

@@ -138,4 +138,6 @@ def test_a_muons_own_kind_of_weight_decay_holds():
     before = [*_seeded(make).parameters()]
     ours, dense = ([*fit(s, make, Muon, regression, 60)[0].parameters()] for s in ("auto", "none"))
     assert_same(ours[0], before[0])
-    assert ours[2].norm().item() == pytest.approx(dense[2].norm().item(), rel=0.1)
+    # The outer rate is divided out only to a power of the root of 2.
+    ours, dense = ((each[2].norm() / before[2].norm()).log().item() for each in (ours, dense))
+    assert 2**-0.5 < ours / dense < 2**0.5

@@ -233,7 +233,7 @@ class Groups(TorchDispatchMode):
 def muons_products_stay_inside_a_node(ranks):
     gc.collect()  # An earlier model on this mesh may have a hook.
     found = []
-    for spec in None, "auto:density=1,values=fp32":
+    for spec in None, "auto:density=1,values=fp32,common_gradients=true":
         with running(ranks, spec):
             model = Targets(wide=(64, 256), tall=(256, 64), square=(64, 64))
             model.reader = ranks.rank
