@@ -45,6 +45,8 @@ _FOR_SGD: dict[str, Any] = {"density": 0.2, "values": "int8", "two_way": True}
 _FOR_ANY: dict[str, Any] = {"density": 0.5, "values": "int8", "two_way": True}
 SHARDED, SAFE = _spelled(_SHARDED), _spelled(_FOR_ANY)
 _FOR_SCALING: dict[str, Any] = {"density": 0.1, "decay": 0.99}
+# Their momentum is a delay already, and larger messages add less to it.
+_FOR_NORMALIZING: dict[str, Any] = {"density": 0.143}
 _LOCAL = {Family.SGD, Family.ADAPTIVE, Family.SCALING, *NORMALIZING}  # They can step on their own.
 _SEEKING = 50  # Dense steps for Prodigy, whose rate grows in them, and never falls again.
 _USUAL_BETA = 0.85  # The lowest that OneCycleLR sets.
@@ -129,7 +131,7 @@ def explained(spec: Spec, optimizers: Optimizers, sharded: bool, safe: bool) -> 
     if sharded:
         reason = "the optimizer is split over all ranks, and not inside nodes"
         return Choice(TopKSpec(**_SHARDED | given), reason)
-    return _on_local_gradients(spec, optimizers, Family.SCALING in families)
+    return _on_local_gradients(spec, optimizers, families)
 
 
 def _by_block(spec: AutoSpec) -> bool:
@@ -146,7 +148,7 @@ def _for_sgd(spec: AutoSpec, optimizers: Optimizers) -> Spec:
     )
 
 
-def _on_local_gradients(spec: AutoSpec, optimizers: Optimizers, scaling: bool) -> Choice:
+def _on_local_gradients(spec: AutoSpec, optimizers: Optimizers, families: set[Family]) -> Choice:
     """Each rank's optimizer steps on its own gradient, and the ranks share those steps."""
     by_block = _by_block(spec)
     reason = describe(optimizers, NORMALIZING) or why_not_plain_adam(optimizers)
@@ -154,7 +156,8 @@ def _on_local_gradients(spec: AutoSpec, optimizers: Optimizers, scaling: bool) -
         reason = "adam_residual does not take these values, this density or a momentum"
     usual: AdamResidualSpec | DriftSpec
     if reason:
-        keys = _FOR_SCALING if scaling else {"outer_rate": "measured"}
+        keys = _FOR_SCALING if Family.SCALING in families else {"outer_rate": "measured"}
+        keys = keys | (_FOR_NORMALIZING if families & NORMALIZING else {})
         usual = DriftSpec(lead=0.0, blocks=by_block or None, **keys)
     else:
         # The residual stands in for momentum. A script that wants less of it needs larger messages.
