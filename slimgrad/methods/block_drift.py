@@ -19,6 +19,7 @@ from slimgrad.methods.calibration import Settings
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.optimizer.families import NORMALIZING, Family, families_of, family_of
 from slimgrad.optimizer.stepper import Group
+from slimgrad.optimizer.weight_decay import lowered
 from slimgrad.work.update import UpdateWork
 
 _MOST = 1e6  # Times that the ranks' mean square may exceed this rank's.
@@ -40,10 +41,10 @@ class BlockDrift(Blockwise[Any, OneWay]):
         super().__init__(spec, optimizers)
         self._rates: dict[Bucket, np.ndarray] = {}  # At which the weights were displaced.
 
-    @property
-    def amplification(self) -> float:
-        """It matters only for a weight decay that is left to the optimizer."""
-        return self.outer_rate if self._calibration else 1.0
+    def overrides(self, optimizer: Optimizer, group: Group) -> dict[str, Any]:
+        """A weight decay that is left to the optimizer must not grow with the outer rate."""
+        outer_rate = self.outer_rate if self._calibration else 1.0
+        return super().overrides(optimizer, group) or lowered(optimizer, group, outer_rate)
 
     @property
     def trust(self) -> float:

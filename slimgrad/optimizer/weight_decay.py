@@ -26,14 +26,12 @@ class DecayScaling:
 
     def lower(self, optimizer: Optimizer, amplification: float) -> None:
         self.put_back()
-        # To a power of the root of 2, since a compiled step may be compiled anew for each value.
-        divisor = 2 ** (round(2 * math.log2(amplification)) / 2)
-        for group in optimizer.param_groups if divisor != 1 else ():
-            if _is_decoupled(optimizer, group) and id(group) not in self._taken:
+        for group in optimizer.param_groups:
+            changes = {} if id(group) in self._taken else lowered(optimizer, group, amplification)
+            for key, new in changes.items():
                 self._taken.add(id(group))
-                old = group[key := decay_key(group)]
-                group[key] = old / divisor
-                self._changed.append((group, old, group[key]))
+                self._changed.append((group, group[key], new))
+                group[key] = new
 
     def put_back(self) -> None:
         for group, old, new in self._changed:
@@ -41,6 +39,14 @@ class DecayScaling:
             if group[decay_key(group)] is new:  # Otherwise the script has set it since.
                 group[decay_key(group)] = old
         self._changed = []
+
+
+def lowered(optimizer: Optimizer, group: dict[str, Any], amplification: float) -> dict[str, Any]:
+    # To a power of the root of 2, since a compiled step may be compiled anew for each value.
+    divisor = 2 ** (round(2 * math.log2(amplification)) / 2)
+    if divisor == 1 or not _is_decoupled(optimizer, group):
+        return {}
+    return {decay_key(group): group[decay_key(group)] / divisor}
 
 
 def decay_key(group: dict[str, Any]) -> str:

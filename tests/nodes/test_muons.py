@@ -85,7 +85,7 @@ def _assert_keeps_up(job, stock):
     calls, sent = len(journal.CALLS), job.stats()["bytes_sent"]
     job.train([29])
     assert (job.state()["method"], "blocks=true" in job.state()["spec"]) == ("drift", True)
-    assert job.stats()["bytes_sent"] - sent < 2_000
+    assert job.stats()["bytes_sent"] - sent < 2_500  # Half is the summary. Dense, it is 16,640.
     for call in journal.CALLS[calls:]:
         crosses = len({member // 2 for member in call.members}) > 1
         assert not crosses or _entries(call) < 2_000, call

@@ -60,5 +60,5 @@ def test_a_job_that_is_killed_in_a_barrier_restarts_exactly_or_says_what_it_lost
     assert_same(weights(tmp_path), weights(tmp_path, "whole"))
 
     log = train("ddp", compression, tmp_path, "--sgd", "--resume", "12")
-    assert log.count("has lost what the ranks had not sent yet.") == 1
+    assert log.count("has lost what the ranks had not sent yet and each rank's own optimizer") == 1
     assert not torch.equal(weights(tmp_path)["0.weight"], weights(tmp_path, "whole")["0.weight"])
