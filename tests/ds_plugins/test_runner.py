@@ -18,13 +18,14 @@ EXAMPLES = ROOT / "examples/deepspeed"
 
 # Runs each example file in one launch, without the compile of an op that training does not need.
 EVERY_FILE = """
-import deepspeed, json, runpy, sys
+import deepspeed, gc, json, runpy, sys
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 print("ARGV", json.dumps([__name__, sys.argv]))
 local_rank, script, *configs = sys.argv[1:]
 for config in configs:
     sys.argv[1:] = [local_rank, "--deepspeed_config", config, "--epochs", "6"]
     runpy.run_path(script, run_name="__main__")
+    gc.collect()  # Or a forked worker of the next loader may crash as it collects this engine.
 """
 
 
