@@ -24,7 +24,8 @@ class Study(NamedTuple):
 REFERENCES = ["none", ALONE]
 
 # Each optimizer's usual momentum, and for each job the rate from which the search starts.
-# The experts played no part in choosing the defaults. On words, SGD gains nothing from more ranks.
+# The experts played no part in choosing the defaults, but for Muon's.
+# On words, SGD gains little from more ranks.
 _WITH_EACH = "llama", "tied", "vit", "lora150", "experts"
 _SETTINGS = {
     "Adam": (0.9, [0.0025]),

@@ -313,8 +313,9 @@ class Blockwise(Decaying[S, State]):
         A row below the mean gets a term and no factor, which a new gradient would inflate.
         """
         common = common.nan_to_num(0, 0)  # One rank's overflow must not stop the row on all.
-        times = self.trust * (common / own).where(own > common, 1)
-        plus = common - self.trust * torch.minimum(own, common)
+        trust = self.trust
+        times = trust * (common / own).where(own > common, 1)
+        plus = common - trust * torch.minimum(own, common)
         return torch.stack([times, plus], 1).where(common[:, None] > 0, self.calibration.plain_row)
 
     def _arrange(self, buckets: Sequence[Bucket], nodes: int) -> None:
