@@ -1,6 +1,7 @@
 """Joining the parts to one engine."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from ds_plugins.nodes import NodeChoice
 from ds_plugins.reduction import Reduction
 from ds_plugins.seams import muon
 from ds_plugins.seams.choice import backend_for
+from ds_plugins.seams.nodes import InsideNode
 from ds_plugins.support import INSTEAD, refuse
 from ds_plugins.untrained import keep_inside
 from slimgrad.comm.nodes import split_job
@@ -67,6 +69,8 @@ class Plugin:
             clips_steps=has_muon,
             clipping=None if engine.optimizer is engine.basic_optimizer else self._clipping,
         )
+        if isinstance(backend, InsideNode) and method_type(spec).traits.own_weights:
+            facts = replace(facts, **backend.for_own_weights(members, facts.overlaps))
         reduction = Reduction(spec, facts, engine.basic_optimizer, members, backend.replicas)
         self._reduction = reduction
         # Weights are counted with the gradients of the data-parallel group.

@@ -169,7 +169,8 @@ class Reduction:
         finite = verdict is Verdict.FINE
         for step in self._steps.values():
             step.conclude(verdict)
-        self.count, self.finite = self.count + 1, self.finite and finite
+        dropped = any(step.reducer.drops_gradient for step in self._steps.values())
+        self.count, self.finite = self.count + 1, self.finite and finite and not dropped
 
         results = outputs or gradients
         for member in alone:

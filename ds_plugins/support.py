@@ -54,7 +54,7 @@ def check_config(config: Mapping[str, Any], spec: Spec, options: Options) -> Non
             raise refuse(
                 f"at ZeRO stage {stage} with node_size={spec.node_size}, {error}"
             ) from None
-    elif stage > 0 and (why_not := method.why_not_sharded(spec)):
+    elif stage > 0 and spec.node_size and (why_not := method.why_not_sharded(spec)):
         raise refuse(
             f"at ZeRO stage {stage} each rank updates a slice of one model, "
             f"but {why_not}. {INSTEAD}"

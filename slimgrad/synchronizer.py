@@ -211,7 +211,8 @@ class Synchronizer(Observer):
     def state_bytes(self) -> int:
         """Return the memory that the method's state takes once it is all in use."""
         fields = roles_of(self.method.state_for(self.context.meter.size))
-        return self.context.store.size(self.step.driver.entries_held, fields)
+        driver = self.step.driver
+        return self.context.store.size(driver.entries_held, fields) + driver.other_bytes
 
     def require_no_gradients(self, complaint: str) -> None:
         if self.step.in_flight:
@@ -280,7 +281,7 @@ class Synchronizer(Observer):
         spec, given, engine = self.method.spec, self.selection.given, self.context.engine
         announce(self.method, self.context, self.state_bytes())
         self.selection.tell_reason()
-        if self.selection.is_auto and not given.node_size:
+        if not given.node_size:
             engine.hosts.warn_if_unequal()
         self.step.overrides.announce(spec)
         if spec is given and (better := advice(spec, self.optimizers, engine.sharded)):

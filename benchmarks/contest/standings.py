@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from statistics import mean, stdev
 from typing import NamedTuple
 
-from benchmarks.contest.entrants import DENSE, REFERENCES, Entrant
+from benchmarks.contest.entrants import DENSE, REFERENCES, TASK, Entrant
 from benchmarks.contest.search import Search, Setting, search
 from benchmarks.convergence.report import gap_closed
 from benchmarks.convergence.training import ALONE, Run, momentum_in_effect
@@ -47,14 +47,13 @@ class Contest(NamedTuple):
             spec = str(parse_spec(spec))
         ranks = 1 if spec == ALONE else self.ranks
         beta = setting.get("beta", 0.9)
-        return Run("llama", spec, setting["rate"], beta, seed, self.steps, ranks)
+        return Run(TASK, spec, setting["rate"], beta, seed, self.steps, ranks)
 
     def search(self, entrant: Entrant) -> Search:
         def loss(setting: Setting) -> float | None:
             return self.results.get(self.run(entrant, setting), {}).get("tune")
 
-        found = search(entrant.knobs, loss, self.budget)
-        return found._replace(best=found.best | dict(entrant.favour))
+        return search(entrant.knobs, loss, self.budget)
 
     def wanted(self, entrant: Entrant, tuned: bool) -> list[Run]:
         """Return the next run of its tuning, or else those of its row."""

@@ -3,7 +3,7 @@
 from benchmarks.convergence import jobs
 from benchmarks.convergence.finetunes import Classification, CommonWords, FineTune
 from benchmarks.convergence.optimizers import OPTIMIZERS
-from benchmarks.convergence.tasks import CNN, GPT, LargerLlama, Llama, with_optimizer
+from benchmarks.convergence.tasks import CNN, GPT, LargerLlama, Llama, LongLlama, with_optimizer
 
 _ENCODER = "sentence-transformers/paraphrase-MiniLM-L3-v2"
 
@@ -11,9 +11,11 @@ TASKS = {
     "cnn": CNN(),
     "gpt": GPT(),
     "llama": Llama(),
+    "long llama": LongLlama(),
     "larger llama": LargerLlama(),
     "tied": jobs.Words(tied=True),
     "untied": jobs.Words(tied=False),
+    "raced words": jobs.RacedWords(tied=True),
     "experts": jobs.Mixture(),
     "vit": jobs.ViT(by_label=False),
     "sorted": jobs.ViT(by_label=True),

@@ -46,6 +46,19 @@ class Words(Llama):
         return _words(split)
 
 
+class RacedWords(Words):
+    """Its head's bias starts at the words' frequencies. Without that, a run this short is decided
+    by when it happens to get past them.
+    """
+
+    steps, scored = 600, 256
+
+    def model(self) -> nn.Module:
+        model, counts = super().model(), self.text("train").bincount(minlength=WORDS) + 1
+        model.head[1].bias = nn.Parameter((counts / counts.sum()).log())
+        return model
+
+
 class Experts(nn.Module):
     """Each token goes to two of them. The gates' means are kept for the balancing loss."""
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks.convergence import report
-from benchmarks.convergence.studies import GROUPS, STUDIES
+from benchmarks.convergence.studies import GROUPS, LOCAL, STUDIES
 from benchmarks.convergence.sweep import Sweep
 from benchmarks.harness import markdown
 from benchmarks.journal import Journal
@@ -23,6 +23,7 @@ def draw(figures: Path) -> dict[str, str]:
         "jobs": _by_job({name: rows[name] for name in GROUPS["jobs"]}),
         "ranks": _by_ranks({STUDIES[name].ranks: rows[name] for name in GROUPS["ranks"]}),
         "optimizers": _by_optimizer({name: outcomes[name] for name in GROUPS["optimizers"]}),
+        "local": _with_local_steps({name: outcomes[name] for name in GROUPS["local"]}),
     }
 
 
@@ -34,6 +35,19 @@ def _by_job(studies: dict[str, list[report.Row]]) -> str:
         lines.append([report.title(STUDIES[name]).removesuffix(", AdamW"), *losses, *others])
     head = ["gap closed", "fewer bytes", "gap closed by `drift`", "rate"]
     return markdown(["job", "dense", "one rank alone", "`auto`", *head], lines)
+
+
+def _with_local_steps(outcomes: dict[str, report.Outcome]) -> str:
+    lines = []
+    for name, outcome in outcomes.items():
+        dense, alone, *ours = report.rows(STUDIES[name], outcome)
+        line = [report.title(STUDIES[name]).removesuffix(", AdamW")]
+        line += dense["test loss"], alone["test loss"]
+        for spec, row in zip(LOCAL, ours, strict=True):
+            line += row["test loss"], f"{row['gap closed']} on {report.later_saving(outcome[spec])}"
+        lines.append(line)
+    head = [each for spec in LOCAL for each in (f"`{spec.partition(':')[2]}`", "gap closed")]
+    return markdown(["job", "dense", "one rank alone", *head], lines)
 
 
 def _by_ranks(studies: dict[int, list[report.Row]]) -> str:

@@ -84,6 +84,23 @@ _JOBS = {
     "distilgpt2": _job("distilgpt2", 2e-4, ", at a usual rate", bracket=False, seeds=1),
 }
 
+# On models this small, these periods give 400x and 1,000x.
+LOCAL = ["local_steps:period=5", "local_steps:period=13"]
+_LOCAL = {
+    f"local, {name}": study._replace(specs=[*REFERENCES, *LOCAL])
+    for name, study in {
+        "bytes": _JOBS["bytes"],
+        "long": _job("long llama", 0.005),
+        **{name: _JOBS[name] for name in ("tied", "vit", "sorted")},
+        **{
+            f"{name}, Muon": _OPTIMIZERS[f"{name}, Muon beside AdamW"] for name in ("llama", "tied")
+        },
+        # These three played no part in choosing the defaults.
+        **{name: _JOBS[name] for name in ("untied", "experts")},
+        "lora": _job("lora150", 0.002, seeds=2),
+    }.items()
+}
+
 STUDIES = {
     "cnn": Study(
         "cnn",
@@ -178,10 +195,12 @@ STUDIES = {
         ],
     ),
     **_JOBS,
+    **_LOCAL,
 }
 
 GROUPS = {
     "jobs": [*_JOBS],
     "ranks": [name for name in STUDIES if name.startswith("auto")],
     "optimizers": [*_OPTIMIZERS],
+    "local": [*_LOCAL],
 }

@@ -154,6 +154,7 @@ class GPT(Task):
 
     title, unit, best = "Byte-level GPT on Python source, AdamW", "test loss", min
     steps, batch, context, clip = 600, 8, 32, None
+    scored = 1024  # Windows of text.
 
     def model(self) -> nn.Module:
         return ByteGPT(width=64, layers=2, heads=4, context=self.context)
@@ -169,7 +170,7 @@ class GPT(Task):
 
     def score(self, model: nn.Module, split: str) -> float:
         text = self.text(split)
-        starts = torch.linspace(0, len(text) - self.context - 2, 1024).long()
+        starts = torch.linspace(0, len(text) - self.context - 2, self.scored).long()
         losses = [self.predict(model, self._windows(text, s)) for s in starts.split(64)]
         return torch.stack(losses).mean().item()
 
@@ -198,6 +199,10 @@ class Llama(GPT):
 
     def optimizer(self, model: nn.Module, rate: float, momentum: float) -> torch.optim.Optimizer:
         return adamw(model.parameters(), rate, momentum)
+
+
+class LongLlama(Llama):
+    title, steps = "the Llama for 3,000 steps", 3000
 
 
 class LargerLlama(Llama):

@@ -14,6 +14,7 @@ from typing import Any, cast
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.zero.partition_parameters import GatheredParameters
 from deepspeed.utils import groups
 from deepspeed.utils.bwc import bwc_tensor_model_parallel_world_size
 
@@ -26,13 +27,16 @@ from ds_plugins.seams.edits import Edits
 from ds_plugins.seams.splits import Layout, experts_of
 from slimgrad.comm.background import reaching
 from slimgrad.comm.nodes import Nodes, job_groups
+from slimgrad.comm.transport import TorchTransport
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.integrations.gradients import own_dense_gradient
 from slimgrad.kernels.norms import joint_norm
 from slimgrad.layout.overlaps import Overlaps
 from slimgrad.layout.shards import ParameterShard
 from slimgrad.optimizer.ensemble import held_by
+from slimgrad.patching import before_forward, intercept
 from slimgrad.work.copies import find_overlaps
+from slimgrad.work.mirror import of_gathered
 
 Pieces = Mapping[int, torch.Tensor]  # Of a master copy's gradient, by offset.
 Gradients = Mapping[torch.Tensor, torch.Tensor]  # Of this rank's fragments, by parameter.
@@ -88,6 +92,36 @@ class InsideNode(Backend):
         if bwc_tensor_model_parallel_world_size(self.engine.mpu) > 1:
             blocks.check_copies(shards, self.groups[0])
         return find_overlaps(self.nodes.inside, shards)
+
+    def for_own_weights(self, members: Sequence[Member], overlaps: Overlaps) -> dict[str, Any]:
+        """Return the facts of `Engine` with which a rank can show the shared weights by itself."""
+        blocks = {m: block for m, block in self.blocks.items() if self.is_gathered(m)}
+        held = {m.name: range(b.size + (s := self.starts[m.name]))[s:] for m, b in blocks.items()}
+        shards = [cast(ParameterShard, overlaps.narrow(member.core)) for member in members]
+        types = {member.name: member.model for member in members}
+        like = self.engine.get_data_types()[0]
+
+        def tensors() -> dict[str, torch.Tensor]:
+            return {
+                member.name: _cut(block.first, block.size, member.model)
+                for member, block in blocks.items()
+                if member.model.numel()
+            }
+
+        def typed(name: str) -> torch.Tensor:
+            dtype = types[name].dtype if name in held else like
+            return torch.empty(0, dtype=dtype, device=self.engine.device)
+
+        inside = TorchTransport(self.groups[0])
+        return {
+            "model_sizes": {id(member.model): b.size for member, b in self.blocks.items()},
+            "publish": self.publish,
+            "mirror": of_gathered(inside, shards, held, typed, tensors),
+        }
+
+    def is_gathered(self, member: Member) -> bool:
+        """Say whether the model keeps it whole between steps, beside the master copy."""
+        return member.model is not member.core.held
 
     def attach(self, reduction: Reduction, options: Options, meter: Meter) -> None:
         self.reduction, self.meter = reduction, meter
@@ -367,6 +401,31 @@ class Stage3(InsideNode, flat.Stage3):
         self.installed.callback(self._edits.remove)
         if self.engine._config.zero_config.pipeline_loading_checkpoint:
             self._load_in_turns()
+        if reduction.synchronizers[""].method.traits.own_weights:
+            self._in_pass = False
+            self.installed.callback(before_forward(self.engine, self._on_forward))
+            self.installed.callback(intercept(GatheredParameters, "__enter__", self._on_gather))
+
+    def is_gathered(self, member: Member) -> bool:
+        return bool(getattr(member.model, "ds_persist", False))
+
+    def after_step(self) -> None:
+        self._in_pass = False
+
+    def _on_forward(self) -> None:
+        self._in_pass |= torch.is_grad_enabled()
+
+    def _on_gather(self, stock: Callable[..., Any], context: Any) -> Any:
+        """Between steps, a script gathers weights to look at them, to save them or to edit them."""
+        made = self.reduction.synchronizers[""]
+        asked = map(id, context.params if context.enabled else ())
+        if (
+            not self._in_pass
+            and made.step.driver.is_stale
+            and made.context.model_sizes().keys() & asked
+        ):
+            made.average_parameters()
+        return stock(context)
 
     def _load_in_turns(self) -> None:
         """A host's ranks wait for one another, and ZeRO would call the next by its node's count."""

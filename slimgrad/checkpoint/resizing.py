@@ -48,7 +48,7 @@ def hand_out(pooled: Checkpoint, place: Place) -> Checkpoint:
 def common_part(other: Checkpoint, roles: Roles, place: Place) -> Checkpoint:
     """Return another rank's state for the same shards, but for what only that rank had."""
     state = {field: held for field, held in other.state.items() if roles[field] is Role.COMMON}
-    return replace(other, **place._asdict(), state=state, served_state={})
+    return replace(other, **place._asdict(), state=state, served_state={}, summaries={})
 
 
 def _recut(saved: Checkpoint, ranges: Ranges) -> Checkpoint:

@@ -1,14 +1,13 @@
 """Finding the state that belongs to the weights with which a run starts."""
 
 import hashlib
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from slimgrad.checkpoint.format import Checkpoint
 from slimgrad.checkpoint.saver import Saver
 from slimgrad.checkpoint.state_folder import StateFolder, order_of, read
-from slimgrad.comm import objects
+from slimgrad.checkpoint.succession import Files, inherit
 from slimgrad.comm.agreement import gather_json
 from slimgrad.layout.checksums import checksums
 from slimgrad.optimizer.state import has_history
@@ -20,8 +19,7 @@ class _Seen(NamedTuple):
 
     marked: bool
     matches: bool
-    own_file: bool
-    all_files: bool
+    files: Files
 
 
 def fingerprint(synchronizer: Synchronizer) -> str:
@@ -43,7 +41,8 @@ def resume(synchronizer: Synchronizer, folder: StateFolder) -> int:
     matching = [name for name in marked if anywhere(name, "matches")]
     if not synchronizer.restored:
         for name in reversed(matching):
-            if _load(synchronizer, folder, entries.get(name), [seen.get(name) for seen in by_rank]):
+            files = [seen[name].files if name in seen else Files() for seen in by_rank]
+            if _load(synchronizer, folder, entries.get(name), files):
                 synchronizer.meter.log.info(
                     f"resumed with the state in {folder.root.parent / name}"
                 )
@@ -69,57 +68,47 @@ def _survey(
 ) -> list[dict[str, _Seen]]:
     own, weights = {}, fingerprint(synchronizer)
     for name, entry in entries.items():
-        marks, files = folder.marks(entry), (folder.own_file(entry), folder.all_files(entry))
-        own[name] = [bool(marks), weights in marks, *map(bool, files)]
+        marks = folder.marks(entry)
+        own[name] = [bool(marks), weights in marks, folder.files(entry)]
     transport, device = synchronizer.meter.transport, synchronizer.context.device
     told = gather_json(transport, "entries", own, device)
-    return [{name: _Seen(*facts) for name, facts in each.items()} for each in told]
+    return [{n: _Seen(a, b, Files(*c)) for n, (a, b, c) in each.items()} for each in told]
 
 
 def _load(
-    synchronizer: Synchronizer, folder: StateFolder, entry: Path | None, seen: list[_Seen | None]
+    synchronizer: Synchronizer, folder: StateFolder, entry: Path | None, by_rank: list[Files]
 ) -> bool:
-    def every_rank() -> Iterator[dict[str, Any]]:
-        assert entry
-        return map(read, folder.all_files(entry))
+    saver, ranks, before = Saver(synchronizer), len(by_rank), max(f.ranks for f in by_rank)
 
-    def own() -> dict[str, Any] | None:
-        path = entry and folder.own_file(entry)
-        return read(path) if path else None
+    def read_one(rank: int) -> dict[str, Any]:
+        assert entry
+        return read(folder.file(entry, rank, before))
 
     # The script's rates are those of this step by now. If it loaded no optimizer, it wants none.
     resumed = any(member.state for member in synchronizer.optimizers.members)
-    saver, present = Saver(synchronizer), [r for r, own in enumerate(seen) if own and own.own_file]
-    if seen[0] and seen[0].all_files and len(present) < len(seen):
-        state, optimizer = saver.consolidation.load(every_rank)
-    elif present:
-        saved = saver.consolidation.everywhere(own)
-        found = saver.consolidation.everywhere(lambda: saved and saver.check_state(saved["state"]))
-        if not (filled := _fill_in(synchronizer, found or None, present)):
-            return False
-        state, optimizer = filled, saved["optimizer"] if saved else None
+    is_complete = 0 < before == len(by_rank[0].found)  # On rank 0's disk.
+    hands_out = (
+        is_complete and before == ranks and any(r not in f.found for r, f in enumerate(by_rank))
+    )
+    own = None if hands_out else inherit(synchronizer, by_rank, read_one)
+    if is_complete and (before != ranks or not own):
+        state, optimizer = saver.consolidation.load(lambda: map(read_one, range(before)))
+        if own and synchronizer.method.traits.local:  # They go with the rank's own optimizer.
+            state, optimizer = replace(state, scalars=own.state.scalars), own.optimizer
+    elif own:
+        state, optimizer = own.state, own.optimizer
+        _tell_of_changes(synchronizer, own.former, before)
     else:
         return False
     saver.take_up(state, optimizer if resumed else None, settings=False)
     return True
 
 
-def _fill_in(
-    synchronizer: Synchronizer, own: Checkpoint | None, present: list[int]
-) -> Checkpoint | None:
-    """A rank whose file is missing takes what ranks have in common from one with its shards."""
-    transport, device = synchronizer.meter.transport, synchronizer.context.device
-    if not (lost := sorted(set(range(transport.size)) - set(present))):
-        return own
-    node_size = max(gather_json(transport, "node", own.node_size if own else 1, device))
-    donors = {rank % node_size: rank for rank in present}
-    if len(donors) < node_size:
-        return None
-    saver = Saver(synchronizer)
-    for rank in lost:
-        offer = saver.stand_in(own).to_dict(copy=False) if own else None
-        given = objects.move(transport, device, offer, donors[rank % node_size], rank)
-        own = own if given is None else saver.stand_in(Checkpoint.from_dict(given))
-    complaint = f"the files of ranks {lost} are missing, so what those had not sent is lost"
-    synchronizer.meter.log.warning(f"{complaint}. The others keep theirs.")
-    return own
+def _tell_of_changes(synchronizer: Synchronizer, former: list[int | None], before: int) -> None:
+    log = synchronizer.meter.log
+    if lost := sorted(set(range(before)).difference(former)):
+        complaint = f"the files of ranks {lost} are missing, so what those had not sent is lost"
+        log.warning(f"{complaint}. The others keep theirs.")
+    if before < len(former):
+        new = [rank for rank, file in enumerate(former) if file is None]
+        log.info(f"ranks {new} are new, and start from the script's checkpoint")

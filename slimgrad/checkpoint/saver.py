@@ -131,7 +131,8 @@ class Saver:
             self._checkpoint(owner.method), state={}, served_state={}, scalars={}, summaries={}
         )
         if (method := self._method_for(saved)) is not owner.method:
-            self._meter.log.info(f"auto resumes as {method.spec}, the spec of the saved state")
+            given = owner.selection.given.method
+            self._meter.log.info(f"{given} resumes as {method.spec}, the spec of the saved state")
         self._step.settle()
         owner.use(method, saved.state, saved.served_state)
         method.scalars = method.scalars_type.from_dict(saved.scalars)

@@ -3,6 +3,8 @@
 import contextlib
 import re
 import shutil
+import socket
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +20,12 @@ _FILE = re.compile(r"rank-(\d+)-of-(\d+)\.pt")
 class StateFolder:
     """An entry is a folder, for one step of one run. Ranks may share it, or each have their own.
 
-    Those that saw the script save add a mark, whose name is the fingerprint of the weights.
+    Those that know that the script has saved add a mark, named by the fingerprint of the weights.
     """
 
     def __init__(self, root: Path, rank: int, ranks: int, keep: int) -> None:
         self.root, self._keep = root, keep
-        self._own = f"rank-{rank}-of-{ranks}.pt"
+        self._rank, self._ranks = rank, ranks
 
     def entries(self) -> dict[str, Path]:
         """Give them by name, with the other models': a restart may skip a script's first model."""
@@ -44,14 +46,15 @@ class StateFolder:
     def marks(self, entry: Path) -> list[str]:
         return [path.name.removeprefix("weights-") for path in entry.glob("weights-*")]
 
-    def own_file(self, entry: Path) -> Path | None:
-        return entry / self._own if (entry / self._own).is_file() else None
+    def file(self, entry: Path, rank: int, ranks: int) -> Path:
+        return entry / f"rank-{rank}-of-{ranks}.pt"
 
-    def all_files(self, entry: Path) -> list[Path]:
-        """Return every rank's file in order, or none if any is missing."""
+    def files(self, entry: Path) -> tuple[int, list[int], list[int]]:
+        """Return how many ranks there were, whose files are here, and which this host wrote."""
         found = [match for path in entry.iterdir() if (match := _FILE.fullmatch(path.name))]
-        whole = found and all(int(match[2]) == len(found) for match in found)
-        return [entry / match[0] for match in sorted(found, key=lambda m: int(m[1])) if whole]
+        ranks = max((int(match[2]) for match in found), default=0)
+        here = sorted(int(match[1]) for match in found if int(match[1]) < int(match[2]) == ranks)
+        return ranks, here, [rank for rank in here if (entry / _host_mark(rank)).exists()]
 
     def mark(self, name: str, fingerprint: str) -> Path:
         (self.root / name).mkdir(parents=True, exist_ok=True)
@@ -59,7 +62,9 @@ class StateFolder:
         return path
 
     def write(self, name: str, content: dict[str, Any]) -> None:
-        files.write(self.root / name / self._own, {"format": FORMAT, **content})
+        entry = self.root / name
+        files.write(self.file(entry, self._rank, self._ranks), {"format": FORMAT, **content})
+        (entry / _host_mark(self._rank)).touch()
 
     def prune(self, folder: str = "") -> None:
         for entry in _entries(self.root / folder)[: -self._keep]:
@@ -91,6 +96,10 @@ def order_of(name: str) -> tuple[int, int]:
 def read(path: Path) -> dict[str, Any]:
     with files.reading(path, "state", FORMAT, " Delete its folder to start without it.") as content:
         return content
+
+
+def _host_mark(rank: int) -> str:
+    return f"host-{zlib.crc32(socket.gethostname().encode()):08x}-was-{rank}"
 
 
 def _entries(folder: Path) -> list[Path]:

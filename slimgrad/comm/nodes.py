@@ -140,6 +140,6 @@ class Hosts(NamedTuple):
         if len(set(self.sizes)) > 1:
             log.warning(
                 f"the hosts have {', '.join(map(str, self.sizes))} consecutive ranks, so "
-                f"auto takes node_size={self.node_size}. Give every host the same number, to save "
+                f"node_size is {self.node_size}. Give every host the same number, to save "
                 "more bytes and memory."
             )

@@ -226,6 +226,7 @@ class Spec:
     """A method's validated settings. ``str(spec)`` spells all of them out, and parses back."""
 
     method: ClassVar[str]
+    finds_nodes: ClassVar[bool] = False  # Whether they are the hosts, if no `node_size` is given.
 
     values: str = setting("bf16", VALUES)
     warmup_steps: int = setting(0, Whole(0))

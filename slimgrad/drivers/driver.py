@@ -1,6 +1,6 @@
 """What the synchronizer asks of a driver, and what it gives it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from itertools import chain
@@ -27,6 +27,7 @@ from slimgrad.methods.method import Method
 from slimgrad.optimizer.ensemble import Optimizers
 from slimgrad.optimizer.stepper import Stepper
 from slimgrad.work.copies import Copies
+from slimgrad.work.mirror import Mirror
 from slimgrad.work.replica import Replica
 from slimgrad.work.work import Resources
 
@@ -61,6 +62,12 @@ class Engine:
     clips_steps: bool = False
     # If it clips a copy of the gradients: the factor that it applied in the step just taken.
     clipping: Callable[[], float] | None = None
+    # For a method that writes the master copies between the engine's steps: the sizes of the
+    # model's own tensors by their ids, what gives them the masters' values, and those of them that
+    # hold more than this rank's shard.
+    model_sizes: Mapping[int, int] = field(default_factory=dict)
+    publish: Callable[[], None] = lambda: None
+    mirror: Mirror | None = None
 
 
 @dataclass
@@ -102,6 +109,11 @@ class Context:
         """Whether the optimizer holds the engine's own copies of the weights."""
         return self.engine.steps_in_parts or any(p.model is not None for p in self.trained)
 
+    def model_sizes(self) -> Mapping[int, int]:
+        """Give the entries of the model's own tensors, by their ids."""
+        tensors = (p.held if p.model is None else p.model for p in self.trained)
+        return self.engine.model_sizes or {id(tensor): tensor.numel() for tensor in tensors}
+
     def after_writing(self) -> None:
         """A driver has written the weights. If those are master copies, the model gets them."""
         self.history.note()
@@ -120,6 +132,7 @@ class Driver(Generic[M]):
     # Whether its collectives follow the reductions alone, so that ranks need not know who steps.
     keeps_own_time = False
     shares_weights = False  # Whether gradients are local, and the parameters equal between steps.
+    drops_gradient = False  # Whether the last one was not finite, though its step counts.
 
     def __init__(self, method: M, context: Context) -> None:
         self.method, self._context = method, context
@@ -190,8 +203,18 @@ class Driver(Generic[M]):
         return sum(bucket.size for bucket in self._context.buckets if not bucket.dense)
 
     @property
+    def other_bytes(self) -> int:
+        """What it keeps beside the method's state."""
+        return 0
+
+    @property
     def in_update(self) -> bool:
         """Whether the optimizer is stepping, and the state cannot be read."""
+        return False
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the parameters are not those that all ranks share, and could be made so now."""
         return False
 
     def reveal(self) -> None:

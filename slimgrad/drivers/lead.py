@@ -1,6 +1,6 @@
 """Driving an update method whose parameters hold the rank's own weights between steps."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import compress
 from typing import Any, TypeVar
@@ -28,8 +28,7 @@ class LeadDriver(UpdateDriver[M]):
 
     def __init__(self, method: M, context: Context) -> None:
         super().__init__(method, context)
-        # Parameters and their checksums, as the last exchange left them.
-        self._left: tuple[list[Parameter], torch.Tensor] | None = None
+        self._left: dict[Parameter, torch.Tensor] = {}  # Checksums, as it has left the weights.
         self._own: dict[str, torch.Tensor] = {}  # Of frozen parameters, as the step found them.
         self._warns = True
         self._watcher = ScriptWatcher(self, context, self._AVERAGING)
@@ -61,7 +60,7 @@ class LeadDriver(UpdateDriver[M]):
 
     def on_load(self) -> None:
         super().on_load()
-        self.method.position, self._left = Position.SHARED, None
+        self.method.position, self._left = Position.SHARED, {}
 
     def roll_back(self, flag: torch.Tensor) -> None:
         """The parameters then hold the shared weights, whichever weights the script has copied."""
@@ -90,17 +89,15 @@ class LeadDriver(UpdateDriver[M]):
         if self.method.scalars.edited:  # The next edit is then to the shared weights.
             self.method.scalars.edited = False
             self._revert()
-        self._leave_to_script()
+        self._remember(parameters_in(self._context.buckets))
+        self._watcher.see_step()
 
     @contextmanager
-    def _pinning(self, moves: bool = True) -> Iterator[None]:
-        """Show frozen parameters as having nothing to send, and then put them back as they were.
-
-        `moves` says that the weights may be written meanwhile.
-        """
+    def _pinning(self) -> Iterator[None]:
+        """Show frozen parameters as having nothing to send, and then put them back as they were."""
         store, shared = self._context.store, self.method.position is Position.SHARED
         pairs = [(p.weights.data, store.tensor("residual", p)) for p in self._frozen_ones()]
-        kept = [(tensor, tensor.clone()) for pair in pairs for tensor in pair[not moves :]]
+        kept = [(tensor, tensor.clone()) for pair in pairs for tensor in pair]
         for x, stored in pairs:
             stored.zero_() if shared else stored.copy_(x)
         try:
@@ -114,10 +111,9 @@ class LeadDriver(UpdateDriver[M]):
             return []
         return [p for p in parameters_in(self._context.buckets) if p.name in self._frozen]
 
-    def _leave_to_script(self) -> None:
-        held = parameters_in(self._context.buckets)
-        self._left = (held, checksums(held)) if held else None
-        self._watcher.see_step()
+    def _remember(self, held: Sequence[Parameter]) -> None:
+        if held:
+            self._left.update(zip(held, checksums(held).unbind(), strict=True))
 
     def _revert(self) -> None:
         """A bucket that has left holds the rank's own weights too."""
@@ -148,10 +144,10 @@ class LeadDriver(UpdateDriver[M]):
 
     def _start_over(self, flag: torch.Tensor) -> None:
         super().roll_back(flag)
-        self.method.position, self._left = Position.SHARED, None
+        self.method.position, self._left = Position.SHARED, {}
 
-    def _heed_edits(self) -> None:
-        edited = self._edited()
+    def _heed_edits(self, among: Sequence[Parameter] | None = None) -> None:
+        edited = self._edited(among)
         if edited and (flag := self._context.history.went_back()):
             self._start_over(flag)
         elif edited:
@@ -163,11 +159,13 @@ class LeadDriver(UpdateDriver[M]):
                     f"the script edits '{edited[0]}'. Under {self.method.spec.method} "
                     f"{self._EDITS}. Use auto, which needs no lead."
                 )
-        self._left = None
+        for parameter in list(self._left) if among is None else among:
+            self._left.pop(parameter, None)
 
-    def _edited(self) -> list[str]:
-        """Name the parameters that the script has written to since the last exchange."""
-        if not self._left:
+    def _edited(self, among: Sequence[Parameter] | None = None) -> list[str]:
+        """Name the parameters that the script has written to since the driver last did."""
+        held = list(self._left) if among is None else [p for p in among if p in self._left]
+        if not held:
             return []
-        held, left = self._left
+        left = torch.stack([self._left[parameter] for parameter in held])
         return [parameter.name for parameter in compress(held, (checksums(held) != left).tolist())]

@@ -21,7 +21,7 @@ class Placement:
         self._engine, self._everyone = engine, everyone
 
     def node_size(self, spec: Spec, given: int | None, saved: Place | None = None) -> int:
-        """Settle it for `auto`, which may be resuming. A run on the same ranks keeps its nodes."""
+        """Settle it for a spec that finds its nodes. A resumed run on the same ranks keeps them."""
         if self._engine.nodes:
             return self._engine.nodes.inside.size
         if given or self._engine.sharded:

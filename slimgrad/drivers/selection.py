@@ -87,13 +87,16 @@ class Selection:
         return running if alike or fresh.spec == running.spec else fresh
 
     def resuming(self, method: str, saved: str, place: Place, running: AnyMethod) -> AnyMethod:
-        if isinstance(self.given, AutoSpec) and method in CHOICES:
-            spec = self._settled(self.given.applied_to(parse_spec(saved)), place)
-            impossible = self._sharded and method_type(spec).why_not_sharded(spec)
-            if spec != running.spec and not impossible:
-                self._resumed = self._build(spec)
-                return self._resumed
-        return running
+        spec = self.given
+        if isinstance(spec, AutoSpec) and method in CHOICES:
+            spec = spec.applied_to(parse_spec(saved))
+        elif self.is_auto or not spec.finds_nodes:
+            return running
+        spec = self._settled(spec, place)
+        if spec == running.spec or (self._sharded and method_type(spec).why_not_sharded(spec)):
+            return running
+        self._resumed = self._build(spec)
+        return self._resumed
 
     def tell_reason(self) -> None:
         if self._reason:
@@ -113,6 +116,6 @@ class Selection:
         return method_type(spec)(spec, self._optimizers)
 
     def _settled(self, spec: Spec, saved: Place | None = None) -> Spec:
-        if not self.is_auto:
+        if not self.given.finds_nodes:
             return spec
         return replace(spec, node_size=self.placement.node_size(spec, self.given.node_size, saved))

@@ -81,6 +81,9 @@ class Observer:
     def before_reduction(self) -> None: ...
     def after_summary(self, summary: Summary) -> None: ...
 
+    def before_commit(self) -> None:
+        """The reduction is about to change the method's state."""
+
     def after_reduction(self, gradients: Gradients | None) -> None:
         """They are None if they were not finite."""
 
@@ -280,7 +283,7 @@ class Step:
         checked = self.rewrites_gradients and not driver.method.traits.linear
         # It is not counted as traffic.
         transport = context.everyone.transport if checked and tell else context.inside
-        if not transport or (summarized and not others):
+        if not transport or not (others or self.rewrites_gradients):  # The node has agreed.
             return verdict
         with context.health.timing("wait"):
             return worst(transport, "verdict", verdict, context.device)
@@ -296,6 +299,8 @@ class Step:
 
     def _commit(self) -> None:
         context, driver = self._context, self.current
+        for observer in self.observers:
+            observer.before_commit()
         for each in self._drivers:
             each.commit()
         if driver.method.traits.local and self.rewrites_gradients:

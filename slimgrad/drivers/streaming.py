@@ -1,34 +1,33 @@
-"""Driving local steps, whose messages travel while the ranks train on.
+"""Driving local steps, whose messages travel while the nodes train on.
 
-Collectives start in a reduction, where stock's would, and by the count of reductions alone. What
-has arrived is applied by each rank in its own time. So no step needs a word between the ranks.
+Messages leave and land in a reduction, by the count of reductions alone. So no step needs a word
+between the nodes, and between steps all have the same shared weights, whoever has skipped.
 """
 
-import contextlib
-from dataclasses import dataclass
+import math
+from collections.abc import Collection
 
 import torch
 
-from slimgrad.comm.transport import Pending
+from slimgrad import kernels
+from slimgrad.comm.agreement import gather_json
 from slimgrad.drivers.driver import Context
 from slimgrad.drivers.lead import LeadDriver
-from slimgrad.drivers.mean_service import mean_weights
-from slimgrad.drivers.verdict import Verdict
-from slimgrad.layout.buckets import Bucket
-from slimgrad.layout.state import TwoWay
-from slimgrad.methods.leading import Position, checksum
+from slimgrad.drivers.token_counts import TokenCounts
+from slimgrad.drivers.verdict import Verdict, raise_if_any_damaged
+from slimgrad.kernels.norms import norms
+from slimgrad.layout.buckets import Bucket, parameters_in
+from slimgrad.layout.gradients import Gradients
+from slimgrad.layout.state import OneWay, TwoWay
+from slimgrad.logs import log
+from slimgrad.methods.leading import Position, round_like_the_parameters
+from slimgrad.methods.local.lanes import Lane, Lanes
 from slimgrad.methods.local_steps import LocalSteps
+from slimgrad.optimizer.moments import second_moments
+from slimgrad.optimizer.stepper import Stepper
+from slimgrad.work.mirror import Mirror
+from slimgrad.work.replica import Replica
 from slimgrad.work.update import UpdateWork
-
-
-@dataclass
-class _Flight:
-    """What a bucket has under way. The server's residual holds all else that a reply needs."""
-
-    due: int  # The step after which it lands.
-    own: torch.Tensor | None = None  # This rank's message, which its weights still hold.
-    upward: Pending[torch.Tensor] | None = None
-    downward: Pending[torch.Tensor] | None = None
 
 
 class StreamingDriver(LeadDriver[LocalSteps]):
@@ -38,175 +37,297 @@ class StreamingDriver(LeadDriver[LocalSteps]):
 
     def __init__(self, method: LocalSteps, context: Context) -> None:
         super().__init__(method, context)
-        self._flights: dict[Bucket, _Flight] = {}
-        # By name: the step in which to read each rank's checksum of w and flag of damage.
-        self._checks: dict[str, tuple[int, Pending[torch.Tensor]]] = {}
-        self._told: list[list[int]] = []  # What was read of them, and not yet acted on.
+        self._gradients = Gradients()
+        self._unused: set[str] = set()  # By this node's last backward pass.
+        self._damaged = self._parted = False  # As notes have told.
+        self._averaged_at = 0  # Older notes tell of weights that are gone.
         self._was_edited = False  # Before this step.
+        self._turns: tuple[Lanes, dict[int, set[str]]] | None = None
+        self._mirrored: tuple[object, list[Mirror]] | None = None
+
+    def attach(self) -> None:
+        super().attach()
+        self._token_counts = TokenCounts(self._context)
+        self._installed.callback(self._token_counts.install())
 
     def detach(self) -> None:
-        self._drain()
+        self.method.wait()
         super().detach()
 
+    @property
+    def other_bytes(self) -> int:
+        return sum(mirror.nbytes for mirror in self._mirrors)
+
+    # The reduction.
+
+    def start(self, index: int, bucket: Bucket, gradients: Gradients) -> None:
+        self._gradients = gradients
+
+    @torch.no_grad()
     def wait(self) -> torch.Tensor:
-        """A gradient that is not finite stays this rank's own affair."""
-        self._read_checks(self.age)
-        damaged = any(flag for told in self._told for flag in told[1::2])
+        """A gradient that is not finite is its own node's affair. The step counts all the same."""
+        context, own, self._loss_scale = (
+            self._context,
+            self._gradients.tensors,
+            self._gradients.scale,
+        )
+        self._gradients = Gradients()
+        names = [parameter.name for parameter in parameters_in(context.buckets)]
+        sizes = norms([own[name] for name in names], 2, context.device).tolist()
+        self._unused = {name for name, size in zip(names, sizes, strict=True) if size == 0}
+        flags = [not math.isfinite(sum(sizes)), self._damaged, self._parted]
+        if inside := context.inside:
+            told = torch.tensor(flags, dtype=torch.uint8).to(context.device, non_blocking=True)
+            with context.health.timing("wait"):
+                told = inside.all_gather("flags", told, [len(flags)] * inside.size)()
+            flags = [*map(any, zip(*told.view(inside.size, -1).tolist(), strict=True))]
+        self.drops_gradient, damaged, self._parted = flags
         if damaged:
-            self._told = []
+            self._damaged = False
+            self._reports.clear()
         return (Verdict.DAMAGED if damaged else Verdict.FINE).as_tensor()
 
     def check_messages(self) -> None:
-        self._land_all()
-        self._read_checks()
-        Verdict(int(self.wait())).raise_if_damaged()
-        super().check_messages()
+        for lane, flight in self.method.under_way():
+            self.method.check(self._of(lane)[0], flight)
+        damaged, self._damaged = self.take_damage() + self._damaged, False
+        raise_if_any_damaged(self._context.everyone.transport, "damage", damaged.clamp(max=1))
 
     @torch.no_grad()
     def commit(self) -> None:
-        """Buckets take turns over the period, so that the link is used evenly."""
-        told, self._told, self._was_edited = self._told, [], False
-        if any(len(set(each[::2])) > 1 for each in told):
+        context, method, age = self._context, self.method, self.age
+        lanes = method.lanes(context.buckets, context.meter.size)
+        self._was_edited = False
+        if self.drops_gradient:
+            self._tell_of_dropping()
+        if self._parted:
             self._average_shared()
-        spec, buckets = self.method.spec, self._context.buckets
-        for index, bucket in enumerate(buckets):
-            turn = spec.period - 1 - index * spec.period // len(buckets)
-            if (self.age - turn) % spec.period == 0:
-                self._send(bucket)
-            since = self.age - spec.delay - turn
-            if since >= 0 and since % spec.period == 0 and not bucket.dense:
-                self._reply(bucket)
+        timetable, has_servers = method.timetable, context.meter.size > 2
+        asked, due = (timetable.sent_at(age, hops) for hops in (1, 1 + has_servers))
+        leaving, served, landing = (self._left_at(lanes, step) for step in (age, asked, due))
+        touched = parameters_in(lane.bucket for lane in (*leaving, *landing))
+        self._heed_edits(None if method.position is Position.SHARED else touched)
+        self._go_ahead()
+        if leaving and not has_servers:
+            self._retire_servers()
+        for lane in leaving:
+            self._send(lane, lanes)
+        self._reply(served if has_servers else [])
+        self._land(landing)
+        if due is not None and context.inside:
+            turns = self._turns_in_node(lanes).items()
+            names = [name for turn, own in turns if timetable.leaves(turn, due) for name in own]
+            self._join(set(names), timetable.shares_rows(due))
+        self._remember(touched)
+        if lanes.all and timetable.leaves(0, age + 1):
+            lanes.before = lanes.read_sample()
+
+    def _left_at(self, lanes: Lanes, step: int | None) -> list[Lane]:
+        leaves = self.method.timetable.leaves
+        return [] if step is None else [lane for lane in lanes.all if leaves(lane.turn, step)]
+
+    def _send(self, lane: Lane, lanes: Lanes) -> None:
+        health, (work, state) = self._context.health, self._of(lane)
+        count = self.age // self.method.timetable.period_at(self.age)
+        # One bucket stands for all in the ratio of the residual to a message.
+        is_first = lane is next((each for each in lanes.all if not each.bucket.dense), None)
+        work.is_watched = is_first and health.is_due(count)
+        with health.timing("encode"):
+            damaged = self._reports.damaged(self._context.device)
+            self.method.send(work, state, lane, self.age, self._frozen, damaged)
+        if work.is_watched:
+            health.see_gradient(count, work.norms[:1])
+            health.see_step(count, work.sent, lane.bucket.size, work.norms[1:])
+            health.forget_gradient()
+        elif not lane.bucket.dense:
+            health.see_entries(work.sent, lane.bucket.size)
+
+    def _reply(self, lanes: list[Lane]) -> None:
+        health = self._context.health
+        for lane in lanes:
+            if lane.flight:  # There is none if the buckets or the ranks have changed since.
+                with health.timing("wait"):
+                    lane.flight.arrivals["received"]()
+                with health.timing("encode"):
+                    work, _ = self._of(lane)
+                    self.method.reply(work, work.state(TwoWay), lane.flight)
+
+    def _land(self, lanes: list[Lane]) -> None:
+        health = self._context.health
+        for lane in lanes:
+            if flight := lane.flight:
+                with health.timing("wait"):
+                    for arrival in flight.arrivals.values():
+                        arrival()
+                with health.timing("decode"):
+                    notes = self.method.land(*self._of(lane), lane, self._frozen)
+                self._damaged |= notes.damaged
+                self._parted |= notes.weights_differ and flight.sent_at >= self._averaged_at
+        if lanes:
+            self._context.history.note()
+
+    def _of(self, lane: Lane) -> tuple[UpdateWork, OneWay]:
+        return self._work(lane.bucket, f"local.{self._context.buckets.index(lane.bucket)}")
+
+    def _tell_of_dropping(self) -> None:
+        context = self._context
+        context.health.skipped += 1
+        scaled = self._loss_scale != 1  # Then it is usual.
+        if context.health.skipped == 1 and not (scaled or (context.inside and context.inside.rank)):
+            log.warning(
+                f"the gradient of rank {context.everyone.rank}'s node is not finite in step "
+                f"{self.age + 1}, and is dropped. stats() counts such steps as skipped_steps."
+            )
+
+    def _average_shared(self) -> None:
+        """The script has left the nodes with different shared weights."""
+        context, self._parted, self._averaged_at = self._context, False, self.age
+        self._heed_edits()
+        self._go_ahead()
+        for index, bucket in enumerate(context.buckets):
+            work, state = self._work(bucket)
+            w, total = (
+                state.residual,
+                context.meter.all_reduce(f"parted.{index}", state.residual.joined()),
+            )
+            mean = bucket.cut(total() / context.meter.size)
+            work.write(lambda x, w=w, mean=mean: kernels.assign(x, x - w + mean))  # type: ignore[misc]
+            kernels.assign(w, mean)
+            round_like_the_parameters(work, w)
+        if context.inside:
+            self._join([p.name for p in context.shards], rows=False)
+        context.history.note()
+        self._warn_of_difference()
+
+    def _retire_servers(self) -> None:
+        """What a server has left from a run on more nodes goes back into its node's residual."""
+        context, nodes = self._context, self._context.meter.size
+        if not any(True for _ in context.store.tensors(served=True)):
+            return
+        for bucket in (bucket for bucket in context.buckets if not bucket.dense):
+            work, _ = self._work(bucket)
+            flat = work.scratch.take(bucket.size, bucket.device, "swap").zero_()
+            error, factor = bucket.cut(flat), nodes * self.method.leads(work)
+            work.served(error).copy_(work.state(TwoWay).server_residual.joined())
+            work.write(lambda x, e=error, by=factor: kernels.assign(x, x - e * by))  # type: ignore[misc]
+        context.store.serve_only(())
+        self._left = {}
+
+    # The rest of the node.
 
     @property
-    def is_stale(self) -> bool:
-        return super().is_stale or bool(self._flights and not self.in_update)
+    def _mirrors(self) -> list[Mirror]:
+        context = self._context
+        if not (self._mirrored and self._mirrored[0] is context.trained):
+            trained = {p.name: p for p in context.trained}
+            mirrors = [context.engine.mirror] if context.engine.mirror else []
+            if replica := context.replica:
+                names = trained if isinstance(replica, Replica) else context.engine.overlaps.own
+                held = [trained[name] for name in trained if name in names]
+
+                def weights() -> dict[str, torch.Tensor]:
+                    return {parameter.name: parameter.weights.data for parameter in held}
+
+                mirrors.append(Mirror(weights(), weights, replica))
+            self._mirrored = context.trained, mirrors
+        return self._mirrored[1]
+
+    def _turns_in_node(self, lanes: Lanes) -> dict[int, set[str]]:
+        """Name the parameters that any rank sends in each turn, since their buckets may differ."""
+        context = self._context
+        if not (self._turns and self._turns[0] is lanes):
+            assert context.inside
+            own = [(lane.turn, [r.parameter.name for r in lane.bucket.rooms]) for lane in lanes.all]
+            self._turns = lanes, {}
+            for told in gather_json(context.inside.transport, "turns", own, context.device):
+                for turn, names in told:
+                    self._turns[1].setdefault(turn, set()).update(names)
+        return self._turns[1]
+
+    def _join(self, names: Collection[str], rows: bool) -> None:
+        """Give all ranks of the node what has landed on each."""
+        context, store = self._context, self._context.store
+        if not (whole := [parameter for parameter in context.trained if parameter.name in names]):
+            return
+        with context.health.timing("wait"):
+            if context.replica:
+                context.replica.join({p.name: p.weights.data for p in whole})
+            for mirror in self._mirrors:
+                shards = (shard for shard in context.shards if shard.name in names)
+                mirror.refresh({shard.name: store.tensor("residual", shard) for shard in shards})
+            held = [parameter for parameter in whole if self.method.has_rows(parameter)]
+            if rows and held and isinstance(context.replica, Replica):
+                pairs = zip(held, second_moments(context.optimizers, held), strict=True)
+                context.replica.join(
+                    {p.name: torch.zeros_like(p.weights) if v is None else v for p, v in pairs}
+                )
+        context.history.note()
+
+    # The optimizer's step.
+
+    def see_optimizer(self, stepper: Stepper) -> None:
+        """What only this node has not used is not frozen, and takes the others' updates."""
+        own = [p for p in self._context.trained if p.name in stepper.groups]
+        super().see_optimizer(stepper)
+        unused = {p.name for p in own if p.name in self._unused and p.held.requires_grad}
+        self._frozen -= unused - stepper.at_rate_zero - set(self._context.frozen)
+        for parameter in own if self.drops_gradient else ():
+            if parameter.held.grad is not None:
+                parameter.held.grad.zero_()
+
+    @torch.no_grad()
+    def before_update(self, buckets: Collection[Bucket]) -> None:
+        if not self._updating:
+            self._heed_edits()
+            self._go_ahead()
+            self._updating = True
+
+    def after_update(self) -> None:
+        if self._updating:
+            self._was_edited |= bool(self.method.scalars.edited)
+            self.method.scalars.edited = False
+            self._end_update(kept=True)
+            self._watcher.see_step()
+
+    def abort_update(self) -> None:
+        """What the optimizer has done so far stays unsent."""
+        if self._updating:
+            self._end_update(kept=False)
+
+    def _end_update(self, kept: bool) -> None:
+        self._updating = False
+        self.method.end_update(kept)
+        self._remember(parameters_in(self._context.buckets))
+        self._context.history.note()
+
+    # Between the shared weights and the node's own.
 
     def average(self, keep_edits: bool = False) -> None:
         """An edit after every step is a mask or a clamp, and no other model to evaluate."""
         super().average(keep_edits and not self._was_edited)
 
-    def reveal(self) -> None:
-        if not self.in_update:
-            self._land_all()
-        super().reveal()
-
     def leave(self) -> None:
         super().leave()
-        self._read_checks()
+        self.method.wait()
 
-    def on_load(self) -> None:
-        self._drain()
-        self._told = []
-        super().on_load()
+    def forget(self) -> None:
+        self.method.load_summaries({})
+        super().forget()
 
-    def _start_over(self, flag: torch.Tensor) -> None:
-        self._drain()
-        super()._start_over(flag)
-
-    def _prepare(self, bucket: Bucket) -> None:
-        if self.method.position is Position.SHARED:  # Otherwise they are this rank's already.
-            super()._prepare(bucket)
-
-    def _send(self, bucket: Bucket) -> None:
-        if bucket in self._flights:  # The optimizer has not stepped since it was due.
-            self._land_all()
-        context, (work, state), delay = self._context, self._of(bucket), self.method.spec.delay
-        with context.health.timing("encode"):
-            shared = checksum(self.method.shared(work, state)).to(context.device, torch.int32)
-            own = torch.stack([shared, self.take_damage()])
-            sizes = [own.nbytes] * context.meter.size
-            name = f"{work.name}.check.{self.age % (delay + 1)}"
-            told = context.meter.all_gather(name, own.view(torch.uint8), sizes)
-            self._checks[name] = self.age + delay, told
-            with self._pinning(moves=False):
-                message, arrival = self.method.upload(work, state)
-        flight = self._flights[bucket] = _Flight(self.age + 2 * delay, message)
-        if bucket.dense:
-            flight.downward = arrival
-        else:
-            flight.upward = arrival
-            self._see_sent(work)
-
-    def _reply(self, bucket: Bucket) -> None:
-        flight = self._flights.setdefault(bucket, _Flight(self.age + self.method.spec.delay))
-        self._collect(bucket, flight)
-        with self._context.health.timing("encode"), self._holding(served=True):
-            flight.downward = self.method.reply(*self._of(bucket))
-
-    def _collect(self, bucket: Bucket, flight: _Flight) -> None:
-        if upward := flight.upward:
-            flight.upward, messages = None, self._receive(upward)
-            with self._context.health.timing("decode"):
-                self.method.collect(*self._of(bucket), messages)
-
-    def _land(self, bucket: Bucket) -> None:
-        self._collect(bucket, flight := self._flights.pop(bucket))
-        common = self._receive(flight.downward) if flight.downward else None
-        with self._context.health.timing("decode"), self._pinning():
-            self.method.land(*self._of(bucket), flight.own, common)
+    def _go_ahead(self) -> None:
+        """The other shards of a replica follow when they next land."""
+        if self.method.position is Position.SHARED:
+            with self._context.health.timing("encode"):
+                for mirror in self._mirrors:
+                    mirror.keep()
+                for bucket in self._context.buckets:
+                    self._prepare(bucket)
+            self.method.position = Position.AHEAD
+            self._context.history.note()
 
     @torch.no_grad()
-    def _land_all(self) -> None:
-        """The other ranks have started all that is under way, so it needs no more of them."""
-        if not self._flights:
-            return
-        self._heed_edits()
-        if self.method.position is Position.SHARED:
-            for bucket in self._context.buckets:
-                self._prepare(bucket)
-            self.method.position = Position.AHEAD
-        for bucket in list(self._flights):
-            self._land(bucket)
-        self._context.after_writing()
-
-    def _exchange(self) -> None:
-        self._prepared, self._own, self.method.position = set(), {}, Position.AHEAD
-        self._was_edited |= bool(self.method.scalars.edited)
-        self.method.scalars.edited = False
-        for bucket in [b for b, flight in self._flights.items() if flight.due <= self.age]:
-            self._land(bucket)
-        self._leave_to_script()
-
-    def _read_checks(self, step: float = torch.inf) -> None:
-        for name in [name for name, (due, _) in self._checks.items() if due <= step]:
-            self._told.append(self._receive(self._checks.pop(name)[1]).view(torch.int32).tolist())
-
-    def _average_shared(self) -> None:
-        """The script has left the ranks with different shared weights."""
-        if self.in_update:  # In a closure. The next check will tell of it again.
-            return
-        self.reveal()
-        for mean in mean_weights(self._context.buckets, self._context.meter, "parted"):
-            mean.adopt()
-        self._context.after_writing()
-        self._read_checks()
-        self._told = [told for told in self._told if any(told[1::2])]
-        self._warn_of_difference()
-
-    def _drain(self) -> None:
-        """Let go of what is under way. After a failure, it may never arrive."""
-        flights, checks, self._flights, self._checks = self._flights, self._checks, {}, {}
-        waits = [told for _, told in checks.values()]
-        waits += [w for flight in flights.values() for w in (flight.upward, flight.downward) if w]
-        for wait in waits:
-            with contextlib.suppress(RuntimeError, ValueError):
-                wait()
-
-    def _receive(self, arrival: Pending[torch.Tensor]) -> torch.Tensor:
-        with self._context.health.timing("wait"):
-            return arrival()
-
-    def _see_sent(self, work: UpdateWork) -> None:
-        """One bucket stands for all in the ratio of the residual to a message."""
-        health, size = self._context.health, work.bucket.size
-        first = work.bucket is next(b for b in self._context.buckets if not b.dense)
-        if not first or self.method.position is Position.SHARED:
-            return health.see_entries(work.sent, size)
-        period = self.age // self.method.spec.period
-        health.see_gradient(period, (each.norm_sent() for each in [work]))
-        unsent = (self.method.unsent(*self._work(each)) for each in [work.bucket])
-        health.see_step(period, work.sent, size, unsent)
-        return health.forget_gradient()
-
-    def _of(self, bucket: Bucket) -> tuple[UpdateWork, TwoWay]:
-        return self._work(bucket, f"local.{self._context.buckets.index(bucket)}")
+    def _revert(self) -> None:
+        super()._revert()
+        self._context.engine.publish()
+        for mirror in self._mirrors:
+            mirror.show()

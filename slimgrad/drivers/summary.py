@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 
 from slimgrad import kernels
-from slimgrad.comm.transport import summed
+from slimgrad.comm.transport import Pending, summed
 from slimgrad.drivers.driver import Context
 from slimgrad.drivers.verdict import Verdict
 from slimgrad.kernels.operands import is_addressable
@@ -109,10 +109,12 @@ class Summarizer:
         told = torch.stack([saved > 0, differ])
         return Summary(verdict, norm, all_squares, norm / square.sqrt(), told)
 
-    def exchange_saved(self) -> bool:
-        """With no summary, say whether any rank has saved. It is not counted as traffic."""
-        own, self.saved = torch.full([1], float(self.saved), device=self._context.device), False
-        return bool(summed(self._context.everyone.transport, "saved", own)())
+    def exchange_saved(self) -> Pending[bool]:
+        """With no summary, ask whether any rank has saved. It is not counted as traffic."""
+        device, transport = self._context.device, self._context.everyone.transport
+        own, self.saved = torch.full([1], self.saved, dtype=torch.uint8, device=device), False
+        told = transport.all_gather("saved", own, [1] * transport.size)
+        return lambda: bool(told().any())
 
     def _sketch(self, gradients: Mapping[str, torch.Tensor], step: int) -> torch.Tensor:
         """The hashes differ from step to step, so that no error persists, and by shard."""

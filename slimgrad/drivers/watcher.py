@@ -58,7 +58,7 @@ class ScriptWatcher:
     ) -> Any:
         # Not for a small part of the model: freezing BatchNorm with eval() is no evaluation.
         if not mode and self._own.is_stale:
-            sizes = self._sizes()
+            sizes = self._context.model_sizes()
             self._evaluating.update(ours := sizes.keys() & map(id, module.parameters()))
             if ours and 2 * sum(sizes.get(k, 0) for k in self._evaluating) > sum(sizes.values()):
                 self._own.average(keep_edits=True)
@@ -74,9 +74,5 @@ class ScriptWatcher:
         return stock(*args, **kwargs)
 
     def _average_if_ours(self, module: torch.nn.Module, keep_edits: bool) -> None:
-        if self._own.is_stale and self._sizes().keys() & map(id, module.parameters()):
+        if self._own.is_stale and self._context.model_sizes().keys() & map(id, module.parameters()):
             self._own.average(keep_edits)
-
-    def _sizes(self) -> dict[int, int]:
-        tensors = (p.weights if p.model is None else p.model for p in self._context.trained)
-        return {id(tensor): tensor.numel() for tensor in tensors}

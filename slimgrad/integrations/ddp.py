@@ -23,7 +23,12 @@ from slimgrad.config.settings import Spec
 from slimgrad.drivers.driver import Engine
 from slimgrad.drivers.step import Step
 from slimgrad.errors import ConfigError
-from slimgrad.integrations.ddp_options import Registration, check_options, reduced_parameters
+from slimgrad.integrations.ddp_options import (
+    Registration,
+    check_options,
+    keep_inside,
+    reduced_parameters,
+)
 from slimgrad.integrations.fsdp_seam import is_sharded
 from slimgrad.integrations.handle import Handle
 from slimgrad.integrations.loss_scale import LossScale
@@ -96,6 +101,8 @@ class Hook(Handle):
         self._deliveries: list[_Delivery] = []
         self._home = HomeStreams(p.device for p in trained)
         self._installed.callback(Registration(ddp, self._on_bucket).remove)
+        if self._synchronizer.step.driver.keeps_own_time:
+            self._installed.callback(keep_inside(ddp, self._synchronizer.method.spec.node_size))
         self._scale = LossScale(self._synchronizer.optimizers)
         self._installed.callback(self._scale.remove)
         step = self._synchronizer.step

@@ -9,11 +9,12 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from slimgrad.comm.agreement import on_all_ranks
+from slimgrad.comm.nodes import group_of
 from slimgrad.comm.transport import TorchTransport
 from slimgrad.config.settings import Spec
 from slimgrad.errors import ConfigError
 from slimgrad.methods.dense import DenseSpec, HalfSpec
-from slimgrad.patching import intercept_one
+from slimgrad.patching import Undo, intercept_one, replace
 
 OnBucket = Callable[[None, dist.GradBucket], torch.futures.Future[torch.Tensor]]
 
@@ -95,6 +96,27 @@ class Registration:
                 "hook's remove() first, and register a new one afterwards."
             )
         stock(new_process_group)
+
+
+def keep_inside(ddp: Any, node_size: int) -> Undo:
+    """Have DDP look for unused parameters, and broadcast buffers, only within each node.
+
+    Its own attribute stays, since with another group it could not be copied or pickled.
+    """
+    if not (ddp.find_unused_parameters or (ddp.broadcast_buffers and ddp.modules_buffers)):
+        return lambda: None
+    first = ddp.process_group.rank() // node_size * node_size
+    node, owner = group_of(_ranks(ddp.process_group)[first:][:node_size]), weakref.ref(ddp)
+
+    def broadcast(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        undo = replace(owner(), "process_group", node)
+        try:
+            stock(*args, **kwargs)
+        finally:
+            undo()
+
+    ddp.reducer._update_process_group(node)  # `Registration.remove` makes another reducer.
+    return intercept_one(ddp, "_distributed_broadcast_coalesced", broadcast)
 
 
 def _obstacle(ddp: Any, spec: Spec) -> str | None:

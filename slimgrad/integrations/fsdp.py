@@ -25,7 +25,6 @@ from slimgrad.integrations.handle import Handle
 from slimgrad.integrations.loss_scale import LossScale
 from slimgrad.layout.overlaps import Overlaps
 from slimgrad.logs import on_first
-from slimgrad.methods.auto import AutoSpec
 from slimgrad.methods.registry import parse_spec
 from slimgrad.optimizer.ensemble import Optimizers, OptimizersLike
 from slimgrad.patching import before_forward
@@ -48,8 +47,8 @@ def register_fsdp_hook(model: torch.nn.Module, optimizer: OptimizersLike, spec: 
 
 
 def given_node_size(spec: Spec) -> int | None:
-    """A named method's default of 1 stands for none here."""
-    return None if spec.node_size == 1 and not isinstance(spec, AutoSpec) else spec.node_size
+    """Most methods' default of 1 stands for none here."""
+    return None if spec.node_size == 1 and not spec.finds_nodes else spec.node_size
 
 
 class Hook(Handle):
@@ -73,7 +72,7 @@ class Hook(Handle):
         agree(everyone, [f"spec {spec}"], False, device)
         self._replicas = len(replicas := placed[0].replicas)
         size = _node_size(spec, everyone, len(team) // len(replicas), device)
-        spec = spec if isinstance(spec, AutoSpec) else replace(spec, node_size=size)
+        spec = spec if spec.finds_nodes else replace(spec, node_size=size)
         node, place = divmod(everyone.rank, size)
         own, peers = team[node * size :][:size], team[place::size]
         self._nodes = Nodes(*(reaching(group(r), sharded.device, device) for r in (own, peers)))
@@ -185,4 +184,4 @@ def _node_size(spec: Spec, everyone: Transport, replica: int, device: torch.devi
             f"of ranks that divides {hosts.node_size}. Write node_size={replica} to silence this."
         )
         return replica
-    return max(hosts.node_size, replica) if isinstance(spec, AutoSpec) else replica
+    return max(hosts.node_size, replica) if spec.finds_nodes else replica

@@ -33,6 +33,15 @@ class Overlaps:
             if held != own:
                 self.held[name], self.own[name] = held, own
 
+    @classmethod
+    def between(
+        cls, held: Mapping[str, list[range]], own: Mapping[str, list[range]], rank: int
+    ) -> "Overlaps":
+        """For ranks whose own entries are settled already."""
+        made = cls(rank=rank)
+        made.held, made.own = dict(held), dict(own)
+        return made
+
     def narrow(self, parameter: Parameter) -> Parameter:
         """Return the part of this rank's shard that it works on."""
         if (name := parameter.name) not in self.own:

@@ -57,7 +57,7 @@ _POOR_WITH_ADAM = "topk", "threshold", "liec", "signsgd", "cser"
 
 @dataclass(frozen=True, kw_only=True)
 class AutoSpec(Spec):
-    method = "auto"
+    method, finds_nodes = "auto", True
     density: float = setting(None, Share())
     values: str = setting(None, VALUES)
     outer_rate: float | str | None = setting(None, OUTER_RATE)

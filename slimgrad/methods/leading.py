@@ -90,7 +90,7 @@ class Leading(UpdateMethod[S, State]):
 
     def step_shared(self, work: UpdateWork, w: Vector, update: Operand) -> None:
         kernels.assign(w, w - update)
-        _round_like_the_parameters(work, w)
+        round_like_the_parameters(work, w)
 
     def reconcile(self, work: UpdateWork, state: State) -> Collectives[bool]:
         """Average w if the script has left the ranks with different ones, and say so."""
@@ -123,7 +123,7 @@ class Leading(UpdateMethod[S, State]):
 
     def _average(self, work: UpdateWork, w: Vector, source: Vector) -> Collectives[None]:
         kernels.assign(w, (yield from dense_mean(work, source.joined())))
-        _round_like_the_parameters(work, w)
+        round_like_the_parameters(work, w)
 
 
 def checksum(vector: Vector) -> torch.Tensor:
@@ -144,7 +144,7 @@ def _toward(x: Vector, w: Vector, leads: np.ndarray) -> Operand:
     return x if (leads == 1).all() else (x - w) * leads + w
 
 
-def _round_like_the_parameters(work: UpdateWork, w: Vector) -> None:
+def round_like_the_parameters(work: UpdateWork, w: Vector) -> None:
     """Then w is the same after a rank has shown it. The rounding goes into e."""
     for piece, part in zip(work.bucket.pieces, w.parts, strict=True):
         if piece.parameter.weights.element_size() < 4:

@@ -50,7 +50,8 @@ def method_type(spec: Spec) -> type[Method[Any, Any]]:
 
 def check_over_nodes(spec: Spec, whole_model: bool) -> None:
     if why_not := method_type(spec).why_not_over_nodes(spec, whole_model):
-        raise ConfigError(f"{why_not}. Use auto, drift:lead=0, topk, threshold or momentum_delta.")
+        able = "auto, local_steps, drift:lead=0, topk, threshold or momentum_delta"
+        raise ConfigError(f"{why_not}. Use {able}.")
 
 
 def parse_spec(text_or_dict: SpecLike) -> Spec:

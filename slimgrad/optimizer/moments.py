@@ -47,6 +47,23 @@ def states(
     return [found and _part(p, found[0], found[1][key]) for p, found in pairs]
 
 
+def second_moments(
+    optimizers: Optimizers, parameters: Sequence[Parameter]
+) -> list[torch.Tensor | None]:
+    """Return those that can be changed in place: a float for each entry, in row-major order."""
+    known = [
+        (held, state[key])
+        for key in _SECOND_MOMENTS
+        for held, state in _holding(optimizers, key)
+        if state[key].shape == held.shape and not _is_quantized(state[key])
+    ]
+    pairs = zip(parameters, _matched(known, parameters), strict=True)
+    parts = (found and _part(parameter, *found) for parameter, found in pairs)
+    return [
+        p if p is not None and p.is_floating_point() and p.is_contiguous() else None for p in parts
+    ]
+
+
 def _holding(optimizers: Optimizers, key: str) -> list[tuple[torch.Tensor, Any]]:
     pairs = (pair for member in optimizers.members for pair in member.state.items())
     return [pair for pair in pairs if pair[1].get(key) is not None]

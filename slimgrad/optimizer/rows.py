@@ -21,9 +21,12 @@ _PERIODS = 10, 50  # Steps between two measurements: at least, and at most.
 
 
 class Rows:
-    def __init__(self, parameters: Sequence[Parameter]) -> None:
-        self._slots = {parameter.name: slot for slot, parameter in enumerate(parameters)}
-        self._shapes = [_shape(parameter) for parameter in parameters]
+    """Those of whole parameters, or of pieces of them."""
+
+    def __init__(self, held: Sequence[Parameter | Piece]) -> None:
+        pieces = [p if isinstance(p, Piece) else Piece(p, 0, p.weights.numel()) for p in held]
+        self._slots = {piece.parameter.name: slot for slot, piece in enumerate(pieces)}
+        self._shapes = [*map(_shape, pieces)]
         counts = [ceil_div(phase + size, width) * (size > 0) for size, phase, width in self._shapes]
         *self._firsts, self.count = accumulate(counts, initial=0)
         self._counts = counts
@@ -31,6 +34,7 @@ class Rows:
         self.period = min(max(_ENTRIES * self.count // max(entries, 1), _PERIODS[0]), _PERIODS[1])
 
     def part(self, piece: Piece) -> Part:
+        """It is for the rows of whole parameters."""
         slot = self._slots[piece.parameter.name]
         _, phase, width = self._shapes[slot]
         row, phase = divmod(phase + piece.start, width) if piece.start < piece.stop else (0, 0)
@@ -59,12 +63,15 @@ class Rows:
             elif square.numel() != size:
                 found.append((mean(square.view(1, 1)) / size).expand(count))
             else:
-                head = min(-phase % width, size)
-                tail = (size - head) % width
-                parts = square.reshape(-1).split([head, size - head - tail, tail])
-                rows = (part.view(-1, min(width, len(part))) for part in parts if len(part))
-                found += map(mean, rows)
+                found += map(mean, _as_rows(square.reshape(-1), phase, width))
         return torch.cat([each.to(device) for each in found])
+
+    def adjust(self, flats: Iterable[torch.Tensor | None], table: torch.Tensor) -> None:
+        """Multiply each row by the table's first column, and add its second."""
+        for flat, (_, phase, width), first in zip(flats, self._shapes, self._firsts, strict=True):
+            for rows in () if flat is None else _as_rows(flat, phase, width):
+                own, first = table[first : first + len(rows)].to(rows), first + len(rows)
+                torch.addcmul(own[:, 1:], rows, own[:, :1], out=rows)
 
     def spread(self, by_parameter: torch.Tensor) -> torch.Tensor:
         """Repeat each parameter's value for its rows."""
@@ -72,9 +79,18 @@ class Rows:
         return by_parameter.repeat_interleave(counts, output_size=self.count)
 
 
-def _shape(parameter: Parameter) -> tuple[int, int, int]:
+def _as_rows(flat: torch.Tensor, phase: int, width: int) -> list[torch.Tensor]:
+    """The first row and the last may be cut short."""
+    head = min(-phase % width, len(flat))
+    tail = (len(flat) - head) % width
+    parts = flat.split([head, len(flat) - head - tail, tail])
+    return [part.view(-1, min(width, len(part))) for part in parts if len(part)]
+
+
+def _shape(piece: Piece) -> tuple[int, int, int]:
     """Return its entries, where in a row they start, and a row's width."""
+    parameter = piece.parameter
     width = max(math.prod(parameter.shape[1:]), 1)
     width *= _JOINED // width if width < _NARROWEST else 1
     start = parameter.range[0] if isinstance(parameter, ParameterShard) else 0
-    return parameter.weights.numel(), start % width, width
+    return piece.stop - piece.start, (start + piece.start) % width, width

@@ -1,8 +1,9 @@
 """Writing every rank's state when any one rank's script saves.
 
 That a rank has saved is a flag of the next summary, until which no rank's state changes. Methods
-that change theirs sooner send the flag by itself. In case the job ends first, a rank also writes
-as it exits, and looks for a save when its next step is overdue.
+that change theirs sooner send the flag by itself. Under local steps it travels during the forward
+and the backward pass. In case the job ends first, a rank also writes as it exits, and looks for a
+save when its next step is overdue.
 """
 
 import atexit
@@ -13,7 +14,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from slimgrad.checkpoint.saver import Saver
 from slimgrad.checkpoint.state_folder import StateFolder, entry_name, order_of
 from slimgrad.comm.agreement import gather_json
 from slimgrad.comm.side_channel import repeat
+from slimgrad.comm.transport import Pending
 from slimgrad.drivers.step import Observer
 from slimgrad.drivers.summary import Summary
 from slimgrad.layout.gradients import Gradients
@@ -45,6 +47,7 @@ class StateWriter(Observer):
         self._asked = self._read = self._written = False  # Since the last reduction.
         self._marks: list[Path] = []  # Likewise.
         self._anyone_saved, self._warns = False, True
+        self._answer: Pending[bool] | None = None
         self._writing = threading.RLock()
         self._trainer = 0, 0  # The process and the thread that last took a step.
         self._times: deque[float] = deque(maxlen=6)  # Of the latest reductions.
@@ -84,7 +87,11 @@ class StateWriter(Observer):
         if not self._asked:
             self._hear(summary.someone_saved)
 
+    def before_commit(self) -> None:
+        self._listen()
+
     def after_reduction(self, gradients: Gradients | None) -> None:
+        self._listen()
         if self._anyone_saved:
             self._compare_marks()
         self._asked = self._read = self._written = self._anyone_saved = False
@@ -110,6 +117,7 @@ class StateWriter(Observer):
 
     def before_switch(self) -> None:
         self._ask()
+        self._listen()
 
     def close(self) -> None:
         self._name, self._read, self._run = None, False, None
@@ -124,7 +132,7 @@ class StateWriter(Observer):
             return None
         if threading.get_ident() != self._trainer[1]:  # Training has moved on, or does so now.
             return self._warn("from another thread", "Use torch.distributed.checkpoint.async_save.")
-        if self._name is None or self._synchronizer.step.in_flight:
+        if self._name is None or self._answer or self._synchronizer.step.in_flight:
             return self._warn(*_WITHIN)
         self._synchronizer.average_parameters()
         self._mark()
@@ -139,7 +147,9 @@ class StateWriter(Observer):
     def _rest(self) -> None:
         """Local gradients that no optimizer has used count as a step only once one has."""
         synchronizer, step = self._synchronizer, self._synchronizer.step
-        if self._run is not None and not (self._asked or step.in_flight or step.updating):
+        if self._run is not None and not (
+            self._asked or self._answer or step.in_flight or step.updating
+        ):
             unused = step.is_unstepped and synchronizer.method.traits.local
             self._steps = synchronizer.meter.counts["steps"] - unused
             self._name = entry_name(self._run, self._steps)
@@ -152,14 +162,21 @@ class StateWriter(Observer):
                 self._ask()
 
     def _ask(self) -> None:
-        if not self._asked:
-            summarizer = self._synchronizer.step.summarizer
-            self._hear(summarizer.exchange_saved())
+        step = self._synchronizer.step
+        if not (self._asked or self._answer):
+            self._answer = step.summarizer.exchange_saved()
+            if not step.current.keeps_own_time:
+                self._listen()
+
+    def _listen(self) -> None:
+        answer, self._answer = self._answer, None
+        if answer:
+            self._hear(answer())
 
     def _hear(self, anyone_saved: bool) -> None:
         with self._writing:
             if anyone_saved:
-                self._write()
+                self._follow_the_save()
             self._asked, self._anyone_saved, self._name = True, anyone_saved, None
 
     def _look_for_a_save(self) -> None:
@@ -172,11 +189,17 @@ class StateWriter(Observer):
         if overdue and self._channel.read("saved") == name:
             with self._writing:
                 if self._name == name:
-                    self._write()
+                    self._follow_the_save()
+
+    def _follow_the_save(self) -> None:
+        self._write()
+        if self._name and not self._marks:  # The saver's host may go, and take its mark along.
+            self._mark()
 
     def _on_exit(self) -> None:
         """Another rank may have saved, or may do so after this one has gone."""
-        self._write(prune=False)
+        with suppress(RuntimeError):  # What was under way from a rank that has died.
+            self._write(prune=False)
 
     def _write(self, prune: bool = True) -> None:
         with self._writing, saves.unnoticed(), self._sparing_the_script():

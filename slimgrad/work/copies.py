@@ -35,9 +35,12 @@ class Copies:
         self._received: Pieces = [self._between(other, inside.rank) for other in ranks]
 
     def mean(self, gradients: Tensors) -> dict[str, torch.Tensor]:
+        return self.own(gradients)
+
+    def own(self, tensors: Tensors) -> dict[str, torch.Tensor]:
         """Return the parts that this rank works on."""
-        overlaps, own = self._overlaps, dict(gradients)
-        for name in self._names:
+        overlaps, own = self._overlaps, dict(tensors)
+        for name in own.keys() & self._names:
             own[name] = overlaps.part(name, own[name], overlaps.own[name][overlaps.rank])
         return own
 
@@ -47,15 +50,20 @@ class Copies:
     @torch.no_grad()
     def join(self, tensors: Tensors) -> None:
         """Give every rank the others' parts of what it holds of these tensors."""
-        like = tensors[self._names[0]]
-        dtype = functools.reduce(torch.promote_types, {tensors[n].dtype for n in self._names})
+        if not (names := [name for name in self._names if name in tensors]):
+            return
+        like = tensors[names[0]]
+        dtype = functools.reduce(torch.promote_types, {tensors[name].dtype for name in names})
+        both = [
+            [[piece for piece in each if piece[0] in tensors] for each in pieces]
+            for pieces in (self._sent, self._received)
+        ]
         sources, targets = (
             [self._overlaps.part(name, tensors[name], at) for each in pieces for name, at in each]
-            for pieces in (self._sent, self._received)
+            for pieces in both
         )
         sent, received = (
-            [dtype.itemsize * sum(len(at) for _, at in each) for each in pieces]
-            for pieces in (self._sent, self._received)
+            [dtype.itemsize * sum(len(at) for _, at in each) for each in pieces] for pieces in both
         )
         message = like.new_empty(sum(sent), dtype=torch.uint8)
         copy_each(_cut_like(message, dtype, sources), sources)

@@ -51,8 +51,11 @@ class Replica:
         buckets = plan(rest, self._capacity, ()) if self._covered else self.buckets
         _two_at_a_time(start(*each) for each in enumerate(buckets))
         self.abandon()
-        own = self.shards[self._inside.rank]
-        return {name: own[name].cut(gradient) for name, gradient in gradients.items()}
+        return self.own(gradients)
+
+    def own(self, tensors: Tensors) -> dict[str, torch.Tensor]:
+        shards = self.shards[self._inside.rank]
+        return {name: shards[name].cut(tensor) for name, tensor in tensors.items()}
 
     def abandon(self) -> None:
         self._started, self._covered = [], set()

@@ -9,6 +9,8 @@ from itertools import accumulate, pairwise
 
 import torch
 
+from tests.contract import local
+
 
 def signs(x):
     if x.all():
@@ -245,34 +247,11 @@ def momentum_delta(spec, n, cuts, w, gradients, rates, beta):
     return [w] * (n + 1)
 
 
-def local_steps(spec, w, gradient, rates, beta, ranks, sizes=None):
-    """`gradient(t, i, x)` is rank i's at its weights x. `sizes` are the buckets'."""
-    sizes, cap, rate_out = sizes or [len(w)], spec.momentum, spec.outer_rate
-    w, s, (e, momenta) = w.clone(), torch.zeros(len(w)), torch.zeros(2, ranks, len(w))
-    parts = [slice(*span) for span in pairwise(accumulate(sizes, initial=0))]
-    flights = []
+def local_steps(spec, *arguments, sizes=None):
+    def by_server(x, servers):
+        return by_shard(x, spec, [], servers)
 
-    def land(part, own, update):
-        e[:, part] = spec.decay * (e[:, part] - own)
-        w[part] -= update
-
-    for t, rate in enumerate(rates):
-        g = torch.stack([gradient(t, i, w - e[i] / rate_out) for i in range(ranks)])
-        for index, part in enumerate(parts):
-            if (t + 1 + index * spec.period // len(parts)) % spec.period == 0:
-                own = torch.stack([by_shard(x, spec, [], ranks) for x in e[:, part]])
-                v = mean(own) + s[part]
-                update = by_shard(v, spec, [], ranks)
-                s[part] = v - update
-                flights.append((t + 2 * spec.delay, part, own, update))
-        momenta = cap * momenta + ((1 - cap) / (1 - beta) if t else 1) * g
-        e += rate_out * rate * momenta
-        while flights and flights[0][0] == t:
-            land(*flights.pop(0)[1:])
-    replicas = w - e / rate_out
-    for due, part, own, update in flights:  # Only a reply that has left can be evaluated.
-        land(part, own, update * (due - spec.delay < len(rates)))
-    return [*replicas, w]
+    return local.with_sgd(spec, *arguments, by_server, sizes)
 
 
 def simulate(spec, sizes, w, gradients, rates, beta, dtype=torch.float32):
@@ -282,8 +261,8 @@ def simulate(spec, sizes, w, gradients, rates, beta, dtype=torch.float32):
         return momentum_delta(spec, n, cuts, w, gradients, rates, beta)
     if spec.method == "local_steps":
         return local_steps(spec, w, lambda t, i, _: gradients[t][i], rates, beta, n)
-    local = spec.method in ("drift", "cser")
-    reduce = (lambda g, t: g) if local else globals()[spec.method](spec, n, cuts)
+    is_local = spec.method in ("drift", "cser")
+    reduce = (lambda g, t: g) if is_local else globals()[spec.method](spec, n, cuts)
     weights, momenta, e = w.repeat(n, 1), *torch.zeros(2, n, len(w))
     s = torch.zeros(len(w))
     for t, (g, rate) in enumerate(zip(gradients, rates, strict=True), -spec.warmup_steps):
@@ -293,7 +272,7 @@ def simulate(spec, sizes, w, gradients, rates, beta, dtype=torch.float32):
         gain = 1 if first else (1 - cap) / (1 - beta)
         momenta = cap * momenta + gain * torch.stack(reduced).to(dtype).float()
         u = rate * momenta
-        if local and t >= 0:
+        if is_local and t >= 0:
             w = weights[0].clone() if t == 0 else w
             moved(spec, w, e, s, u, t)
             weights = w - getattr(spec, "lead", 1) * e
@@ -301,4 +280,4 @@ def simulate(spec, sizes, w, gradients, rates, beta, dtype=torch.float32):
             weights = weights - u
         if spec.method == "liec" and t >= 0 and (t + 1) % spec.period == 0:
             weights = mean(weights).repeat(n, 1)
-    return [*weights, w if local else mean(weights)]
+    return [*weights, w if is_local else mean(weights)]

@@ -53,7 +53,7 @@ SPECS = [
     "drift:lead=0",
     "drift:lead=0,density=0.2,decay=1,values=fp32,momentum=0.5,warmup_steps=2",
     "drift:lead=0,two_way=false,values=fp32",
-    "local_steps:density=0.1,values=fp32",
+    "local_steps:density=0.1,outer_rate=1.6,values=fp32",
     "local_steps:period=2,density=0.3,outer_rate=1,decay=0.5,values=fp32",
     "cser:density=0.02,reset_density=0.1,period=3,values=fp32",
     "signsgd",

@@ -22,7 +22,7 @@ EVERY = (
 
 
 def started(spec, ranks, optimizer=None, **options):
-    if spec.startswith(("local_steps", "signsgd", "co3")):  # They do not run over nodes.
+    if spec.startswith(("signsgd", "co3")):  # They do not run over nodes.
         makers = scripts(ranks, "ddp", "horovod", "zero0")
     else:
         makers = serving(ranks, spec)

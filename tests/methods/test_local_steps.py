@@ -8,14 +8,16 @@ import torch
 
 from slimgrad import ConfigError, parse_spec
 from slimgrad.errors import MessageError
+from slimgrad.layout.buckets import Parameter
+from slimgrad.layout.sample import Sample
 from tests.comm.strict import run_strictly
-from tests.contract import equations
+from tests.contract import blockwise, equations, local
 from tests.contract.test_contract import held_back, put
 from tests.drivers.test_damage import damage
 from tests.engines import start
 from tests.models import Network, Stream, adam, assert_same, flat, sgd, train
 
-SPEC = "local_steps:density=0.1,bucket_size=200"
+SPEC = "local_steps:density=0.1,bucket_size=200,ramp=0"
 
 
 def shared(results):
@@ -25,10 +27,10 @@ def shared(results):
     return results[0]
 
 
-def test_the_defaults_follow_the_period_and_the_density():
+def test_the_defaults_follow_the_period_and_the_outer_rate():
     assert [parse_spec(f"local_steps:period={p}").delay for p in (1, 2, 3)] == [0, 0, 1]
-    rates = [parse_spec(f"local_steps:density={d}").outer_rate for d in (0.001, 0.04, 1)]
-    assert rates == [2.5, 2.5, 1]
+    measured, fixed = map(parse_spec, ["local_steps", "local_steps:outer_rate=5"])
+    assert (measured.ramp, measured.momentum, fixed.ramp, fixed.momentum) == (100, 0, 0, 0.5)
     with pytest.raises(ConfigError, match="Raise period to 5, or lower delay"):
         parse_spec("local_steps:period=4,delay=2")
 
@@ -36,7 +38,7 @@ def test_the_defaults_follow_the_period_and_the_density():
 @pytest.mark.parametrize("steps", [16, 17, 18])
 @pytest.mark.parametrize("timing", ["period=1", "period=3", "period=7,delay=3"])
 def test_buckets_take_turns_and_gradients_are_taken_at_a_ranks_own_weights(timing, steps):
-    text = f"{SPEC},{timing},values=fp32"
+    text = f"{SPEC},{timing},values=fp32,outer_rate=1.6"
 
     def rank(transport):
         model, wrapped = start(text, transport, lambda m: sgd(m, lr=0.002), Network())
@@ -52,14 +54,54 @@ def test_buckets_take_turns_and_gradients_are_taken_at_a_ranks_own_weights(timin
     plain, spec = Network(), parse_spec(text)
     assert len(sizes[0]) > 3
     expected = equations.local_steps(
-        spec, flat(plain.parameters()), gradient, [0.002] * steps, 0.9, 3, sizes[0]
+        spec, flat(plain.parameters()), gradient, [0.002] * steps, 0.9, 3, sizes=sizes[0]
     )
     torch.testing.assert_close([*own, shared(evaluated)], expected, rtol=0, atol=1e-5)
 
 
-def test_no_step_waits_for_what_it_has_started():
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("timing", ["period=4", "period=7,delay=3"])
+def test_the_defaults_follow_their_equations_under_adamw(timing, ranks):
+    """Rank r's gradients count 3**r times, so the rows' means differ."""
+    text, settings = f"local_steps:ramp=9,{timing}", blockwise.Adam([0.01, 0.02, 0.015] * 8)
+
+    def gradients(rank, step):
+        return [g * 3**rank for g in Stream().gradients(rank, step)]
+
+    def optimizer(model):
+        return torch.optim.AdamW(model.parameters(), 1, (0.9, 0.99), settings.eps, 0.1)
+
     def rank(transport):
-        model, wrapped = start("local_steps:period=8,delay=2", transport, adam)
+        model, wrapped = start(text, transport, optimizer, small(Stream()))
+        for step, rate in enumerate(settings.rates):
+            wrapped.optimizer.param_groups[0]["lr"] = rate
+            model.zero_grad()
+            model.backward(gradients(transport.rank, step))
+            wrapped.step()
+        assert wrapped.optimizer.param_groups[0]["lr"] == rate
+        return flat(model.parameters()), flat(model.eval().parameters())
+
+    def small(model):
+        """Or the rounding of the weights would tip some picks."""
+        for p in model.parameters():
+            p.data /= 64
+        return model
+
+    first = flat(small(Stream()).parameters())
+    held = [Parameter("", torch.empty(shape)) for shape in Stream.SHAPES[::-1] if all(shape)]
+    places = torch.arange(len(first)).split([p.weights.numel() for p in held])
+    sampled = Sample(held, 64).read(places.__getitem__, first.device).long()
+    joined = [[flat(gradients(rank, step)) for rank in range(ranks)] for step in range(24)]
+    shapes = [p.shape for p in held]
+    expected = local.with_adam(parse_spec(text), shapes, first, joined, settings, sampled)
+    own, evaluated = zip(*run_strictly(ranks, rank), strict=True)
+    torch.testing.assert_close([*own, shared(evaluated)], expected, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_no_step_waits_for_what_it_has_started(ranks):
+    def rank(transport):
+        model, wrapped = start("local_steps:period=8,delay=2,ramp=0", transport, adam)
         train(wrapped, model, transport.rank, [0])
         spans, now = [], [1]
 
@@ -74,11 +116,11 @@ def test_no_step_waits_for_what_it_has_started():
             setattr(transport, name, timed(getattr(transport, name)))
         for now[0] in range(1, 29):
             train(wrapped, model, transport.rank, now)
-        assert spans == [2] * 9  # A check, a message and a reply in each period.
-        assert wrapped.stats()["density"] == pytest.approx(0.04, abs=0.005)
+        assert spans == {2: [2, 2], 3: [2, 4, 2]}[ranks] * 3  # Notes, messages, and any replies.
+        assert 0.05 < wrapped.stats()["density"] < 0.6  # Each of its tensors has one short block.
         assert wrapped.stats()["residual_ratio"] > 0
 
-    run_strictly(2, rank)
+    run_strictly(ranks, rank)
 
 
 @pytest.mark.parametrize("more", ["period=3", "period=5,delay=2,exclude=p4", "period=2"])

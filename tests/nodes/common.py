@@ -290,7 +290,6 @@ def stats_keep_the_links_apart(kind, ranks):
 
 def what_cannot_work_is_refused_by_name(kind, ranks):
     refused = {"drift": "only with lead=0", "cser": "cser cannot", "signsgd": "signsgd cannot"}
-    refused["local_steps"] = "local_steps cannot"
     if kind in ("fsdp", "zero1", "zero2", "zero3"):
         refused["liec"] = "liec's nodes hold different weights"
     for spec, message in refused.items():

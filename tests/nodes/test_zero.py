@@ -3,11 +3,12 @@
 import pytest
 
 from tests.launch import check, joined
-from tests.nodes import zero, zero_checkpoints, zero_frozen, zero_splits
+from tests.nodes import local, zero, zero_checkpoints, zero_frozen, zero_splits
 
 pytestmark = pytest.mark.slow
 
-CASES, PLAN = joined(zero, zero_checkpoints, zero_frozen, zero_splits)
+CASES, PLAN = joined(zero, zero_checkpoints, zero_frozen, zero_splits, local)
+PLAN = [each for each in PLAN if each[0] == "deepspeed"]
 
 
 @pytest.mark.parametrize(("engine", "ranks", "name"), PLAN)
