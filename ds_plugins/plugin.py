@@ -78,6 +78,8 @@ class Plugin:
         if has_muon:
             muon.attach(backend, first.method.spec)
         backend.attach(reduction, options, first.meter)
+        if first.step.driver.keeps_own_time and not engine.zero_optimization():
+            backend.clip_alone()
         backend.around_step(self._step)
         carry_state(backend, reduction)
         for synchronizer in reduction.synchronizers.values():

@@ -18,6 +18,7 @@ from ds_plugins.seams.splits import experts_of
 from ds_plugins.support import refuse
 from ds_plugins.weights import Partitioned, WeightSharing
 from slimgrad.comm.nodes import Nodes
+from slimgrad.comm.nodes import group_of
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.layout.buckets import Parameter
 from slimgrad.layout.overlaps import Overlaps
@@ -188,6 +189,16 @@ class Backend:
     def patch(self, owner: object, **values: object) -> None:
         for name, value in values.items():
             self.installed.callback(replace(owner, name, value))
+
+    def clip_alone(self) -> None:
+        """In fp32 at stage 0 it would average the norm over all ranks, a NaN included."""
+        stock, alone = self.engine.clip_fp32_gradients, group_of([dist.get_rank()])
+
+        def clip() -> None:
+            with replaced(groups, "_get_data_parallel_group", lambda: alone):
+                stock()
+
+        self.patch(self.engine, clip_fp32_gradients=clip)
 
     def forget(self) -> None:
         """Drop the gradients of an unfinished step."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from slimgrad.comm.agreement import agree, gather_bytes
+from slimgrad.comm.agreement import agree, gather_bytes, gather_json
 from slimgrad.comm.transport import Transport
 from slimgrad.errors import ConfigError
 from slimgrad.optimizer.ensemble import Optimizers, held_by
@@ -89,7 +89,15 @@ def drop_foreign_momentum(optimizers: Optimizers) -> None:
 def average_over_ranks(
     optimizer: torch.optim.Optimizer, transport: Transport, device: torch.device, gradients: bool
 ) -> None:
-    """Give every rank the mean of the float tensors, and rank 0's other numbers. All call it."""
+    """Give every rank the mean of the float tensors, and rank 0's other numbers. All call it.
+
+    A parameter that some rank has never stepped starts afresh on all.
+    """
+    held_here = list(held_by(optimizer))
+    unstepped = [index for index, p in enumerate(held_here) if not optimizer.state.get(p)]
+    for index in {i for told in gather_json(transport, "unstepped", unstepped, device) for i in told}:
+        if index < len(held_here):
+            optimizer.state.pop(held_here[index], None)
     tensors, numbers = {}, [n for group in optimizer.param_groups for n in _numbers(group)]
     for index, p in enumerate(p for group in optimizer.param_groups for p in group["params"]):
         held = optimizer.state.get(p, {}) | {"grad": p.grad if gradients else None}

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from slimgrad import kernels
 from slimgrad.errors import MessageError
 from tests.comm import journal
 from tests.models import adam, assert_same, flat, sgd
@@ -186,19 +187,18 @@ def nodes_that_began_with_other_weights_are_averaged(kind, ranks):
 
 
 def a_damaged_message_raises_everywhere(kind, ranks):
-    from slimgrad import kernels
-
     check = kernels.check_picks
 
     def damaged(messages, *args):
         messages[-9:] ^= 4 * (ranks.rank == 1)
         return check(messages, *args)
 
-    job = start(kind, ranks, SPEC, model=Streamed)
+    job = start(kind, ranks, "local_steps:ramp=0", model=Streamed)
+    job.train(range(7))
     with mock.patch.object(kernels, "check_picks", damaged):
-        job.train(range(5))
+        job.train([7, 8])
     with pytest.raises(MessageError, match="damaged message"):
-        job.train(range(5, 14))
+        job.train(range(9, 16))
     assert len({int(x) for x in ranks.gather(torch.tensor([job.stats()["steps"]]))}) == 1
 
 
@@ -233,6 +233,7 @@ for engine, kinds in _KINDS.items():
         variants = [(case, "", {}) for case in cases]
         if engine == "deepspeed":
             variants += [(case, ", bf16", {"dtype": "bf16"}) for case in _IN_16_BITS]
+            variants += [(no_step_waits_for_another_node, ", fp16", {"dtype": "fp16"})]
         for case, label, options in variants:
             if kind == "horovod" and case is no_step_waits_for_another_node:
                 continue  # Its ranks negotiate every collective over the link.
