@@ -13,6 +13,7 @@ from benchmarks import deepspeed_link, memory, predictors, ranks, records, savin
 from benchmarks.contest import published as contest
 from benchmarks.convergence import published as convergence
 from benchmarks.dropit import accuracy, cost, overhead
+from benchmarks.elastic import report as elastic
 from benchmarks.harness import markdown
 from benchmarks.link import report as link
 from benchmarks.link.__main__ import PARTS
@@ -29,6 +30,7 @@ def draw(figures: Path) -> dict[str, str]:
     found["nodes"] = {p: table(records.load(f"nodes.{p}")) for p, table in nodes.TABLES.items()}
     found["dropit"] = cost.draw(records.load(cost.RECORD)) | {"accuracy": accuracy.draw()}
     found["dropit"]["overhead"] = overhead.draw(records.load(overhead.RECORD))
+    found["elastic"] = elastic.draw(records.load("elastic"))
     for module in (deepspeed_link, memory, predictors, ranks, saving, speed):
         name = module.__name__.removeprefix("benchmarks.")
         found[name] = module.draw(records.load(name))

@@ -10,10 +10,12 @@ import torch
 from benchmarks import peers
 from benchmarks.contest import __main__ as contest_command
 from benchmarks.contest import larger
-from benchmarks.contest.entrants import DENSE, ENTRANTS, ONE_RANK, REFERENCES, Knob
-from benchmarks.contest.race import lineup, racers, steps_to
+from benchmarks.contest.entrants import DENSE, ENTRANTS, ONE_RANK, Knob
+from benchmarks.contest.published import BUDGET, JOURNAL, SEEDS, STEPS
+from benchmarks.contest.race import lineup, racers, seconds_for, steps_to
 from benchmarks.contest.search import search
 from benchmarks.contest.standings import Contest
+from benchmarks.contest.timing import IN_RAMP
 from benchmarks.convergence import training
 from benchmarks.in_process import run_ranks
 from benchmarks.journal import Journal
@@ -124,14 +126,12 @@ def test_a_chunk_loses_only_what_it_sends(size):
     run_ranks(2, rank)
 
 
-@pytest.mark.parametrize("name", [name for name in ENTRANTS if "DiLoCo at 1," not in name])
+@pytest.mark.parametrize("name", ENTRANTS)
 def test_no_peer_gets_fewer_bytes_than_its_class_and_slimgrad_no_more(name):
-    entrant, steps = ENTRANTS[name], 1 if "DeMo" in name else 60
-    contest = Contest({}, steps, training.RANKS, budget=1, seeds=1)
-    (run,) = contest.wanted(entrant, tuned=False)
-    settled = run.spec.replace("ramp=100", "ramp=0")  # A ramp would outlast these few steps.
-    stats = training.train(run._replace(spec=settled))[1]
-    saving = stats["dense_bytes"] / training.message_bytes(run, stats) / entrant.saving
+    contest = Contest(Journal(JOURNAL).results, STEPS, training.RANKS, BUDGET, SEEDS)
+    run = contest.finals(entrant := ENTRANTS[name])[0]
+    stats = contest.results[run] if peers.is_peer(run.spec) else contest.results[run]["later"]
+    saving = stats["dense_bytes"] / stats["bytes_sent"] / entrant.saving
     assert 0.7 < saving <= 1 if peers.is_peer(run.spec) else 0.99 < saving < 1.1
 
 
@@ -151,15 +151,14 @@ def test_the_contest_trains_and_then_redraws_its_tables(tmp_path):
     command = [sys.executable, "-m", "benchmarks.contest", "--journal", tmp_path / "runs.jsonl"]
     command += ["--steps=1", "--budget=1", "--seeds=1", "--workers=1", "--only=DeMo at 100x"]
     command += ["--out", tmp_path, "--times", tmp_path / "times.json"]
-    if not launch.FULL:  # To score the larger model takes a minute.
-        command += ["--table=tuned", "--table=untuned", "--table=race"]
+    command += ["--table=tuned", "--table=race"]
     status, log = launch.run([*command, "--train"])
     assert status == 0, log
     status, again = launch.run(command)
     assert status == 0, again
     rows = [[line for line in text.splitlines() if line.startswith("| ")] for text in (log, again)]
     assert rows[0] == rows[1]
-    assert sum(row.startswith("| DeMo at 100x | 9") for row in rows[0]) == 2
+    assert sum(row.startswith("| DeMo at 100x | 9") for row in rows[0]) == 1
     assert "has no step of dense; fp16; DeMo at 100x. --time measures them." in again
 
 
@@ -168,45 +167,51 @@ def test_a_racer_arrives_where_its_curve_first_meets_the_goal(goal, steps):
     assert steps_to(goal, [(10, 4.0), (20, 2.0), (30, 3.0), (40, 1.0)]) == steps
 
 
-def test_each_method_races_with_its_best_entry_and_for_longer_if_that_ends_short():
-    losses = {"auto": 1.01, "DeMo at 100x": 1.5, "DeMo at 1,000x": 1.1}
-    contest = Contest({}, 20, training.RANKS, budget=1, seeds=1)
+def test_each_entrant_races_on_the_shortest_schedule_that_reaches_the_goal():
+    losses = {"auto": 1.01, "DeMo at 100x": 1.5, "SparseLoCo at 1,000x": 1.0}
+    contest = Contest({}, 20, training.RANKS, budget=1, seeds=2)
     for entrant, loss in [(DENSE, 1), *((ENTRANTS[name], x) for name, x in losses.items())]:
-        contest.results[contest.wanted(entrant, tuned=True)[0]] = {"tune": loss, "test": loss}
-    steps = {
-        name: [run.steps for (run,) in each] for name, each in lineup(contest, ENTRANTS).items()
-    }
-    assert steps == {"dense": [20], "fp16": [20], "auto": [20], "DeMo at 1,000x": [25, 30]}
-    assert "DeMo at 1,000x" not in racers(contest, ENTRANTS)
-    (shorter,), (longer,) = lineup(contest, ENTRANTS)["DeMo at 1,000x"]
-    contest.results[longer] = {"test": 1.0}
-    for loss, quickest in (1.05, longer), (1.0, shorter):
-        contest.results[shorter] = {"test": loss}
-        assert racers(contest, ENTRANTS)["DeMo at 1,000x"].run == quickest
+        for _ in range(2):  # Its one run of tuning, and then its seeds.
+            contest.results.update(
+                {run: {"tune": loss, "test": loss} for run in contest.wanted(entrant)}
+            )
+
+    def wanted():
+        return {
+            name: [run.steps for run in runs] for name, runs in lineup(contest, ENTRANTS).items()
+        }
+
+    assert wanted() == {"dense": [20] * 2, "fp16": [20] * 2, "auto": [20] * 2, "DeMo at 100x": [28]}
+    for loss, steps in (1.1, [40]), (1.0, [40] * 2), (1.0, [40] * 2):
+        assert "DeMo at 100x" not in racers(contest, ENTRANTS)
+        contest.results[lineup(contest, ENTRANTS)["DeMo at 100x"][-1]] = {"test": loss}
+        assert wanted()["DeMo at 100x"] == steps
+    assert racers(contest, ENTRANTS)["DeMo at 100x"].run.steps == 40
+
+
+def test_the_steps_of_a_ramp_take_their_own_time():
+    times = {"ours": [1.0, 2.0, 9.0], f"{IN_RAMP}ours": [5.0], "theirs": [3.0]}
+    assert [seconds_for(steps, "ours", times) for steps in (10, 150)] == [50, 600]
+    assert seconds_for(150, "theirs", times) == 450
 
 
 def test_a_peer_that_has_sent_nothing_yet_has_a_row():
     contest, entrants = Contest({}, 1, training.RANKS, 1, 1), {"late": ENTRANTS["DiLoCo at 100x"]}
     for entrant in DENSE, ONE_RANK, *entrants.values():
-        (run,) = contest.wanted(entrant, tuned=True)
+        (run,) = contest.wanted(entrant)
         contest.results[run] = {"tune": 2, "test": 2, "bytes_sent": 0, "dense_bytes": 8}
-    assert "| late |  | 2.000 |" in contest.table(entrants, tuned=True)
+    assert "| late |  | 2.000 |" in contest.table(entrants)
 
 
-def test_the_larger_model_changes_only_the_rate_and_the_length():
-    contest = Contest({}, 20, training.RANKS, budget=1, seeds=1)
-    assert not larger.runs(contest, {"DeMo at 1,000x": ENTRANTS["DeMo at 1,000x"]})
-    runs = larger.runs(contest, ENTRANTS)
-    for name, run in runs.items():
-        (small,) = contest.wanted((REFERENCES | ENTRANTS)[name], tuned=False)
-        assert run == small._replace(task="larger llama", rate=0.0005, steps=30)
+def test_the_larger_model_has_a_row_for_each_run_that_was_made():
+    contest, runs = Contest({}, 20, training.RANKS, budget=1, seeds=1), larger.runs()
     assert sum(p.numel() for p in training.prepare(runs["drift at 100x"])[0].parameters()) > 5e6
 
     sizes = {"bytes_sent": 1, "dense_bytes": 100}
     for name, loss in {"dense": 1, "one rank alone": 2, "drift at 100x": 1.25}.items():
         contest.results[runs[name]] = {"test": loss} | sizes
     assert larger.table(contest, ENTRANTS).endswith(
-        "| drift at 100x | 100x | 1.250 | 75% | 0.0005 |\n"
+        "| drift at 100x | 100x | 1.250 | 75% | 0.001 |\n"
     )
     assert list(larger.racers(contest, ENTRANTS)) == ["dense", "fp16", "drift at 100x"]
 

@@ -1,7 +1,7 @@
 import argparse
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -14,6 +14,7 @@ from benchmarks.contest.entrants import ENTRANTS, REFERENCES, Entrant
 from benchmarks.contest.published import (
     BUDGET,
     JOURNAL,
+    LINKS,
     LOSSES,
     RACES,
     SEEDS,
@@ -22,13 +23,13 @@ from benchmarks.contest.published import (
     times_key,
 )
 from benchmarks.contest.standings import Contest
-from benchmarks.convergence.training import RANKS, measure
+from benchmarks.convergence.training import RANKS, Run, measure
 from benchmarks.harness import pattern
 from benchmarks.journal import Journal
 
-POINTS = 15  # Of each run's curve.
+POINTS = 12  # Of each run's curve.
 _LARGER = "larger", "larger-race"
-_TABLES = "tuned", "untuned", "race", *_LARGER
+_TABLES = "tuned", "race", *_LARGER
 _OUT = Path("benchmarks/results/contest")
 
 
@@ -40,7 +41,9 @@ def main() -> None:
     parser.add_argument("--time", action="store_true", help="time the steps, and write --times")
     parser.add_argument("--turns", type=int, default=5, help="of each entrant on each link")
     parser.add_argument("--out", type=Path, default=_OUT, help="for the plots and the logs")
-    parser.add_argument("--only", type=pattern, default="", help="a pattern for the entrants")
+    parser.add_argument(
+        "--only", type=pattern, default="", help="a pattern for the entrants, on the smaller model"
+    )
     parser.add_argument("--table", choices=_TABLES, action="append", help="default: all")
     parser.add_argument(
         "--budget", type=int, default=BUDGET, help="runs of tuning for each entrant"
@@ -57,10 +60,6 @@ def main() -> None:
         parser.error("it takes 2 ranks or more, and 1 or more of all else")
 
     tables = args.table or _TABLES
-    if set(tables) <= set(_LARGER):
-        entrants = {name: each for name, each in entrants.items() if name in larger.ENTRANTS}
-        if not entrants:
-            parser.error(f"only these run on the larger model: {'; '.join(larger.ENTRANTS)}")
     if args.time and not RACES.keys() & tables:
         parser.error(f"--time is for --table {' or '.join(RACES)}")
     if not (args.train or args.journal.is_file()):
@@ -91,21 +90,17 @@ def main() -> None:
 def train(
     journal: Journal, contest: Contest, entrants: Mapping[str, Entrant], tables: Collection[str]
 ) -> None:
-    tunings = dict.fromkeys(name != "untuned" for name in tables)
+    def complete(wanted: Callable[[], Iterable[list[Run]]]) -> None:
+        while runs := [run for run in chain(*wanted()) if run not in journal.results]:
+            journal.complete(runs, bar)
+
     with tqdm(unit="run") as bar:
-        for stage, tuned in [(REFERENCES, True), *((entrants, tuned) for tuned in tunings)]:
-            while runs := [
-                run
-                for entrant in stage.values()
-                for run in contest.wanted(entrant, tuned)
-                if run not in journal.results
-            ]:
-                journal.complete(runs, bar)
+        if set(tables) - set(_LARGER):
+            complete(lambda: map(contest.wanted, (REFERENCES | dict(entrants)).values()))
         if "race" in tables:
-            schedules = chain(*race.lineup(contest, entrants).values())
-            journal.complete(list(chain(*schedules)), bar)
+            complete(lambda: race.lineup(contest, entrants).values())
         if set(tables) & set(_LARGER):
-            journal.complete(list(larger.runs(contest, entrants).values()), bar)
+            journal.complete(list(larger.runs().values()), bar)
 
 
 def raced(
@@ -116,7 +111,7 @@ def raced(
     args.out.mkdir(parents=True, exist_ok=True)
     key, plot = times_key(name, args.ranks), args.out / f"{name}.png"
     if args.time:
-        times[key] = race.time_steps(field, args.turns, args.out)
+        times[key] = race.time_steps(field, LINKS[name], args.turns, args.out)
         args.times.write_text(json.dumps(times, indent=1) + "\n")
     timed = set.intersection(*map(set, times.get(key, {}).values() or [()]))  # On every link.
     if missing := [method for method, racer in field.items() if racer.run.spec not in timed]:

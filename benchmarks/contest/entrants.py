@@ -16,6 +16,7 @@ class Entrant(NamedTuple):
     saving: int
     spec: str
     knobs: dict[str, Knob]
+    races: bool = True
 
 
 TASK = "raced words"
@@ -46,13 +47,22 @@ _SPARSELOCO = {
 _DEMO = {"rate": RATE, "decay": Knob(0.999, (0.9, 0.99, 0.999, 1.0)), "bits": Knob(2, (2, 16))}
 _STREAMING = "DiLoCo:fragments=2,mix=0.5"
 
+_LOCAL = {"rate": RATE, "momentum": Knob(0.0, (0.0, 0.5, 0.8)), "decay": _DECAY}
+# Its steps are so short that 50 ms take several, and the ramp's would each wait for the link.
+_FAR = "local_steps:period=13,delay=6,density=0.143,ramp=0"
+
 ENTRANTS = {
+    # Its choice for AdamW. Its fixed bytes weigh on so small a model.
+    "auto": Entrant(90, "adam_residual", {"rate": RATE}),
+    "local_steps at 400x": Entrant(400, "local_steps:period=5", _LOCAL),
+    "local_steps at 400x, delay 6": Entrant(400, _FAR, _LOCAL),
+    "local_steps at 1,000x": Entrant(1000, "local_steps:period=13", _LOCAL, False),
     "DiLoCo at 100x": Entrant(100, "DiLoCo:period=12", _DILOCO),
     "Streaming DiLoCo at 100x": Entrant(100, f"{_STREAMING},period=12,delay=5", _DILOCO),
     "Streaming DiLoCo at 400x": Entrant(400, f"{_STREAMING},period=48,delay=10", _DILOCO),
     "SparseLoCo at 100x": Entrant(100, "SparseLoCo:saving=100", _SPARSELOCO),
     "SparseLoCo at 400x": Entrant(400, "SparseLoCo:saving=400", _SPARSELOCO),
-    "SparseLoCo at 1,000x": Entrant(1000, "SparseLoCo:saving=1000", _SPARSELOCO),
+    "SparseLoCo at 1,000x": Entrant(1000, "SparseLoCo:saving=1000", _SPARSELOCO, False),
     "DeMo at 100x": Entrant(100, "DeMo:saving=100", _DEMO),
     "PowerSGD": Entrant(12, "PowerSGD:rank=4", {"rate": RATE, "beta": _BETA}),
 }

@@ -1,7 +1,6 @@
 """The contest as the docs show it."""
 
 import json
-from functools import partial
 from pathlib import Path
 
 from benchmarks.contest import larger, race
@@ -9,17 +8,18 @@ from benchmarks.contest.entrants import ENTRANTS
 from benchmarks.contest.standings import Contest
 from benchmarks.convergence.training import RANKS
 from benchmarks.journal import Journal
+from benchmarks.link import network
 from benchmarks.records import PUBLISHED
 
 JOURNAL, TIMES = PUBLISHED / "contest.jsonl", PUBLISHED / "contest.times.json"
-STEPS, BUDGET, SEEDS = 3000, 24, 3
+STEPS, BUDGET, SEEDS = 600, 10, 3
 # Each takes the contest and the entrants.
-LOSSES = {
-    "tuned": partial(Contest.table, tuned=True),
-    "untuned": partial(Contest.table, tuned=False),
-    "larger": larger.table,
-}
+LOSSES = {"tuned": Contest.table, "larger": larger.table}
 RACES = {"race": race.racers, "larger-race": larger.racers}
+LINKS: dict[str, race.Links] = {
+    "race": {0.0: {"100 Mbit/s": 100e6}, network.LATENCY: {"20 Mbit/s and 50 ms": 20e6}},
+    "larger-race": {0.0: network.SLOW_LINKS},
+}
 
 
 def times_key(name: str, ranks: int) -> str:

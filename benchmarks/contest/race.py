@@ -1,8 +1,7 @@
 """Loss against the clock: each entrant's mean curve, at the pace of its step on real ranks."""
 
-import math
 from collections.abc import Mapping
-from itertools import chain, pairwise
+from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median
 from typing import NamedTuple
@@ -12,60 +11,61 @@ from matplotlib.ticker import LogLocator
 
 from benchmarks.contest.entrants import DENSE, Entrant
 from benchmarks.contest.standings import Contest
-from benchmarks.contest.timing import STOCK
+from benchmarks.contest.timing import IN_RAMP, STOCK
 from benchmarks.convergence.training import Run
 from benchmarks.harness import markdown
 from benchmarks.link import network
 from benchmarks.link.launching import launch_ranks
 from benchmarks.peers import is_peer
+from slimgrad.methods.blockwise import RAMP
 
 Times = dict[str, dict[str, list[float]]]  # Link, spec, and a step's seconds in each turn.
+Links = Mapping[float, Mapping[str, float | None]]  # Latency, name, and bits a second.
 
 _MARGIN = 1.02  # The goal, over dense's final loss.
-_LONGER = 1.25, 1.5  # Schedules, for a method that ends short of the goal.
+_SCHEDULES = 1, 1.4, 2, 2.8  # Times dense's steps.
+_CLOSE = 1.005  # Over the goal. If the first seed ends further off, the others are not run.
 
 
 class Racer(NamedTuple):
     run: Run
     curve: list[tuple[float, float]]  # Steps, and the mean test loss after so many.
+    seeds: list[list[tuple[float, float]]]  # Their own curves.
 
 
 def racer(contest: Contest, name: str, seeds: list[Run]) -> Racer:
-    return Racer(
-        seeds[0]._replace(spec=name) if name in STOCK else seeds[0], _curve(contest, seeds)
-    )
+    run = seeds[0]._replace(spec=name) if name in STOCK else seeds[0]
+    return Racer(run, _curve(contest, seeds), [_curve(contest, [seed]) for seed in seeds])
 
 
 def racers(contest: Contest, entrants: Mapping[str, Entrant]) -> dict[str, Racer]:
-    """Each takes its quickest schedule. Those whose runs are not all there are left out."""
-    if not (field := lineup(contest, entrants)):
-        return {}
-    found, goal = {}, _goal(_curve(contest, field["dense"][0]))
-    for name, schedules in field.items():
-        if set(chain(*schedules)) <= set(contest.results):
-            tries = [racer(contest, name, runs) for runs in reversed(schedules)]
-            found[name] = min(tries, key=lambda each: steps_to(goal, each.curve) or math.inf)
-    return found
+    """Those whose runs are not all there are left out."""
+    field = lineup(contest, entrants).items()
+    return {n: racer(contest, n, runs) for n, runs in field if set(runs) <= set(contest.results)}
 
 
-def lineup(contest: Contest, entrants: Mapping[str, Entrant]) -> dict[str, list[list[Run]]]:
-    """Return each method's best entry, as the seeds' runs for each schedule. fp16 has dense's.
+def lineup(contest: Contest, entrants: Mapping[str, Entrant]) -> dict[str, list[Run]]:
+    """Return each one's runs on the shortest schedule that reaches the goal, or the next to try.
 
-    A method that ends short of the goal may still be the first there, if its steps are quick.
+    One that ends short of the goal may still be the first there, if its steps are quick.
     """
     if not (dense := contest.finals(DENSE)):
         return {}
     goal = _goal(_curve(contest, dense))
-    finals = {name: runs for name, each in entrants.items() if (runs := contest.finals(each))}
-    best: dict[str, str] = {}
-    for name in sorted(finals, key=lambda n: mean(contest.results[r]["tune"] for r in finals[n])):
-        best.setdefault(entrants[name].spec.partition(":")[0], name)
-    found = {name: [dense] for name in STOCK}
-    for name, runs in finals.items():
-        if name in best.values():
-            factors = (1,) if steps_to(goal, _curve(contest, runs)) else _LONGER
-            found[name] = [[r._replace(steps=round(x * r.steps)) for r in runs] for x in factors]
-    return found
+
+    def shortest(finals: list[Run]) -> list[Run]:
+        for factor in _SCHEDULES:
+            runs = [run._replace(steps=round(factor * run.steps)) for run in finals]
+            if runs[0] not in contest.results:
+                return runs[:1]
+            is_close = contest.results[runs[0]]["test"] < _CLOSE * goal
+            is_made = set(runs) <= set(contest.results)
+            if steps_to(goal, _curve(contest, runs)) if is_made else is_close:
+                break
+        return runs
+
+    finals = {name: contest.finals(each) for name, each in entrants.items() if each.races}
+    return dict.fromkeys(STOCK, dense) | {n: shortest(runs) for n, runs in finals.items() if runs}
 
 
 def _curve(contest: Contest, runs: list[Run]) -> list[tuple[float, float]]:
@@ -74,10 +74,19 @@ def _curve(contest: Contest, runs: list[Run]) -> list[tuple[float, float]]:
     return [(steps, mean(seed[steps] for seed in seeds)) for steps in seeds[0]]
 
 
-def time_steps(field: Mapping[str, Racer], turns: int, out: Path) -> Times:
-    runs, ranks = [racer.run for racer in field.values()], field["dense"].run.ranks
-    with network.namespaces(ranks):
-        return launch_ranks("benchmarks.contest.timing", ranks, "DDP", out, "steps", turns, runs)
+def time_steps(field: Mapping[str, Racer], links: Links, turns: int, out: Path) -> Times:
+    runs, ranks, found = [racer.run for racer in field.values()], field["dense"].run.ranks, {}
+    for latency, rates in links.items():
+        with network.namespaces(ranks, latency):
+            trial = "steps", turns, runs, list(rates.items())
+            found |= launch_ranks("benchmarks.contest.timing", ranks, "DDP", out, *trial)
+    return found
+
+
+def seconds_for(steps: float, spec: str, times: dict[str, list[float]]) -> float:
+    """A ramp's steps have a pace of their own."""
+    pace = median(times[spec])
+    return steps * pace + min(steps, RAMP) * (median(times.get(IN_RAMP + spec, [pace])) - pace)
 
 
 def steps_to(goal: float, curve: list[tuple[float, float]]) -> float | None:
@@ -91,16 +100,23 @@ def steps_to(goal: float, curve: list[tuple[float, float]]) -> float | None:
 
 
 def table(field: Mapping[str, Racer], times: Times) -> str:
-    goal = _goal(field["dense"].curve)
-    head = ["method", f"steps to {goal:.3f}"]
+    goal, has_seeds = _goal(field["dense"].curve), len(field["dense"].seeds) > 1
+    head = ["method", f"steps to {goal:.3f}", *["by seed"] * has_seeds]
     head += [f"{what}, {link}" for what in ("ms a step", "seconds") for link in times]
     lines = []
-    for name, (run, curve) in field.items():
+    for name, (run, curve, seeds) in field.items():
         steps, paces = steps_to(goal, curve), [median(own[run.spec]) for own in times.values()]
-        lines.append([name, f"{f'{steps:,.0f}' if steps else 'none'} of {run.steps:,}"])
+        lines.append([name, f"{_counted(steps)} of {run.steps:,}"])
+        lines[-1] += ["; ".join(_counted(steps_to(goal, seed)) for seed in seeds)] * has_seeds
         lines[-1] += [f"{1000 * pace:.1f}" for pace in paces]
-        lines[-1] += [f"{steps * pace:.0f}" if steps else "" for pace in paces]
+        lines[-1] += [
+            f"{seconds_for(steps, run.spec, own):.0f}" if steps else "" for own in times.values()
+        ]
     return markdown(head, lines)
+
+
+def _counted(steps: float | None) -> str:
+    return f"{steps:,.0f}" if steps else "none"
 
 
 def plot(field: Mapping[str, Racer], times: Times, path: Path) -> None:
@@ -109,11 +125,16 @@ def plot(field: Mapping[str, Racer], times: Times, path: Path) -> None:
     for axes, link in zip(
         figure.subplots(1, len(links), sharey=True, squeeze=False)[0], links, strict=True
     ):
-        for name, (run, curve) in field.items():
-            pace, ours = median(times[link][run.spec]), not (is_peer(run.spec) or name in STOCK)
-            shown = [(steps * pace, loss) for steps, loss in curve if loss < 1.25 * goal]
+        for name, (run, curve, _) in field.items():
+            ours = not (is_peer(run.spec) or name in STOCK)
+            shown = [(seconds_for(steps, run.spec, times[link]), loss) for steps, loss in curve]
             label = f"slimgrad's {name}" if ours else name
-            axes.plot(*zip(*shown, strict=True), lw=2.6 if ours else 1.2, label=label)
+            axes.plot(
+                *zip(*shown, strict=True),
+                lw=2.6 if ours else 1.2,
+                label=label,
+                ls="--" if name in STOCK else "-",
+            )
         axes.axhline(goal, color="black", lw=1, ls=":", label="dense's final loss + 2%")
         axes.set(title=f"{run.ranks} ranks at {link}", xlabel="seconds", xscale="log")
         axes.set_ylim(0.96 * goal, 1.15 * goal)

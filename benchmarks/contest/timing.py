@@ -14,12 +14,12 @@ from benchmarks.link import network
 from benchmarks.link.rank import main
 from benchmarks.link.trials import Loss
 from slimgrad.comm.transport import TorchTransport
+from slimgrad.methods.blockwise import RAMP
 from slimgrad.plan.timing import seconds
 
 STOCK = "dense", "fp16"
-_LEAD_IN = 4  # Untimed steps, so that messages are under way.
-# The least timed steps in a turn, and those of stock, which are slow and even.
-_TIMED = {"llama": (40, 10), "larger llama": (20, 2)}
+IN_RAMP = "in the ramp of "
+_TURN = 2.5  # Seconds, at least.
 
 
 def _stepper(engine: Any, rank: int, run: Run) -> Callable[[], None]:
@@ -38,36 +38,46 @@ def _stepper(engine: Any, rank: int, run: Run) -> Callable[[], None]:
     return step
 
 
-def _whole_periods(run: Run) -> int:
-    period = int(found[1]) if (found := re.search(r"period=(\d+)", run.spec)) else 1
-    return period * math.ceil(_TIMED[run.task][run.spec in STOCK] / period)
-
-
-def steps(engine: Any, rank: int, turns: int, runs: list[list]) -> dict[str, dict[str, list]]:
+def steps(
+    engine: Any, rank: int, turns: int, runs: list[list], links: list[list]
+) -> dict[str, dict[str, list]]:
     """For each link and spec, return the seconds of a step in each turn."""
     torch.set_flush_denormal(True)
-    steppers = {run: _stepper(engine, rank, run) for run in map(Run._make, runs)}
 
-    def turn(run: Run) -> float:
-        step, count = steppers[run], _whole_periods(run)
+    def pace(step: Callable[[], None], count: int) -> float:
+        """The slowest rank's, since ranks that share cores and seldom meet get ahead of others."""
 
-        def take(count: int) -> None:
+        def take() -> None:
             for _ in range(count):
                 step()
-            engine.barrier()  # Ranks that share cores and seldom meet get ahead of each other.
 
-        take(0 if run.spec in STOCK else _LEAD_IN)
-        return seconds(lambda: take(count)) / count
+        engine.barrier()
+        torch.distributed.all_reduce(
+            own := torch.tensor(seconds(take)), torch.distributed.ReduceOp.MAX
+        )
+        return own.item() / count
 
-    for run in steppers:  # Kernels are loaded at their first use.
-        turn(run)
     found: dict[str, dict[str, list]] = {}
-    for _ in range(turns):
-        for link, bits in network.SLOW_LINKS["near"].items():
-            network.shape(bits)
-            for run in steppers:
-                found.setdefault(link, {}).setdefault(run.spec, []).append(round(turn(run), 5))
+    steppers = {run: _stepper(engine, rank, run) for run in map(Run._make, runs)}
+    for run, step in steppers.items():  # Kernels are loaded at their first use.
+        pace(step, _period(run))
+    for link, bits in links:
+        network.shape(bits)
+        own, counts = found.setdefault(link, {}), {}
+        for run in steppers:
+            if f"ramp={RAMP}" in run.spec:
+                steppers[run] = _stepper(engine, rank, run)
+                own[IN_RAMP + run.spec] = [round(pace(steppers[run], RAMP), 5)]
+            periods = _TURN / pace(steppers[run], _period(run)) / _period(run)
+            counts[run] = _period(run) * math.ceil(periods)
+        for _ in range(turns):
+            for run, step in steppers.items():
+                own.setdefault(run.spec, []).append(round(pace(step, counts[run]), 5))
     return found
+
+
+def _period(run: Run) -> int:
+    return int(found[1]) if (found := re.search(r"period=(\d+)", run.spec)) else 1
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ from slimgrad import parse_spec
 from slimgrad.comm.transport import Transport
 from slimgrad.config.settings import Spec
 from slimgrad.diagnostics.meter import COUNTERS, ring_bytes
-from slimgrad.drivers.summary import summary_bytes
 from slimgrad.methods.auto import choose
 from slimgrad.methods.blockwise import RAMP
 from slimgrad.optimizer.ensemble import Optimizers
@@ -133,21 +132,12 @@ def train(run: Run, points: int = 0) -> tuple[torch.nn.Module, dict[str, Any]]:
     return model, stats
 
 
-def message_bytes(run: Run, stats: dict[str, Any]) -> int:
-    """What rank 0 has sent, without the summaries that give all ranks one norm."""
-    if not run.spec.startswith(("adam_residual", "sgd_residual", "drift")):
-        return stats["bytes_sent"]
-    entries = sum(p.numel() for p in TASKS[run.task].model().parameters())
-    return stats["bytes_sent"] - stats["steps"] * ring_bytes(summary_bytes(entries), run.ranks)
-
-
 def measure(run: Run, points: int = 0) -> dict[str, Any]:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     logging.getLogger("slimgrad").setLevel(logging.ERROR)
     start = time.process_time()
     model, stats = train(run, points)
-    stats |= {"message_bytes": message_bytes(run, stats)} if points else {}
     stats["core_seconds"] = round(time.process_time() - start)
     with torch.no_grad():
         return {split: TASKS[run.task].score(model, split) for split in ("tune", "test")} | stats

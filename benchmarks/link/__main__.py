@@ -24,12 +24,8 @@ def steps(args: Namespace) -> dict[str, Any]:
 
 
 def with_adamw(args: Namespace) -> dict[str, Any]:
-    found: dict[str, Any] = {engine: {} for engine in args.engine}
-    for links, latency in ("near", 0.0), ("far", network.LATENCY):
-        with network.namespaces(latency=latency):
-            for engine in args.engine:
-                found[engine] |= launch(engine, args.out, "adamw", args.turns, links)
-    return found
+    with network.namespaces():
+        return {engine: launch(engine, args.out, "adamw", args.turns) for engine in args.engine}
 
 
 def accuracy(args: Namespace) -> dict[str, Any]:

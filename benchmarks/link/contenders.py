@@ -12,13 +12,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
-from slimgrad.plan.recommendation import PATIENT
-
 Step = Callable[[Any], None]
 
 LIMIT = "no communication"
 OURS = ["topk:density=0.01", "topk:density=0.001"]
-WITH_ADAMW = {"near": ["auto:ramp=0", "local_steps"], "far": ["local_steps", PATIENT]}
+WITH_ADAMW = "auto:ramp=0"
 
 
 def plain(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> Step:

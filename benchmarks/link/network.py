@@ -14,10 +14,7 @@ from benchmarks.link import delay
 INTERFACE, ADDRESSES = "link0", [f"10.0.0.{host}" for host in range(1, 255)]
 LINKS = {"100 Mbit/s": 100e6, "1 Gbit/s": 1e9, "unshaped": None}
 LATENCY = 0.05
-SLOW_LINKS = {
-    "near": {"unshaped": None, "100 Mbit/s": 100e6, "20 Mbit/s": 20e6},
-    "far": {"100 Mbit/s and 50 ms": 100e6},
-}
+SLOW_LINKS = {"unshaped": None, "100 Mbit/s": 100e6, "20 Mbit/s": 20e6}
 _INSIDE, _OTHERS, _BURST = (f"SLIMGRAD_LINK_{name}" for name in ("INSIDE", "OTHERS", "BURST"))
 
 
@@ -33,7 +30,7 @@ def _again_under(*prefix: str) -> None:
 def namespaces(hosts: int = 2, latency: float = 0.0) -> Iterator[None]:
     """Start this program again in a new namespace, and join the other hosts' to it.
 
-    `latency` is in seconds, each way, and is for two hosts only.
+    `latency` is in seconds, each way.
     """
     if _INSIDE not in os.environ:
         os.environ[_INSIDE] = "1"
@@ -43,7 +40,7 @@ def namespaces(hosts: int = 2, latency: float = 0.0) -> Iterator[None]:
         if hosts == 2:
             _cable(others[0], latency)
         else:
-            stack.enter_context(_switch([str(os.getpid()), *others]))
+            stack.enter_context(_switch([str(os.getpid()), *others], latency))
         for address, prefix in zip(ADDRESSES, [(), *map(_entering, others)], strict=False):
             _run(f"ip address add {address}/24 dev {INTERFACE}", *prefix)
             for name in (INTERFACE, "lo"):
@@ -77,25 +74,37 @@ def _cable(other: str, latency: float) -> None:
 
 
 @contextmanager
-def _switch(hosts: list[str]) -> Iterator[None]:
+def _switch(hosts: list[str], latency: float) -> Iterator[None]:
     with _namespace() as own:
         inside = _entering(own)
         _run("ip link add name switch up type bridge", *inside)
         for host in hosts:
-            _run(f"ip link add port{host} type veth peer name {INTERFACE} netns {host}", *inside)
+            if latency:
+                delay.delayed_pair((f"port{host}", "far"), latency / 2)
+                _run(f"ip link set port{host} mtu {delay.MTU} netns {own}")
+                _run(f"ip link set far mtu {delay.MTU} netns {host} name {INTERFACE}")
+            else:
+                _run(
+                    f"ip link add port{host} type veth peer name {INTERFACE} netns {host}", *inside
+                )
             _run(f"ip link set port{host} master switch up", *inside)
         yield
+
+
+def on_host(host: int) -> tuple[str, ...]:
+    """Return the words that run a command there."""
+    enter = _entering(os.environ[_OTHERS].split()[host - 1]) if host else ()
+    # Horovod and torchrun take a host's address from its name, whatever interface they are given.
+    return *enter, "unshare", "--uts", "sh", "-c", f'hostname {ADDRESSES[host]} && exec "$@"', "sh"
 
 
 def move_in(host: int) -> None:
     """Call it first thing in a rank."""
     if _OTHERS in os.environ:
-        others = os.environ.pop(_OTHERS).split()
+        prefix = on_host(host)
+        del os.environ[_OTHERS]
         os.environ["MASTER_ADDR"] = ADDRESSES[0]  # On one host, DeepSpeed's launcher ignores ours.
-        enter = _entering(others[host - 1]) if host else ()
-        # Horovod takes a rank's address from its host name, whatever interface it is given.
-        name = "unshare", "--uts", "sh", "-c", f'hostname {ADDRESSES[host]} && exec "$@"', "sh"
-        _again_under(*enter, *name)
+        _again_under(*prefix)
 
 
 def shape(bits: float | None) -> None:

@@ -67,9 +67,8 @@ def _with_adamw(found: Steps) -> str:
     links, rows = list(next(iter(found.values()))), []
     for engine, own in found.items():
         rows.append([engine, LIMIT, *(f"{own[link]['seconds']:.2f} s" for link in links)])
-        for spec in dict.fromkeys(spec for specs in WITH_ADAMW.values() for spec in specs):
-            cells = (f"{own[link][spec]:.2f}" if spec in own[link] else "" for link in links)
-            rows.append([engine, f"`{spec}`", *cells])
+        ratios = (f"{own[link][WITH_ADAMW]:.2f}" for link in links)
+        rows.append([engine, f"`{WITH_ADAMW}`", *ratios])
     return markdown(["engine", "step over the limit", *links], rows)
 
 

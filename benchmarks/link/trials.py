@@ -14,7 +14,6 @@ from benchmarks.convergence.catalog import TASKS
 from benchmarks.convergence.tasks import CNN, ByteGPT, rate_factor
 from benchmarks.link import network
 from benchmarks.link.contenders import LIMIT, OURS, WITH_ADAMW, plain
-from slimgrad.plan.recommendation import PATIENT
 from slimgrad.plan.timing import seconds
 
 _ENOUGH = 6  # Seconds of one contender on one link. The slowest steps vary the least.
@@ -99,20 +98,20 @@ def _in_turn(engine: Any, takers: dict, draw: Callable, rounds: int) -> dict[str
     return times
 
 
-def adamw(engine: Any, rank: int, rounds: int, links: str) -> dict[str, dict[str, float]]:
-    """Contenders take turns of many steps, since messages may travel from one step to the next."""
+def adamw(engine: Any, rank: int, rounds: int) -> dict[str, dict[str, float]]:
+    """Contenders take turns of several steps."""
 
     def draw() -> torch.Tensor:
         return torch.randint(256, (2, 129))
 
     def turn(name: str) -> float:
-        take, (lead_in, timed) = takers[name], (6, 10) if name == PATIENT else (2, 8)
+        take = takers[name]
         engine.barrier()
-        for _ in range(lead_in):  # So that messages are under way. Whole periods are timed.
+        for _ in range(2):
             take(draw())
-        return seconds(lambda: [take(draw()) for _ in range(timed)]) / timed
+        return seconds(lambda: [take(draw()) for _ in range(8)]) / 8
 
-    takers = {LIMIT: plain} | {spec: partial(engine.wrap, spec) for spec in WITH_ADAMW[links]}
+    takers = {LIMIT: plain, WITH_ADAMW: partial(engine.wrap, WITH_ADAMW)}
     for name, wrap in takers.items():
         torch.manual_seed(0)
         model = ByteGPT(512, 4, 8, context=128)
@@ -121,12 +120,12 @@ def adamw(engine: Any, rank: int, rounds: int, links: str) -> dict[str, dict[str
     for take, _ in product(takers.values(), range(6)):
         take(draw())
     found = {}
-    for link, bits in network.SLOW_LINKS[links].items():
+    for link, bits in network.SLOW_LINKS.items():
         network.shape(bits)
         times = [{name: turn(name) for name in takers} for _ in range(rounds)]
-        found[link] = {"seconds": statistics.median(each[LIMIT] for each in times)} | {
-            name: statistics.median(each[name] / each[LIMIT] for each in times)
-            for name in WITH_ADAMW[links]
+        found[link] = {
+            "seconds": statistics.median(each[LIMIT] for each in times),
+            WITH_ADAMW: statistics.median(each[WITH_ADAMW] / each[LIMIT] for each in times),
         }
     return found
 

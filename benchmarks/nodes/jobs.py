@@ -15,6 +15,8 @@ from slimgrad.comm.nodes import job_groups
 NODE_SIZE = 2
 STOCK, APART, AUTO = "stock", "apart", f"auto:node_size={NODE_SIZE}"
 OURS = f"{AUTO},ramp=0"  # As it runs after its first steps.
+LOCAL = f"local_steps:node_size={NODE_SIZE},ramp=0"
+_SPECS = AUTO, OURS, LOCAL
 # Stock's own savings, where it has most: gradients in bf16, and under ZeRO 3 a second copy of the
 # weights inside each node.
 THRIFTY, CAN_BE_THRIFTY = "thrifty", ("ZeRO 3", "FSDP2")
@@ -43,7 +45,7 @@ def ddp(model: Any, make_optimizer: Any, way: str, dtype: str) -> Job:
     )
     optimizer = make_optimizer(model)
     return _plain(
-        front, optimizer, way in (AUTO, OURS) and slimgrad.register_ddp_hook(front, optimizer, way)
+        front, optimizer, way in _SPECS and slimgrad.register_ddp_hook(front, optimizer, way)
     )
 
 
@@ -53,7 +55,7 @@ def horovod(model: Any, make_optimizer: Any, way: str, dtype: str) -> Job:
     import hvd_compress
 
     optimizer = make_optimizer(model)
-    hook = way in (AUTO, OURS) and hvd_compress.from_spec(way, optimizer)
+    hook = way in _SPECS and hvd_compress.from_spec(way, optimizer)
     optimizer = hvd.DistributedOptimizer(
         optimizer, model.named_parameters(), hook or hvd.Compression.none
     )
@@ -77,7 +79,7 @@ def fsdp(model: Any, make_optimizer: Any, way: str, dtype: str) -> Job:
         fully_shard(module, mesh=mesh, mp_policy=policy)
     optimizer = make_optimizer(model)
     return _plain(
-        model, optimizer, way in (AUTO, OURS) and slimgrad.register_fsdp_hook(model, optimizer, way)
+        model, optimizer, way in _SPECS and slimgrad.register_fsdp_hook(model, optimizer, way)
     )
 
 
@@ -94,7 +96,7 @@ def zero(stage: int, model: Any, make_optimizer: Any, way: str, dtype: str, clip
         "gradient_clipping": clip,
         "bf16": {"enabled": dtype == "bf16"},
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 2**22},
-        "compressed_communication": way if way in (AUTO, OURS) else None,
+        "compressed_communication": way if way in _SPECS else None,
     }
     if way == THRIFTY:
         config["communication_data_type"] = "bf16"
@@ -111,7 +113,7 @@ def zero(stage: int, model: Any, make_optimizer: Any, way: str, dtype: str, clip
         engine, *_ = ds_plugins.initialize(
             model=model, optimizer=make_optimizer(model), config=config, mpu=mpu
         )
-    stats = functools.partial(ds_plugins.stats, engine) if way in (AUTO, OURS) else None
+    stats = functools.partial(ds_plugins.stats, engine) if way in _SPECS else None
     return Job(engine, own_groups()(engine.backward), own_groups()(engine.step), stats)
 
 

@@ -4,10 +4,10 @@ from statistics import mean, median, stdev
 from typing import Any
 
 from benchmarks.harness import markdown
-from benchmarks.nodes.jobs import APART, OURS, STOCK, THRIFTY
+from benchmarks.nodes.jobs import APART, LOCAL, OURS, STOCK, THRIFTY
 
 # The targets: at least so many times fewer bytes, and at most so much slower than nodes apart.
-FEWER_BYTES, SLOWER = {"fp32": 100, "bf16": 50}, 1.25
+FEWER_BYTES, SLOWER, SLOWER_WHEN_FAR = {"fp32": 100, "bf16": 50}, 1.25, 1.1
 
 Found = dict[str, Any]  # By the kind of job.
 
@@ -43,9 +43,19 @@ def _steps(found: Found) -> str:
     return markdown(["engine", "type", *times, "`auto` over apart", "target"], rows)
 
 
+def _far(found: Found) -> str:
+    rows = []
+    for kind, got in found.items():
+        ratios = [ours / apart for ours, apart in zip(got[LOCAL], got[APART], strict=True)]
+        times = (f"{median(got[way]):.2f}" for way in (APART, LOCAL))
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
+        rows.append([kind, *times, f"{median(ratios):.2f}", spread, f"≤ {SLOWER_WHEN_FAR}"])
+    return markdown(["engine", "apart, s", "`local_steps`, s", "ratio", "by round", "target"], rows)
+
+
 def _loss(found: Found) -> str:
     rows = [[kind, f"{mean(seeds):.3f} ± {stdev(seeds):.3f}"] for kind, seeds in found.items()]
     return markdown(["`auto` on real ranks", "test loss"], rows)
 
 
-TABLES = {"bytes": _traffic, "memory": _memory, "steps": _steps, "loss": _loss}
+TABLES = {"bytes": _traffic, "memory": _memory, "steps": _steps, "far": _far, "loss": _loss}

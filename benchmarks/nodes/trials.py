@@ -20,6 +20,7 @@ from benchmarks.nodes.jobs import (
     AUTO,
     CAN_BE_THRIFTY,
     KINDS,
+    LOCAL,
     NODE_SIZE,
     OURS,
     STOCK,
@@ -122,6 +123,28 @@ def step_times(engine: Any, rank: int, kind: str, dtype: str, rounds: int) -> di
     if rank % NODE_SIZE == 0:
         network.shape(None)
     return found
+
+
+def far_steps(engine: Any, rank: int, kind: str, rounds: int) -> dict[str, list]:
+    """Time local steps and nodes apart in turn, at 20 Mbit/s."""
+    steps = {way: _start(kind, way, "fp32", rank, GPT.batch)[1] for way in (APART, LOCAL)}
+    period = parse_spec(LOCAL).period
+
+    def timed(step: Callable[[], None], count: int) -> float:
+        engine.barrier()
+        start = time.perf_counter()
+        for _ in range(count):
+            step()
+        dist.all_reduce(slowest := torch.tensor(time.perf_counter() - start), dist.ReduceOp.MAX)
+        return slowest.item() / count
+
+    timed(steps[LOCAL], 2 * period)  # Kernels are loaded at their first use.
+    if rank % NODE_SIZE == 0:
+        network.shape(20e6)
+    pairs = [[timed(step, 2 * period) for step in steps.values()] for _ in range(rounds)]
+    if rank % NODE_SIZE == 0:
+        network.shape(None)
+    return dict(zip(steps, map(list, zip(*pairs, strict=True)), strict=True))
 
 
 def final_losses(engine: Any, rank: int, kind: str, rate: float, seeds: int) -> list[float]:

@@ -17,8 +17,7 @@ from ds_plugins.reduction import Member, Reduction
 from ds_plugins.seams.splits import experts_of
 from ds_plugins.support import refuse
 from ds_plugins.weights import Partitioned, WeightSharing
-from slimgrad.comm.nodes import Nodes
-from slimgrad.comm.nodes import group_of
+from slimgrad.comm.nodes import Nodes, group_of
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.layout.buckets import Parameter
 from slimgrad.layout.overlaps import Overlaps

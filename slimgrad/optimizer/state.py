@@ -95,7 +95,9 @@ def average_over_ranks(
     """
     held_here = list(held_by(optimizer))
     unstepped = [index for index, p in enumerate(held_here) if not optimizer.state.get(p)]
-    for index in {i for told in gather_json(transport, "unstepped", unstepped, device) for i in told}:
+    for index in {
+        i for told in gather_json(transport, "unstepped", unstepped, device) for i in told
+    }:
         if index < len(held_here):
             optimizer.state.pop(held_here[index], None)
     tensors, numbers = {}, [n for group in optimizer.param_groups for n in _numbers(group)]

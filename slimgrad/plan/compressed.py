@@ -45,7 +45,8 @@ def _of_local_steps(spec: LocalStepsSpec, job: Job, device: str) -> Cost:
     full, idle = (
         _of_one_rank(replace(spec, period=period, delay=0), job, device) for period in (1, 10**9)
     )
-    hops = 2 * min(full.buckets, spec.period) / spec.period  # A message, and its reply.
+    rounds = 2 if job.nodes > 2 else 1  # A message, and any reply.
+    hops = rounds * min(full.buckets, spec.period) / spec.period
     return full._replace(
         work=idle.work + (full.work - idle.work) / spec.period,
         sent=full.sent / spec.period,
@@ -53,6 +54,8 @@ def _of_local_steps(spec: LocalStepsSpec, job: Job, device: str) -> Cost:
         hops=hops * (job.nodes - 1) * _HANDSHAKES,
         cover=min(hops * spec.delay, 1.0),
         streams=True,
+        # A rank that holds the whole model keeps the shared weights for all of it.
+        state=full.state + job.parameters * job.width * (job.node_size > 1 and job.stage < 3),
     )
 
 

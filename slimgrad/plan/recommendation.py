@@ -10,12 +10,12 @@ MARGIN = 0.05  # Of a step. A smaller gain is within the noise of the timings.
 PATIENT = "local_steps:period=10,delay=3"  # For links on which a message takes several steps.
 # At dense's rate, local_steps leaves a quarter of the gap to one rank, which has 4x less data.
 _MORE_STEPS = 1.5
-_MEASURED_RANKS = 4  # The most on which local_steps was compared with dense training.
+_MEASURED_NODES = 4  # The most on which local_steps was compared with dense training.
 
 
 def candidates(job: Job) -> list[str]:
     """Return the specs that measured close to dense with the job's optimizer, the closest first."""
-    fits = job.adam and job.ranks <= _MEASURED_RANKS and job.node_size == 1 and not job.sharded
+    fits = job.adam and job.nodes <= _MEASURED_NODES and not job.sharded
     return ["auto", "local_steps", PATIENT] if fits else ["auto"]
 
 

@@ -59,7 +59,7 @@ def with_adam(spec, shapes, w, gradients, adam, sampled, ranges=None):
             own = torch.stack([blockwise.compress((w - each) / lead, edges, group) for each in x])
             mean = own.mean(0)
             update = blockwise.compress(s / 2 + mean, edges, group) if n > 2 else mean
-            due = any(t + 1 - period < at <= t + 1 for at in (2, 4, 8, 16, 20, 40))
+            due = any(t + 1 - period < at <= t + 1 for at in (2, 4, 8, 16, max(20, 3 * period)))
             rows = _in_a_byte(blockwise.row_means(v, shapes, ranges)) if due else None
             flight = t + delay * (1 + (n > 2)), step[:, sampled], math.exp(-decays), 0.95**period
             decays = 0.0

@@ -292,7 +292,7 @@ def a_step_waits_for_three_round_trips_or_for_two_on_two_nodes(ranks):
 @cases()
 def a_local_step_waits_for_no_other_rank(ranks):
     for make in scripts(ranks, "ddp", "horovod", "zero0"):
-        script = make("local_steps:period=12")
+        script = make("local_steps:period=12,ramp=0")
         script.train(range(3))
         for turn in range(ranks.size):  # All but one wait in the collective meanwhile.
             if turn == ranks.rank:

@@ -76,14 +76,15 @@ def test_auto_is_priced_as_it_runs(optimizer, node_size):
 
 
 def test_local_steps_are_priced_as_they_run_and_recommended_against_latency():
-    job, spec = Job(10 * SIZE, 3), "local_steps:bucket_size=200000"
-    (sent, state), *_ = real_run(spec, job, 80)
+    job, spec = Job(10 * SIZE, 3), "local_steps:bucket_size=200000,ramp=0"
+    (sent, state), *_ = real_run(spec, job, 80, 20)
     found = cost(spec, job)._replace(work=0)
     assert (found.sent, found.state) == (pytest.approx(sent, rel=0.02), pytest.approx(state, 1e-4))
     assert step_time(found, Setting(1.0, 1e9, latency=0.08, overlap=False)) == pytest.approx(1)
     assert step_time(found, Setting(1.0, 1e12, latency=0.2)) == pytest.approx(2)
-    assert "local_steps" in candidates(job)
-    for other in Job(SIZE, 2, 2), Job(SIZE, 2, stage=1), Job(SIZE, 64):
+    for other in job, Job(SIZE, 2, 2, stage=3):
+        assert "local_steps" in candidates(other)
+    for other in Job(SIZE, 2, stage=1), Job(SIZE, 64):
         assert candidates(other) == ["auto"]
 
 

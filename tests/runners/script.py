@@ -23,6 +23,7 @@ parser.add_argument("--resume", type=int, default=0)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--kill-after", type=int, help="the save at this step, and a barrier")
 parser.add_argument("--sgd", action="store_true")
+parser.add_argument("--all-read", action="store_true", help="every rank calls state_dict()")
 
 
 def network(seed):
@@ -68,7 +69,9 @@ def main(args):
 
     def state():
         if args.engine != "fsdp":
-            return [model.state_dict(), optimizer.state_dict()] if rank == 0 else None
+            return (
+                [model.state_dict(), optimizer.state_dict()] if rank == 0 or args.all_read else None
+            )
         from torch.distributed.checkpoint import state_dict as sd
 
         options = sd.StateDictOptions(full_state_dict=True)

@@ -5,6 +5,7 @@ import re
 import sys
 
 import pytest
+import torch
 
 from tests.launch import BIN, ROOT, free_port, launcher
 from tests.runners.running import HERE, saving, succeed
@@ -59,3 +60,14 @@ def test_an_unchanged_trainer_script_trains_its_adapters_in_adams_moments(tmp_pa
     assert "20 steps sent" in log
     assert "slimgrad: warning" not in log
     assert float(re.search(r"held-out loss ([\d.]+)", log)[1]) < 4.1  # It starts at 4.3.
+
+
+def test_under_local_steps_no_step_of_trainer_asks_another_node(tmp_path):
+    """By default it counts tokens, looks for unused parameters and broadcasts buffers."""
+    runner = ["-m", "slimgrad", "--compression", "local_steps:ramp=0,period=8"]
+    script = HERE / "far_trainer.py"
+    succeed([*launcher("ddp", 2), *runner, script], cwd=tmp_path)
+    for rank in range(2):
+        calls, losses = json.loads((tmp_path / f"rank{rank}.json").read_text())
+        assert calls[1:] == [0] * 6 + [2]  # A message and its notes.
+        torch.testing.assert_close(*torch.tensor(losses).unbind(1))

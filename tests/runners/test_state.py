@@ -26,18 +26,31 @@ def entries(folder):
 @pytest.mark.parametrize(("engine", "spec", "ranks"), USUAL + MORE * FULL)
 def test_a_restart_is_exact_and_old_state_is_pruned(engine, spec, ranks, tmp_path):
     flags = ["--compression", spec, "--dropit", "0.5", "--state", state := tmp_path / "state"]
-    log = train(engine, flags, tmp_path, "--name", "whole", ranks=ranks)
+    reading = ["--all-read"] * (
+        spec == "local_steps"
+    )  # Its ranks hear of a save too late for that.
+    log = train(engine, flags, tmp_path, "--name", "whole", *reading, ranks=ranks)
     assert saving(log) > 5
     dense = re.search(r"in place of \S+", log)[0]
     assert "2 layers drop inputs" in log
     assert not re.search("warning: (?!each compressed step|--compression)", log)
     assert ("overrides the configuration's fp16" in log) == (engine == "deepspeed")
     assert entries(state) == [f"model-0/run-1-step-{step}" for step in (12, 16, 20)]
-    log = train(engine, flags, tmp_path, "--resume", "12", ranks=ranks)
+    log = train(engine, flags, tmp_path, "--resume", "12", *reading, ranks=ranks)
     assert "resumed with the state in" in log
     assert dense in log
     assert not re.search("warning: (?!each compressed step|--compression)", log)
     assert_same(weights(tmp_path), weights(tmp_path, "whole"))
+
+
+def test_under_local_steps_a_rank_that_hears_of_a_save_late_writes_the_same_state(tmp_path):
+    def saved(name, *options):
+        flags = ["--compression", "local_steps:ramp=0", "--state", tmp_path / name]
+        train("ddp", [*flags, "--state-keep", "5"], tmp_path, *options)
+        entry = torch.load(tmp_path / name / "model-0/run-1-step-4/rank-1-of-2.pt")
+        return entry | {"state": entry["state"] | {"stats": entry["state"]["stats"]["steps"]}}
+
+    assert_same(saved("late"), saved("at once", "--all-read"))
 
 
 @pytest.mark.parametrize("spec", ["auto", *["drift"] * FULL])

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 _AT_FIRST = 2  # The period in the ramp.
-_ROWS_EVERY = 20  # Steps.
+_ROWS_EVERY = 20  # Steps, or three periods if those are longer.
 
 
 class Timetable(NamedTuple):
@@ -31,7 +31,8 @@ class Timetable(NamedTuple):
 
     def shares_rows(self, step: int) -> bool:
         """They do so after 2, 4, 8 and 16 steps too, while second moments change the fastest."""
-        now, before = step + 1, max(step + 1 - self.period_at(step), 1)
-        if now < _ROWS_EVERY:
+        period = self.period_at(step)
+        now, before, every = step + 1, max(step + 1 - period, 1), max(_ROWS_EVERY, 3 * period)
+        if now < every:
             return now.bit_length() > before.bit_length()
-        return now // _ROWS_EVERY > before // _ROWS_EVERY
+        return now // every > before // every

@@ -1,0 +1,1 @@
+"""The final loss when a host is killed and another joins: ``python -m benchmarks.elastic``."""
