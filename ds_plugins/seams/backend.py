@@ -17,7 +17,7 @@ from ds_plugins.reduction import Member, Reduction
 from ds_plugins.seams.splits import experts_of
 from ds_plugins.support import refuse
 from ds_plugins.weights import Partitioned, WeightSharing
-from slimgrad.comm.nodes import Nodes, group_of
+from slimgrad.comm.nodes import Nodes, alone
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.layout.buckets import Parameter
 from slimgrad.layout.overlaps import Overlaps
@@ -191,10 +191,10 @@ class Backend:
 
     def clip_alone(self) -> None:
         """In fp32 at stage 0 it would average the norm over all ranks, a NaN included."""
-        stock, alone = self.engine.clip_fp32_gradients, group_of([dist.get_rank()])
+        stock, own = self.engine.clip_fp32_gradients, self.installed.enter_context(alone())
 
         def clip() -> None:
-            with replaced(groups, "_get_data_parallel_group", lambda: alone):
+            with replaced(groups, "_get_data_parallel_group", lambda: own):
                 stock()
 
         self.patch(self.engine, clip_fp32_gradients=clip)

@@ -29,10 +29,10 @@ def check_engine(backend: Backend) -> None:
 
 def attach(backend: Backend, spec: Spec) -> None:
     """ZeRO reads the momentum outside the optimizer's step, so the cap must hold there too."""
-    if spec.method != "drift" or spec.warmup_steps:
+    if spec.method not in ("drift", "local_steps") or spec.warmup_steps:
         raise refuse(
             "ZeRO runs Muon on each node's own gradient, so the nodes can only share its steps. "
-            "Use auto, with no warmup_steps or common_gradients."
+            "Use auto or local_steps, with no warmup_steps or common_gradients."
         )
     zero, basic = backend.optimizer, backend.engine.basic_optimizer
     cap = MomentumCap(Optimizers(basic), warns=False)

@@ -7,10 +7,11 @@ own place in theirs.
 import hashlib
 import math
 import os
+import uuid
 import weakref
 from collections import deque
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -101,14 +102,25 @@ def group_of(ranks: Sequence[int]) -> dist.ProcessGroup:
     made = _by_ranks.setdefault(world := c10d._get_default_group(), {})
     if len(ranks) == world.size():
         return world
-    if (
-        name := f"slimgrad-{hashlib.sha256(repr(list(ranks)).encode()).hexdigest()[:16]}"
-    ) not in made:
-        with ExitStack() as stack:
-            stack.callback(replace(c10d, "_process_group_name", lambda *_, **__: name))
-            stack.callback(replace(c10d, "_get_split_source", lambda _: None))
-            made[name] = dist.new_group(ranks, timeout_of(world), use_local_synchronization=True)
+    if (name := hashlib.sha256(repr(list(ranks)).encode()).hexdigest()[:16]) not in made:
+        made[name] = _named_group(ranks, name)
     return made[name]
+
+
+@contextmanager
+def alone() -> Iterator[dist.ProcessGroup]:
+    """Give a group of this rank alone."""
+    group, world = _named_group([dist.get_rank()], uuid.uuid4().hex), dist.group.WORLD
+    yield group
+    if dist.group.WORLD is world:
+        dist.destroy_process_group(group)
+
+
+def _named_group(ranks: Sequence[int], name: str) -> dist.ProcessGroup:
+    with ExitStack() as stack:
+        stack.callback(replace(c10d, "_process_group_name", lambda *_, **__: f"slimgrad-{name}"))
+        stack.callback(replace(c10d, "_get_split_source", lambda _: None))
+        return dist.new_group(ranks, timeout_of(dist.group.WORLD), use_local_synchronization=True)
 
 
 def launched_host() -> int:

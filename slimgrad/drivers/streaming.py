@@ -1,11 +1,12 @@
 """Driving local steps, whose messages travel while the nodes train on.
 
-Messages leave and land in a reduction, by the count of reductions alone. So no step needs a word
-between the nodes, and between steps all have the same shared weights, whoever has skipped.
+Messages leave and land by the count of reductions alone. So no step needs a word between the
+nodes, and between steps all have the same shared weights, whoever has skipped.
 """
 
 import math
 from collections.abc import Collection
+from itertools import compress
 
 import torch
 
@@ -24,7 +25,8 @@ from slimgrad.methods.leading import Position, round_like_the_parameters
 from slimgrad.methods.local.lanes import Lane, Lanes
 from slimgrad.methods.local_steps import LocalSteps
 from slimgrad.optimizer.moments import second_moments
-from slimgrad.optimizer.stepper import Stepper
+from slimgrad.optimizer.state import clear_not_finite
+from slimgrad.optimizer.stepper import Stepper, is_zero
 from slimgrad.work.mirror import Mirror
 from slimgrad.work.replica import Replica
 from slimgrad.work.update import UpdateWork
@@ -42,6 +44,8 @@ class StreamingDriver(LeadDriver[LocalSteps]):
         self._damaged = self._parted = False  # As notes have told.
         self._averaged_at = 0  # Older notes tell of weights that are gone.
         self._was_edited = False  # Before this step.
+        # Those that are still to land, and whether the coming step is to be sampled.
+        self._due: tuple[Lanes, list[Lane], bool] | None = None
         self._turns: tuple[Lanes, dict[int, set[str]]] | None = None
         self._mirrored: tuple[object, list[Mirror]] | None = None
 
@@ -66,28 +70,30 @@ class StreamingDriver(LeadDriver[LocalSteps]):
     @torch.no_grad()
     def wait(self) -> torch.Tensor:
         """A gradient that is not finite is its own node's affair. The step counts all the same."""
-        context, own, self._loss_scale = (
-            self._context,
-            self._gradients.tensors,
-            self._gradients.scale,
-        )
-        self._gradients = Gradients()
+        context, own = self._context, self._gradients.tensors
+        self._loss_scale, self._gradients = self._gradients.scale, Gradients()
+        self._land_if_due()
         names = [parameter.name for parameter in parameters_in(context.buckets)]
         sizes = norms([own[name] for name in names], 2, context.device).tolist()
-        self._unused = {name for name, size in zip(names, sizes, strict=True) if size == 0}
+        used, leads = set(compress(names, sizes)), self.method.scalars.leads
+        every = [parameter.name for parameter in context.trained]
         flags = [not math.isfinite(sum(sizes)), self._damaged, self._parted]
+        flags += [name in each for name in every for each in (used, leads)]
         if inside := context.inside:
             told = torch.tensor(flags, dtype=torch.uint8).to(context.device, non_blocking=True)
             with context.health.timing("wait"):
                 told = inside.all_gather("flags", told, [len(flags)] * inside.size)()
             flags = [*map(any, zip(*told.view(inside.size, -1).tolist(), strict=True))]
-        self.drops_gradient, damaged, self._parted = flags
+        self.drops_gradient, damaged, self._parted, *by_name = flags
+        self._unused = set(every).difference(compress(every, by_name[::2]))
+        self.method.stop_leading(compress(every, by_name[1::2]))  # An edit may touch one shard.
         if damaged:
             self._damaged = False
             self._reports.clear()
         return (Verdict.DAMAGED if damaged else Verdict.FINE).as_tensor()
 
     def check_messages(self) -> None:
+        self._land_if_due()
         for lane, flight in self.method.under_way():
             self.method.check(self._of(lane)[0], flight)
         damaged, self._damaged = self.take_damage() + self._damaged, False
@@ -100,12 +106,13 @@ class StreamingDriver(LeadDriver[LocalSteps]):
         self._was_edited = False
         if self.drops_gradient:
             self._tell_of_dropping()
+            self._recover()
         if self._parted:
             self._average_shared()
         timetable, has_servers = method.timetable, context.meter.size > 2
         asked, due = (timetable.sent_at(age, hops) for hops in (1, 1 + has_servers))
         leaving, served, landing = (self._left_at(lanes, step) for step in (age, asked, due))
-        touched = parameters_in(lane.bucket for lane in (*leaving, *landing))
+        touched = parameters_in(lane.bucket for lane in leaving + landing * bool(self._mirrors))
         self._heed_edits(None if method.position is Position.SHARED else touched)
         self._go_ahead()
         if leaving and not has_servers:
@@ -113,13 +120,41 @@ class StreamingDriver(LeadDriver[LocalSteps]):
         for lane in leaving:
             self._send(lane, lanes)
         self._reply(served if has_servers else [])
-        self._land(landing)
-        if due is not None and context.inside:
+        self._due = lanes, landing, timetable.leaves(0, age + 1)
+        # Only here are a node's ranks sure to meet. A rank that needs no other lands just before
+        # its step, since only then does it know all that the script has frozen.
+        if self._mirrors:
+            self._land_if_due(self._frozen_already())
+        if self._mirrors and due is not None:
             turns = self._turns_in_node(lanes).items()
             names = [name for turn, own in turns if timetable.leaves(turn, due) for name in own]
             self._join(set(names), timetable.shares_rows(due))
         self._remember(touched)
-        if lanes.all and timetable.leaves(0, age + 1):
+
+    def _frozen_already(self) -> set[str]:
+        """Scripts with several optimizers turn `requires_grad` off and on for each."""
+        context, groups = self._context, self._context.optimizers.param_groups
+        still = {index for index, group in enumerate(groups) if is_zero(group.get("lr"))}
+        has_one = len(context.optimizers.members) == 1
+        found = (
+            p
+            for p in context.trained
+            if p.group in still
+            or (has_one and not p.held.requires_grad and not context.has_masters)
+        )
+        return {*context.frozen, *(parameter.name for parameter in found)}
+
+    @torch.no_grad()
+    def _land_if_due(self, frozen: Collection[str] = ()) -> None:
+        if not self._due:
+            return
+        (lanes, landing, samples), self._due = self._due, None
+        touched = parameters_in(lane.bucket for lane in landing)
+        self._heed_edits(touched)
+        self._land(landing, self._frozen.union(frozen))
+        if not (self._mirrors or self._updating):
+            self._remember(touched)
+        if lanes.all and samples:
             lanes.before = lanes.read_sample()
 
     def _left_at(self, lanes: Lanes, step: int | None) -> list[Lane]:
@@ -152,7 +187,7 @@ class StreamingDriver(LeadDriver[LocalSteps]):
                     work, _ = self._of(lane)
                     self.method.reply(work, work.state(TwoWay), lane.flight)
 
-    def _land(self, lanes: list[Lane]) -> None:
+    def _land(self, lanes: list[Lane], frozen: Collection[str]) -> None:
         health = self._context.health
         for lane in lanes:
             if flight := lane.flight:
@@ -160,7 +195,7 @@ class StreamingDriver(LeadDriver[LocalSteps]):
                     for arrival in flight.arrivals.values():
                         arrival()
                 with health.timing("decode"):
-                    notes = self.method.land(*self._of(lane), lane, self._frozen)
+                    notes = self.method.land(*self._of(lane), lane, frozen)
                 self._damaged |= notes.damaged
                 self._parted |= notes.weights_differ and flight.sent_at >= self._averaged_at
         if lanes:
@@ -178,6 +213,15 @@ class StreamingDriver(LeadDriver[LocalSteps]):
                 f"the gradient of rank {context.everyone.rank}'s node is not finite in step "
                 f"{self.age + 1}, and is dropped. stats() counts such steps as skipped_steps."
             )
+
+    def _recover(self) -> None:
+        """If this rank's own weights are the cause, every later gradient would be dropped too."""
+        context = self._context
+        weights = [parameter.weights.data for parameter in context.trained]
+        if not norms(weights, math.inf, context.device).isfinite().all():
+            clear_not_finite(context.optimizers)
+            self._left = {}
+            self.reveal()
 
     def _average_shared(self) -> None:
         """The script has left the nodes with different shared weights."""
@@ -281,6 +325,10 @@ class StreamingDriver(LeadDriver[LocalSteps]):
             self._heed_edits()
             self._go_ahead()
             self._updating = True
+            self._land_if_due()
+            for lane in self.method.lanes(self._context.buckets, self._context.meter.size).all:
+                if lane.behind.any():
+                    self.method.catch_up(*self._of(lane), lane, self._frozen)
 
     def after_update(self) -> None:
         if self._updating:
@@ -305,6 +353,15 @@ class StreamingDriver(LeadDriver[LocalSteps]):
     def average(self, keep_edits: bool = False) -> None:
         """An edit after every step is a mask or a clamp, and no other model to evaluate."""
         super().average(keep_edits and not self._was_edited)
+
+    def reveal(self) -> None:
+        if not self.in_update:
+            self._land_if_due()
+        super().reveal()
+
+    def on_load(self) -> None:
+        self._due = None
+        super().on_load()
 
     def leave(self) -> None:
         super().leave()

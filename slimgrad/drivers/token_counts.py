@@ -9,7 +9,7 @@ import torch
 from slimgrad.drivers.driver import Context
 from slimgrad.patching import Undo, intercept, replace
 
-_COUNTING = "_get_num_items_in_batch"
+_COUNTING = "get_batch_samples"  # Only training calls it.
 
 
 class TokenCounts:
@@ -25,8 +25,7 @@ class TokenCounts:
         return intercept(trainer, _COUNTING, self._count)
 
     def _count(self, stock: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
-        ours = self._context.model_sizes().keys() & map(id, trainer.model.parameters())
-        if not (ours and trainer.model.training):
+        if self._context.model_sizes().keys().isdisjoint(map(id, trainer.model.parameters())):
             return stock(trainer, *args, **kwargs)
         undo = replace(trainer.accelerator, "gather", self._gather)
         try:

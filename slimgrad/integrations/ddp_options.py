@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from slimgrad.comm.agreement import on_all_ranks
-from slimgrad.comm.nodes import group_of
+from slimgrad.comm.nodes import alone, group_of
 from slimgrad.comm.transport import TorchTransport
 from slimgrad.config.settings import Spec
 from slimgrad.errors import ConfigError
@@ -105,8 +106,9 @@ def keep_inside(ddp: Any, node_size: int) -> Undo:
     """
     if not (ddp.find_unused_parameters or (ddp.broadcast_buffers and ddp.modules_buffers)):
         return lambda: None
-    first = ddp.process_group.rank() // node_size * node_size
-    node, owner = group_of(_ranks(ddp.process_group)[first:][:node_size]), weakref.ref(ddp)
+    stack, owner = ExitStack(), weakref.ref(ddp)
+    ranks = _ranks(ddp.process_group)[ddp.process_group.rank() // node_size * node_size :]
+    node = group_of(ranks[:node_size]) if node_size > 1 else stack.enter_context(alone())
 
     def broadcast(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         undo = replace(owner(), "process_group", node)
@@ -116,7 +118,8 @@ def keep_inside(ddp: Any, node_size: int) -> Undo:
             undo()
 
     ddp.reducer._update_process_group(node)  # `Registration.remove` makes another reducer.
-    return intercept_one(ddp, "_distributed_broadcast_coalesced", broadcast)
+    stack.callback(intercept_one(ddp, "_distributed_broadcast_coalesced", broadcast))
+    return stack.close
 
 
 def _obstacle(ddp: Any, spec: Spec) -> str | None:

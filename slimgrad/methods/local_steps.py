@@ -106,6 +106,10 @@ class LocalSteps(Decaying[LocalStepsSpec, OneWay], Leading[LocalStepsSpec, OneWa
         self._decays: dict[str, float] = {}  # Of the step under way, by name.
         self._see_optimizers()
 
+    @classmethod
+    def why_not_sharded(cls, spec: LocalStepsSpec) -> str:
+        return "local_steps needs a whole optimizer in each node, and so a node_size of 2 or more"
+
     @property
     def amplification(self) -> float:
         """One node's gradients are noisier than the mean, so adaptive steps by them are shorter."""
@@ -197,6 +201,8 @@ class LocalSteps(Decaying[LocalStepsSpec, OneWay], Leading[LocalStepsSpec, OneWa
     def revert(self, work: UpdateWork, state: OneWay) -> None:
         w, rates = state.residual, 1 / self.leads(work)
         work.write(lambda x: kernels.assign(w, Exchange(x, w, rates, weight=-rates)))
+        for part in w.parts:
+            part.nan_to_num_(0, 0, 0)
 
     def lead_of(self, parameter: Parameter) -> float:
         """A measured outer rate also makes up for what decays before it is sent."""
@@ -220,15 +226,15 @@ class LocalSteps(Decaying[LocalStepsSpec, OneWay], Leading[LocalStepsSpec, OneWa
         transport, name, bucket, w = work.transport, work.name, work.bucket, state.residual
         leads, coder = self.leads(work), self._coder(work, age)
         flat = work.scratch.take(bucket.size, bucket.device, "swap")
-        share = _moving(bucket, frozen) * (self._drain if bucket.dense else 1) / leads
+        moving = _moving(bucket, frozen)
+        share = moving * (1 - lane.behind.numpy()) * (self._drain if bucket.dense else 1) / leads
         kernels.assign(e := bucket.cut(flat), (w - work.read()) * share)
         flat.nan_to_num_(0, 0, 0)  # What has gone wrong here must not reach the other nodes.
         with work.watching(e):
             message, work.sent = coder.extract(e), coder.entries
 
-        note = write_note(
-            checksum(w), damaged, lane.decays, self._step(lane), self._rows(lane, age)
-        )
+        decays = lane.decays.copysign(torch.from_numpy(moving).float() - 0.5)
+        note = write_note(checksum(w), damaged, decays, self._step(lane), self._rows(lane, age))
         lane.decays = torch.zeros_like(lane.decays)
         flight = lane.flight = Flight(age, message, torch.from_numpy(leads).float())
         nodes = transport.size
@@ -238,7 +244,8 @@ class LocalSteps(Decaying[LocalStepsSpec, OneWay], Leading[LocalStepsSpec, OneWa
             arrival = transport.all_to_all(f"{name}.up", message, coder.sizes, served)
             flight.expect("received", arrival)
         else:
-            flight.expect("common", transport.all_gather(f"{name}.share", message, coder.sizes * 2))
+            arrival = transport.all_gather(f"{name}.share", message, coder.sizes * nodes)
+            flight.expect("common", arrival)
 
     def reply(self, work: UpdateWork, state: TwoWay, flight: Flight) -> None:
         sent_at = flight.sent_at
@@ -276,18 +283,19 @@ class LocalSteps(Decaying[LocalStepsSpec, OneWay], Leading[LocalStepsSpec, OneWa
         if not len(flight.own):
             return notes
         coder, moving = self._coder(work, sent_at), _moving(bucket, frozen)
-        keep, decay = np.exp(-notes.decays * moving), 1.0 if bucket.dense else self.spec.decay
-        weight = -moving / (1 if isinstance(state, TwoWay) else nodes)
+        decay, decays = 1.0 if bucket.dense else self.spec.decay, notes.decays * notes.trained
+        weight = -notes.trained / (1 if isinstance(state, TwoWay) else nodes)
+        lane.behind = lane.behind.maximum(torch.from_numpy(notes.trained * (1 - moving)).float())
 
         def move(x: Vector) -> None:
             if decay != 1 and (places := np.flatnonzero(moving).tolist()):
                 own, shared = x.pick(places), w.pick(places)
                 kernels.assign(own, (own - shared) * decay + shared)
             coder.add(x, flight.own, 1.0, moving * decay * flight.leads.numpy())
-            coder.add(x, common, keep, weight)
+            coder.add(x, common, np.exp(-decays * moving), weight * moving)
 
         work.write(move)
-        coder.add(w, common, keep, weight)
+        coder.add(w, common, np.exp(-decays), weight)  # It must not depend on this node.
         round_like_the_parameters(work, w)
         if isinstance(state, TwoWay) and not bucket.dense:
             s = state.server_residual
@@ -299,6 +307,15 @@ class LocalSteps(Decaying[LocalStepsSpec, OneWay], Leading[LocalStepsSpec, OneWa
         if notes.agreement is not None and self._is_measured:
             self._take_agreement(notes.agreement, nodes, self.timetable.period_at(sent_at))
         return notes
+
+    def catch_up(
+        self, work: UpdateWork, state: OneWay, lane: Lane, frozen: Collection[str]
+    ) -> None:
+        """What thaws starts from the shared weights. Or it would send back what it has missed."""
+        thawed = lane.behind.numpy() * _moving(work.bucket, frozen)
+        if places := np.flatnonzero(thawed).tolist():
+            work.write(lambda x: kernels.assign(x.pick(places), state.residual.pick(places)))
+            lane.behind = lane.behind - torch.from_numpy(thawed).float()
 
     def _coder(self, work: UpdateWork, sent_at: int, served: Vector | None = None) -> Coder:
         """Return that of the bucket, or of the shard that this rank serves."""

@@ -86,6 +86,15 @@ def drop_foreign_momentum(optimizers: Optimizers) -> None:
 
 
 @torch.no_grad()
+def clear_not_finite(optimizers: Optimizers) -> None:
+    """A second moment becomes 1, since a zero would make the next step far too long."""
+    for state in (state for state in optimizers.state.values() if isinstance(state, dict)):
+        for key, tensor in ((key, _local(value)) for key, value in state.items()):
+            if type(tensor) is torch.Tensor and tensor.is_floating_point() and not tensor.is_sparse:
+                tensor.nan_to_num_(*[float("sq" in str(key))] * 3)
+
+
+@torch.no_grad()
 def average_over_ranks(
     optimizer: torch.optim.Optimizer, transport: Transport, device: torch.device, gradients: bool
 ) -> None:

@@ -32,7 +32,7 @@ class Stepper:
         self.groups = {p.name: group for p, group in found if group is not None}  # By name.
         own = (p for p in parameters if p.name in self.groups and not masters)
         self.idle = {p.name for p in own if p.held.grad is None}.union(frozen)
-        self.at_rate_zero = {name for name, g in self.groups.items() if _is_zero(g.get("lr"))}
+        self.at_rate_zero = {name for name, g in self.groups.items() if is_zero(g.get("lr"))}
 
     @property
     def distinct_groups(self) -> list[Group]:
@@ -60,7 +60,7 @@ class Stepper:
             _set(group, "params", [p for p in group["params"] if p in ours], undo)
 
 
-def _is_zero(rate: object) -> bool:
+def is_zero(rate: object) -> bool:
     """One that is on a device is not worth a wait."""
     return rate is not None and getattr(rate, "is_cpu", True) and bool(rate == 0)
 

@@ -58,7 +58,8 @@ class Job:
             return f"it needs a bucket_size of at least {ceil_div(self.entries, MOST_BUCKETS)}"
         if self.sharded and self.optimizer == "muon":
             return "Muon needs whole matrices, so ZeRO must stay inside nodes. Plan with --nodes"
-        if self.stage in (1, 2) and self.optimizer == "muon" and spec.method != "drift":
+        shares_steps = spec.method in ("drift", "local_steps")
+        if self.stage in (1, 2) and self.optimizer == "muon" and not shares_steps:
             return "ZeRO runs Muon on each node's own gradient, so only its steps can be shared"
         if self.node_size > 1:
             return method_type(spec).why_not_over_nodes(spec, self.stage == 0)

@@ -230,3 +230,64 @@ def test_a_damaged_message_raises_on_all_ranks_in_one_step(stage, then, tmp_path
     (steps,) = set(run_strictly(3, rank))
     assert steps < 12
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("rates", [[0, 0.01], [0.01, 0]])
+def test_a_schedule_that_lags_on_one_node_leaves_one_model(rates, ranks, caplog):
+    def rank(transport):
+        model, wrapped = start(f"local_steps:node_size={ranks // 2}", transport, adam)
+        for step in range(24):
+            lag = 6 * (2 * transport.rank >= ranks)
+            wrapped.optimizer.param_groups[0]["lr"] = rates[step - lag > 8]
+            train(wrapped, model, transport.rank, [step])
+        return flat(model.eval().parameters())
+
+    moved = shared(run_strictly(ranks, rank)) - flat(Stream().parameters())
+    assert 0.02 < moved.abs().max() < 0.5
+    assert "differed" not in caplog.text
+
+
+def test_a_layer_that_thaws_does_not_send_back_what_landed_while_it_was_frozen():
+    def rank(transport):
+        model, wrapped = start("local_steps:ramp=0", transport, lambda m: sgd(m, momentum=0))
+        train(wrapped, model, transport.rank, range(4))
+        for step in range(4, 30):
+            wrapped.optimizer.param_groups[0]["lr"] = 0.05 * (step > 12)
+            model.zero_grad()
+            model.backward([0 * g for g in model.gradients(transport.rank, step)])
+            wrapped.step()
+            if step == 12:
+                frozen = flat(model.eval().parameters())
+        return frozen, flat(model.eval().parameters())
+
+    frozen, later = map(shared, zip(*run_strictly(2, rank), strict=True))
+    assert not frozen.equal(flat(Stream().parameters()))
+    assert_same(later, frozen)
+
+
+def test_a_node_whose_own_weights_become_nan_recovers():
+    def rank(transport):
+        model, wrapped = start("local_steps:node_size=2", transport, adam, Network())
+        train(wrapped, model, transport.rank, range(6))
+        if transport.rank >= 2:
+            wrapped.optimizer.state[model.head.weight]["exp_avg_sq"][2, 3] = torch.nan
+        train(wrapped, model, transport.rank, range(6, 20))
+        assert flat(model.parameters()).isfinite().all()
+        assert wrapped.stats()["skipped_steps"] == (transport.rank >= 2)
+        wrapped.load_state_dict(wrapped.state_dict())
+        return flat(model.parameters())
+
+    shared(run_strictly(4, rank))
+
+
+def test_an_edit_of_one_shard_leaves_the_ranks_of_a_node_at_one_rate():
+    def rank(transport):
+        model, wrapped = start("local_steps:node_size=2,ramp=0", transport, adam)
+        train(wrapped, model, transport.rank, range(5))
+        model.p0.data[0] = 0
+        train(wrapped, model, transport.rank, range(5, 20))
+        return flat(model.parameters())
+
+    first, second, *_ = run_strictly(4, rank)
+    assert_same(first, second)

@@ -168,6 +168,19 @@ def ddp_keeps_its_own_collectives_in_the_node(kind, ranks):
     assert [int(x) for x in ranks.gather(job.model.seen.view(1))] == [*range(ranks.size)]
 
 
+def a_layer_that_is_frozen_stays_where_it_is(kind, ranks):
+    """In the ramp, a message lands in every other step."""
+    options = {"find_unused_parameters": True} if kind == "ddp" else {}
+    for steps in 4, 5:
+        job = start(kind, ranks, "local_steps", optimizer=adam, **options)
+        job.train(range(steps))
+        layer, other = model_of(job).branch.requires_grad_(False), model_of(job).head
+        before = flat(layer.parameters()), flat(other.parameters())
+        job.train(range(steps, 12))
+        assert_same(flat(layer.parameters()), before[0])
+        assert not flat(other.parameters()).equal(before[1])
+
+
 def it_takes_its_nodes_from_the_launcher(kind, ranks):
     with launched_on(ranks, 2, 2):
         job = start(kind, ranks, "local_steps", None, optimizer=adam)
@@ -215,6 +228,7 @@ _EVERYWHERE = [
 ]
 _ONLY = {
     what_one_node_never_uses_takes_the_others_updates: ["ddp", "fsdp"],
+    a_layer_that_is_frozen_stays_where_it_is: ["ddp", "zero0"],
     ddp_keeps_its_own_collectives_in_the_node: ["ddp"],
     nodes_that_began_with_other_weights_are_averaged: ["ddp", "fsdp", "horovod"],
 }

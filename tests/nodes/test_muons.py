@@ -16,7 +16,7 @@ from tests.models import assert_same, seeded
 from tests.nodes.jobs import assert_one_model, start
 
 CASES = {}
-AUTO = "auto:ramp=10"
+AUTO, LOCAL = "auto:ramp=10", "local_steps:ramp=10"
 
 
 class Layers(nn.Module):
@@ -153,6 +153,27 @@ def _zero(kind, ranks, spec, node_size=2, **options):
 @torch.compiler.set_stance("force_eager")  # To compile its products would take minutes.
 def deepspeeds_keeps_up(kind, options, ranks):
     _assert_keeps_up(*(_zero(kind, ranks, spec, **options) for spec in (AUTO, None)))
+
+
+def _assert_local_steps_keep_up(job, stock):
+    first = _score(job)
+    for each in job, stock:
+        each.train(range(60))
+    (job.engine.module if hasattr(job, "engine") else job.model).eval()
+    assert first - _score(job) > 0.9 * (first - _score(stock)) > 0.3
+    assert_one_model(job)
+
+
+@register(CASES, ("ddp", "dealt_with_adam"), ("fsdp", "torch"))
+def local_steps_keep_up_with_stock(kind, name, ranks):
+    jobs = (start(kind, ranks, s, model=Layers, optimizer=MAKERS[name]) for s in (LOCAL, None))
+    _assert_local_steps_keep_up(*jobs)
+
+
+@register(CASES, ("zero2",), ("zero3",))
+@torch.compiler.set_stance("force_eager")
+def deepspeeds_keeps_up_under_local_steps(kind, ranks):
+    _assert_local_steps_keep_up(*(_zero(kind, ranks, spec) for spec in (LOCAL, None)))
 
 
 @register(CASES, ("zero2",), ("zero3",))

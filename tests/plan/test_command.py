@@ -46,7 +46,7 @@ def test_nodes_show_hybrid_sharding_and_the_memory_that_they_cost(plan):
     assert memory == {"dense": 2.0, "hybrid": 8.0, "auto": 8.5}
     assert "Activations and buffers are left out" in log
     assert "auto is adam_residual here" in log
-    assert "8.5 MB a rank against 2.0 MB for dense" in log
+    assert "10.5 MB a rank against 2.0 MB for dense" in log  # Of local steps, on so slow a link.
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_what_the_price_leaves_out_is_said(plan):
 def test_a_faster_spec_that_measured_badly_is_not_recommended(plan):
     log = plan(NODES + "--stage 2 --spec topk:density=0.001")
     assert "measured badly with Adam, however fast they are:\n  topk:density=0.001" in log
-    assert recommended(log) == "auto:node_size=2"
+    assert recommended(log) == "local_steps:period=10,delay=3,node_size=2"
 
 
 def test_sgd_is_not_sent_to_a_faster_spec_that_can_diverge(plan):

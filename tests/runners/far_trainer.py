@@ -13,6 +13,8 @@ class Noting(TrainerCallback):
     def on_step_end(self, args, state, control, **kwargs):
         calls.append(len(journal.CALLS))
         journal.CALLS.clear()
+        if state.global_step == 3 and args.process_index == 0:
+            kwargs["model"].eval()  # Trainer undoes it, but only after it has counted the tokens.
 
 
 class NotingLosses(Trainer):

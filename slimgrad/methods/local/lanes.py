@@ -43,6 +43,8 @@ class Lane:
         self.with_rows = [piece for piece in bucket.pieces if has_rows(piece.parameter)]
         self.rows = Rows(self.with_rows)
         self.decays = torch.zeros(len(bucket.pieces), device="cpu")  # Since it last left.
+        # 1 for a piece that stayed frozen here while the shared weights moved on.
+        self.behind = torch.zeros(len(bucket.pieces), device="cpu")
         self.flight: Flight | None = None
 
 
@@ -84,7 +86,7 @@ class Lanes:
         if self.before is not None:
             saved["sample"] = self.before.nan_to_num()
         for index, lane in enumerate(self.all):
-            saved[f"{index}.decays"] = lane.decays
+            saved[f"{index}.decays"], saved[f"{index}.behind"] = lane.decays, lane.behind
             if flight := lane.flight:
                 saved[f"{index}.step"] = _as_floats(flight.sent_at)
                 saved[f"{index}.leads"] = flight.leads
@@ -101,6 +103,7 @@ class Lanes:
             self.before = saved["sample"].to(self.buckets[0].device)
         for index, lane in enumerate(self.all):
             lane.decays.copy_(saved[f"{index}.decays"])
+            lane.behind.copy_(saved[f"{index}.behind"])
             messages = {
                 name: found.to(lane.bucket.device, torch.int16).view(torch.uint8)
                 for name in ("own", "notes", "received", "common")

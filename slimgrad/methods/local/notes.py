@@ -1,7 +1,8 @@
 """What a node tells the others beside a bucket's message, in one gather.
 
 A note is a checksum of the shared weights and a flag of damage in int32, each piece's weight
-decay in fp32, and a byte for each entry of a sample and for each row, padded to 4 bytes.
+decay in fp32, and a byte for each entry of a sample and for each row, padded to 4 bytes. A decay's
+sign is set if the node has frozen that piece.
 """
 
 from typing import NamedTuple
@@ -18,6 +19,7 @@ class Notes(NamedTuple):
     weights_differ: bool
     damaged: bool
     decays: np.ndarray  # Their mean.
+    trained: np.ndarray  # For each piece, 1 if any node has not frozen it, or else 0.
     agreement: float | None  # The squared norm of the mean step, if each has a norm of 1.
     rows: torch.Tensor  # By node.
 
@@ -50,7 +52,8 @@ def read_notes(joined: torch.Tensor, nodes: int, pieces: int, sampled: int, rows
     return Notes(
         len(set(sums)) > 1,
         bool(damage.any()),
-        decays.view(np.float32).mean(0, np.float64),
+        np.abs(decays.view(np.float32)).mean(0, np.float64),
+        np.where(np.signbit(decays.view(np.float32)).all(0), 0.0, 1.0),
         _agreement(sample.view(np.int8).astype(np.float64)),
         ((codes - _ONE) / _THIRDS).exp2().where(codes > 0, 0),
     )
