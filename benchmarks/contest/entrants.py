@@ -53,10 +53,10 @@ _FAR = "local_steps:period=13,delay=6,density=0.143,ramp=0"
 
 ENTRANTS = {
     # Its choice for AdamW. Its fixed bytes weigh on so small a model.
-    "auto": Entrant(90, "adam_residual", {"rate": RATE}),
+    "auto": Entrant(85, "adam_residual", {"rate": RATE}),
     "local_steps at 400x": Entrant(400, "local_steps:period=5", _LOCAL),
-    "local_steps at 400x, delay 6": Entrant(400, _FAR, _LOCAL),
-    "local_steps at 1,000x": Entrant(1000, "local_steps:period=13", _LOCAL, False),
+    "local_steps with a delay of 6": Entrant(570, _FAR, _LOCAL),
+    "local_steps at 980x": Entrant(980, "local_steps:period=13", _LOCAL, False),
     "DiLoCo at 100x": Entrant(100, "DiLoCo:period=12", _DILOCO),
     "Streaming DiLoCo at 100x": Entrant(100, f"{_STREAMING},period=12,delay=5", _DILOCO),
     "Streaming DiLoCo at 400x": Entrant(400, f"{_STREAMING},period=48,delay=10", _DILOCO),

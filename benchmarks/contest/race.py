@@ -60,9 +60,9 @@ def lineup(contest: Contest, entrants: Mapping[str, Entrant]) -> dict[str, list[
                 return runs[:1]
             is_close = contest.results[runs[0]]["test"] < _CLOSE * goal
             is_made = set(runs) <= set(contest.results)
-            if steps_to(goal, _curve(contest, runs)) if is_made else is_close:
-                break
-        return runs
+            if is_close and (not is_made or steps_to(goal, _curve(contest, runs))):
+                return runs
+        return runs if is_close else runs[:1]
 
     finals = {name: contest.finals(each) for name, each in entrants.items() if each.races}
     return dict.fromkeys(STOCK, dense) | {n: shortest(runs) for n, runs in finals.items() if runs}
@@ -105,12 +105,13 @@ def table(field: Mapping[str, Racer], times: Times) -> str:
     head += [f"{what}, {link}" for what in ("ms a step", "seconds") for link in times]
     lines = []
     for name, (run, curve, seeds) in field.items():
-        steps, paces = steps_to(goal, curve), [median(own[run.spec]) for own in times.values()]
+        steps, spec = steps_to(goal, curve), run.spec
         lines.append([name, f"{_counted(steps)} of {run.steps:,}"])
         lines[-1] += ["; ".join(_counted(steps_to(goal, seed)) for seed in seeds)] * has_seeds
-        lines[-1] += [f"{1000 * pace:.1f}" for pace in paces]
+        lines[-1] += [f"{1000 * median(t[spec]):.1f}" if spec in t else "" for t in times.values()]
+        word, steps = "" if steps else "over ", steps or run.steps
         lines[-1] += [
-            f"{seconds_for(steps, run.spec, own):.0f}" if steps else "" for own in times.values()
+            f"{word}{seconds_for(steps, spec, t):.0f}" if spec in t else "" for t in times.values()
         ]
     return markdown(head, lines)
 
@@ -126,13 +127,17 @@ def plot(field: Mapping[str, Racer], times: Times, path: Path) -> None:
         figure.subplots(1, len(links), sharey=True, squeeze=False)[0], links, strict=True
     ):
         for name, (run, curve, _) in field.items():
+            if run.spec not in times[link]:
+                continue
             ours = not (is_peer(run.spec) or name in STOCK)
             shown = [(seconds_for(steps, run.spec, times[link]), loss) for steps, loss in curve]
             label = f"slimgrad's {name}" if ours else name
+            color = f"C{list(field).index(name) % 10}"
             axes.plot(
                 *zip(*shown, strict=True),
                 lw=2.6 if ours else 1.2,
                 label=label,
+                color=color,
                 ls="--" if name in STOCK else "-",
             )
         axes.axhline(goal, color="black", lw=1, ls=":", label="dense's final loss + 2%")
@@ -141,7 +146,7 @@ def plot(field: Mapping[str, Racer], times: Times, path: Path) -> None:
         axes.xaxis.set(major_locator=LogLocator(subs=(1, 3)), major_formatter="{x:,g}")
         axes.tick_params(which="minor", labelbottom=False)
     figure.axes[0].set_ylabel("test loss")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside right upper")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right upper")
     figure.savefig(path, dpi=100)
 
 

@@ -90,7 +90,7 @@ _LOCAL = {
     f"local, {name}": study._replace(specs=[*REFERENCES, *LOCAL])
     for name, study in {
         "bytes": _JOBS["bytes"],
-        "long": _job("long llama", 0.005, bracket=False, seeds=2),
+        "long": _job("long llama", 0.005, bracket=False, seeds=1),
         **{name: _JOBS[name] for name in ("tied", "vit", "sorted")},
         **{
             f"{name}, Muon": _OPTIMIZERS[f"{name}, Muon beside AdamW"] for name in ("llama", "tied")

@@ -26,6 +26,7 @@ def launch_ranks(
         "DDP": f"torchrun --nproc-per-node {ranks} --master-addr {first} --master-port 29500 -m",
     }[engine].split()
     env = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": network.INTERFACE, "DS_ACCELERATOR": "cpu"}
+    env["HF_HUB_OFFLINE"] = "1"  # A namespace reaches no hub, and each try would take minutes.
     env |= {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
     words = [trial, engine, *(str(x) for x in arguments if not isinstance(x, list))]
     file = out / f"{'.'.join(words)}.json"

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import sys
 from functools import partial
 from unittest import mock
 
@@ -128,9 +129,11 @@ def no_step_waits_for_another_node(kind, ranks, **options):
     job = start(kind, ranks, "local_steps:period=8,ramp=0", optimizer=adam, clip=1.0, **options)
     job.train(range(9))
     mark = len(journal.CALLS)
-    job.train(range(9, 15))
+    groups = sys.modules.get("deepspeed.utils.groups")  # It remembers earlier cases' experts.
+    with mock.patch.dict(getattr(groups, "_EXPERT_PARALLEL_GROUP", {}), clear=True):
+        job.train(range(9, 15))
     crossing = [c for c in journal.CALLS[mark:] if len({rank // 2 for rank in c.members}) > 1]
-    assert not crossing
+    assert not crossing, crossing
     assert len(journal.CALLS) > mark
 
 
