@@ -64,5 +64,5 @@ ENTRANTS = {
     "SparseLoCo at 400x": Entrant(400, "SparseLoCo:saving=400", _SPARSELOCO),
     "SparseLoCo at 1,000x": Entrant(1000, "SparseLoCo:saving=1000", _SPARSELOCO, False),
     "DeMo at 100x": Entrant(100, "DeMo:saving=100", _DEMO),
-    "PowerSGD": Entrant(12, "PowerSGD:rank=4", {"rate": RATE, "beta": _BETA}),
+    "PowerSGD": Entrant(13, "PowerSGD:rank=4", {"rate": RATE, "beta": _BETA}),
 }
