@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from slimgrad.checkpoint.format import Checkpoint
 from slimgrad.checkpoint.saver import Saver
 from slimgrad.checkpoint.state_folder import StateFolder, order_of, read
 from slimgrad.checkpoint.succession import Files, inherit
@@ -100,8 +101,15 @@ def _load(
         _tell_of_changes(synchronizer, own.former, before)
     else:
         return False
-    saver.take_up(state, optimizer if resumed else None, settings=False)
+    saver.take_up(_alike(synchronizer, state), optimizer if resumed else None, settings=False)
     return True
+
+
+def _alike(synchronizer: Synchronizer, state: Checkpoint) -> Checkpoint:
+    """Messages that were under way must land on all nodes, or on none."""
+    transport, size = synchronizer.meter.transport, state.node_size
+    kept = gather_json(transport, "summaries", bool(state.summaries), synchronizer.context.device)
+    return state if all(kept[transport.rank % size :: size]) else replace(state, summaries={})
 
 
 def _tell_of_changes(synchronizer: Synchronizer, former: list[int | None], before: int) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from slimgrad import termination
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.drivers.driver import Context
 from slimgrad.drivers.gradient import GradientDriver
@@ -75,6 +76,7 @@ class AveragingDriver(GradientDriver[Averaging[Any, Any]]):
     def is_stale(self) -> bool:
         return self._differ and self._reduced is None
 
+    @termination.held_off()
     def average(self, keep_edits: bool = False) -> None:
         """With a background transport, no other rank need call it. Edits go into the mean."""
         if not self._differ:

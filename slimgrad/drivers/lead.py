@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from slimgrad import termination
 from slimgrad.drivers.driver import Context
 from slimgrad.drivers.update import UpdateDriver
 from slimgrad.drivers.watcher import ScriptWatcher
@@ -41,6 +42,7 @@ class LeadDriver(UpdateDriver[M]):
     def is_stale(self) -> bool:
         return self.method.position is not Position.SHARED and not self.in_update
 
+    @termination.held_off()
     def reveal(self) -> None:
         if not self.in_update:
             self._heed_edits()

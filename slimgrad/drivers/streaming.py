@@ -10,7 +10,7 @@ from itertools import compress
 
 import torch
 
-from slimgrad import kernels
+from slimgrad import kernels, termination
 from slimgrad.comm.agreement import gather_json
 from slimgrad.drivers.driver import Context
 from slimgrad.drivers.lead import LeadDriver
@@ -354,6 +354,7 @@ class StreamingDriver(LeadDriver[LocalSteps]):
         """An edit after every step is a mask or a clamp, and no other model to evaluate."""
         super().average(keep_edits and not self._was_edited)
 
+    @termination.held_off()
     def reveal(self) -> None:
         if not self.in_update:
             self._land_if_due()

@@ -7,6 +7,9 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
+import torch
+
+from slimgrad import termination
 from slimgrad.checkpoint import saves
 from slimgrad.checkpoint.saver import Saver
 from slimgrad.checkpoint.state_folder import StateFolder
@@ -57,6 +60,12 @@ def _follow(folder: Path | None, keep: int, synchronizer: Synchronizer) -> None:
         synchronizer, StateFolder(root, transport.rank, transport.size, keep)
     )
     synchronizer.step.observers.append(writer)
+    termination.catch(torch.compiler.disable(_write_all))
+
+
+def _write_all() -> None:
+    for writer in list(_writers.values()):
+        writer.write_last()
 
 
 class _Notice(Observer):

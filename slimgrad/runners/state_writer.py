@@ -2,8 +2,8 @@
 
 That a rank has saved is a flag of the next summary, until which no rank's state changes. Methods
 that change theirs sooner send the flag by itself. Under local steps it travels during the forward
-and the backward pass. In case the job ends first, a rank also writes as it exits, and looks for a
-save when its next step is overdue.
+and the backward pass. In case the job ends first, a rank also writes as it exits or is
+terminated, and looks for a save when its next step is overdue.
 """
 
 import atexit
@@ -20,6 +20,7 @@ from pathlib import Path
 
 import torch
 
+from slimgrad import termination
 from slimgrad.checkpoint import saves
 from slimgrad.checkpoint.resuming import fingerprint, resume
 from slimgrad.checkpoint.saver import Saver
@@ -61,7 +62,7 @@ class StateWriter(Observer):
         elif self._channel:
             period = max(_SOONEST, synchronizer.meter.size / _MOST_LOOKS)
             undo.callback(repeat(self._look_for_a_save, period))
-        undo.callback(atexit.unregister, atexit.register(self._on_exit))
+        undo.callback(atexit.unregister, atexit.register(self.write_last))
         weakref.finalize(synchronizer, self.close).atexit = False
 
     def before_reduction(self) -> None:
@@ -107,7 +108,8 @@ class StateWriter(Observer):
             while self._marks:
                 self._marks.pop().unlink(missing_ok=True)
         with self._writing:
-            self._name, self._written = None, False
+            self._leave_rest()
+            self._written = False
 
     def after_update(self, exchanged: bool) -> None:
         self._rest()
@@ -122,6 +124,12 @@ class StateWriter(Observer):
     def close(self) -> None:
         self._name, self._read, self._run = None, False, None
         self._installed.close()
+        termination.release(self)
+
+    def write_last(self) -> None:
+        """Another rank may have saved, or may do so after this one has gone."""
+        with suppress(RuntimeError):  # It needs a rank that has died.
+            self._write(prune=False)
 
     def see_read(self, tensors: Iterable[torch.Tensor]) -> None:
         if self._run is not None and not self._read:
@@ -153,6 +161,12 @@ class StateWriter(Observer):
             unused = step.is_unstepped and synchronizer.method.traits.local
             self._steps = synchronizer.meter.counts["steps"] - unused
             self._name = entry_name(self._run, self._steps)
+            termination.release(self)
+
+    def _leave_rest(self) -> None:
+        """A quicker rank may finish this step and save it."""
+        termination.hold(self)
+        self._name = None
 
     def _before_forward(self, module: torch.nn.Module, _: object) -> None:
         training = self._name and module.training and torch.is_grad_enabled()
@@ -177,7 +191,8 @@ class StateWriter(Observer):
         with self._writing:
             if anyone_saved:
                 self._follow_the_save()
-            self._asked, self._anyone_saved, self._name = True, anyone_saved, None
+            self._leave_rest()
+            self._asked, self._anyone_saved = True, anyone_saved
 
     def _look_for_a_save(self) -> None:
         """In a thread. The script may be in a barrier, or wait for a rank that evaluates."""
@@ -196,11 +211,7 @@ class StateWriter(Observer):
         if self._name and not self._marks:  # The saver's host may go, and take its mark along.
             self._mark()
 
-    def _on_exit(self) -> None:
-        """Another rank may have saved, or may do so after this one has gone."""
-        with suppress(RuntimeError):  # What was under way from a rank that has died.
-            self._write(prune=False)
-
+    @termination.held_off()
     def _write(self, prune: bool = True) -> None:
         with self._writing, saves.unnoticed(), self._sparing_the_script():
             if self._name and not self._written:

@@ -164,7 +164,7 @@ def disk_is_full(rank):
     job.report()
 
 
-def run(scenario):
+def run(scenario, jobs):
     """Only a rank returns False."""
     name, ranks, *arguments = scenario.split("/")
     (folder := Path(scenario.replace("/", "-"))).mkdir()
@@ -177,7 +177,7 @@ def run(scenario):
             os.environ.update({key: str(value) for key, value in places.items()})
             os.environ.update(WORLD_SIZE=ranks, LOCAL_WORLD_SIZE=str(local))
             os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
-            globals()[name](rank, *arguments)
+            jobs[name](rank, *arguments)
             return False
         children[child] = rank
     statuses, deadline = [None] * len(children), time.monotonic() + LIMIT
@@ -196,5 +196,9 @@ def run(scenario):
     return True
 
 
+def run_all(jobs):
+    all(run(scenario, jobs) for scenario in sys.argv[1:])
+
+
 if __name__ == "__main__":
-    all(map(run, sys.argv[1:]))
+    run_all(globals())

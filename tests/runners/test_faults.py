@@ -1,8 +1,5 @@
 """Hosts that die, ranks that skip alone, and disks that fill up, under the runner."""
 
-import json
-import signal
-import sys
 from itertools import cycle, product
 
 import pytest
@@ -10,7 +7,7 @@ import torch
 
 from tests.launch import FULL, run, starter
 from tests.runners.faults import POINTS
-from tests.runners.running import HERE, saving, succeed
+from tests.runners.running import fork, saving
 
 pytestmark = pytest.mark.slow
 
@@ -33,39 +30,16 @@ RAISING = "raises_and_cleans_up/2"
 FIX = "call optimizer.zero_grad() at once"
 
 
-class Ending:
-    def __init__(self, folder, scenario):
-        self.folder = folder / scenario.replace("/", "-")
-        self.log = (self.folder / "log").read_text()
-        vars(self).update(json.loads((self.folder / "end").read_text()))
-
-    def assert_trained(self):
-        assert self.statuses == [0, 0], self.log
-        assert (self.folder / "weights0").read_text() == (self.folder / "weights1").read_text()
-
-    def assert_prompt(self):
-        died = [float(path.read_text()) for path in self.folder.glob("died*")]
-        assert -signal.SIGKILL in self.statuses, self.log
-        assert all(self.statuses), (self.statuses, self.log)  # None hung, and none ended well.
-        assert self.time - min(died) < 20
-
-
-def launch(folder, scenarios, *flags, **env):
-    runner = [sys.executable, "-m", "slimgrad", "--compression", "auto", *flags]
-    succeed([*runner, HERE / "faults.py", *scenarios], cwd=folder, timeout=580, **env)
-    return lambda scenario: Ending(folder, scenario)
-
-
 @pytest.fixture(scope="module")
 def ending(tmp_path_factory):
     scenarios = *DEATHS, *DEADLOCKS, *ENDINGS, *UNUSUAL, RAISING
-    return launch(tmp_path_factory.mktemp("faults"), scenarios)
+    return fork("faults.py", "auto", tmp_path_factory.mktemp("faults"), scenarios)
 
 
 @pytest.fixture(scope="module")
 def ending_with_state(tmp_path_factory):
-    state = str((folder := tmp_path_factory.mktemp("faults")) / "state")
-    return launch(folder, [*STATE_DEATHS, "disk_is_full/2"], "--state", state, STATE=state)
+    scenarios = *STATE_DEATHS, "disk_is_full/2"
+    return fork("faults.py", "auto", tmp_path_factory.mktemp("faults"), scenarios, keeps_state=True)
 
 
 @pytest.mark.parametrize("scenario", DEATHS)

@@ -34,7 +34,7 @@ def unsent(wrapped):
     return {"residual": entry["state"]["state"], "optimizer": entry["optimizer"]["state"]}
 
 
-def before_and_after(root, spec, node_size, hosts, later_hosts, shared):
+def before_and_after(root, spec, node_size, hosts, later_hosts, shared, before_saving=None):
     """Return what each rank had not sent, by host, and check that the later ones train as one."""
     spec = f"{spec},node_size={node_size}"
 
@@ -42,6 +42,8 @@ def before_and_after(root, spec, node_size, hosts, later_hosts, shared):
         host = hosts[transport.rank // node_size]
         model, wrapped = start(spec, transport, adam, Stream())
         train(wrapped, model, transport.rank, range(6))
+        if before_saving:
+            before_saving(host, wrapped)
         folder, entry = folder_of(root, host, transport, shared), wrapped.entry()
         with on_host(host):
             folder.write(ENTRY, entry)
@@ -100,6 +102,23 @@ def test_on_a_shared_disk_each_host_finds_its_own_optimizer(spec, tmp_path):
         assert_same(after[place]["optimizer"], before[place]["optimizer"])
 
 
+@pytest.mark.parametrize("node_size", [1, 2])
+def test_a_message_that_a_dying_host_has_cut_off_is_dropped_on_all(node_size, tmp_path):
+    """The first host has received all. The same hosts come back, and nothing unsent is lost."""
+
+    def never_arrives():
+        raise RuntimeError("Connection reset by peer")
+
+    def cut_off(host, wrapped):
+        flights = wrapped.synchronizer.method.under_way()
+        assert flights
+        for _, flight in flights if host != "a" else ():
+            flight.arrivals["notes"] = never_arrives
+
+    before, after = before_and_after(tmp_path, SPECS[1], node_size, "abc", "abc", False, cut_off)
+    assert_same(after, before)
+
+
 def test_no_file_goes_to_two_ranks():
     everything = Files(4, [0, 1, 2, 3])
     by_rank = [everything] * 4 + [everything._replace(written=[0, 1])] * 2
@@ -120,8 +139,9 @@ def test_trainer_goes_on_when_a_host_is_killed_and_another_joins(engine, spec, t
     logs = {path.stem: path.read_text() for path in tmp_path.glob("*/host*.log")}
     assert status == 0, (output, logs["host0"][-4000:])
     log, ranks = logs["host0"], {"DDP": 1, "FSDP2": 2}[engine]
-    assert log.count("resumed with the state") == 2
-    assert log.count("are missing") == 1
+    said = [line for line in log.splitlines() if line.startswith("slimgrad:")]
+    assert log.count("resumed with the state") == 2, said
+    assert log.count("are missing") == 1, said
     assert f"the files of ranks {[*range(ranks, 2 * ranks)]} are missing" in log
     assert f"ranks {[*range(2 * ranks, 3 * ranks)]} are new" in log
     assert "differed" not in log

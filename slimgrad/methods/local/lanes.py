@@ -4,7 +4,6 @@ No state changes before a flight lands, and a rank's residual holds its message 
 flight can be dropped on all ranks, as when they are not the same any more, and nothing is lost.
 """
 
-import contextlib
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -73,15 +72,24 @@ class Lanes:
     def read_sample(self) -> torch.Tensor:
         return self.sample.read(lambda i: self.parameters[i].weights.data, self.buckets[0].device)
 
-    def wait(self) -> None:
-        """After a failure, what is under way may never arrive."""
+    def wait(self) -> bool:
+        """Say whether all that is under way has arrived. After a failure it may never."""
+        has_arrived = True
         for lane in self.all:
             for arrival in lane.flight.arrivals.values() if lane.flight else ():
-                with contextlib.suppress(RuntimeError, ValueError):
+                try:
                     arrival()
+                except (RuntimeError, ValueError):
+                    has_arrived = False
+        return has_arrived
 
     def summaries(self) -> Summaries:
-        """Saved state is in fp32, so messages take a number for each two bytes."""
+        """Saved state is in fp32, so messages take a number for each two bytes.
+
+        There are none if a host that has died has cut a message off. A restart then drops all.
+        """
+        if not self.wait():
+            return {}
         saved = {"lanes": self._signature}
         if self.before is not None:
             saved["sample"] = self.before.nan_to_num()
