@@ -4,8 +4,8 @@ import atexit
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import MethodType
 from typing import Any
 
@@ -40,6 +40,15 @@ def replace(owner: object, name: str, value: object) -> Undo:
             setattr(owner, name, before)
 
     return undo
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    undo = replace(owner, name, value)
+    try:
+        yield
+    finally:
+        undo()
 
 
 def append(items: list[Any], item: object) -> Undo:

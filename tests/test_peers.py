@@ -20,6 +20,7 @@ from benchmarks.convergence import training
 from benchmarks.in_process import run_ranks
 from benchmarks.journal import Journal
 from benchmarks.peers import chunks
+from slimgrad.methods.blockwise import RAMP
 from tests import launch
 from tests.models import Stream, flat, seeded, sgd, train
 
@@ -130,9 +131,14 @@ def test_a_chunk_loses_only_what_it_sends(size):
 def test_no_peer_gets_fewer_bytes_than_its_class_and_slimgrad_no_more(name):
     contest = Contest(Journal(JOURNAL).results, STEPS, training.RANKS, BUDGET, SEEDS)
     run = contest.finals(entrant := ENTRANTS[name])[0]
-    stats = contest.results[run] if peers.is_peer(run.spec) else contest.results[run]["later"]
-    saving = stats["dense_bytes"] / stats["bytes_sent"] / entrant.saving
-    assert 0.7 < saving <= 1 if peers.is_peer(run.spec) else 0.99 < saving < 1.1
+    is_peer, steps = peers.is_peer(run.spec), 1 if "DeMo" in name else 60
+    period = int(found[1]) if (found := re.search(r"period=(\d+)", run.spec)) else 1
+    # Whole periods. Ours count after the ramp, and share the rows' moments in every third.
+    steps += -steps % period if is_peer else RAMP + -steps % (3 * period)
+    for result in contest.results[run], training.train(run._replace(steps=steps))[1]:
+        stats = result if is_peer else result["later"]
+        saving = stats["dense_bytes"] / stats["bytes_sent"] / entrant.saving
+        assert 0.7 < saving <= 1 if is_peer else 0.99 < saving < 1.1
 
 
 def test_the_search_ends_at_a_best_with_worse_neighbours_or_at_its_budget():

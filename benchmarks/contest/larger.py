@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 from benchmarks.contest import race
 from benchmarks.contest.entrants import REFERENCES, Entrant
-from benchmarks.contest.standings import Contest, scores, spelled_out
-from benchmarks.convergence.training import ALONE, RANKS, Run
+from benchmarks.contest.standings import Contest, scores
+from benchmarks.convergence.training import ALONE, RANKS, Run, spelled_out
 from benchmarks.harness import markdown
 from benchmarks.records import DRIFT
 

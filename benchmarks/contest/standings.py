@@ -7,16 +7,9 @@ from typing import NamedTuple
 from benchmarks.contest.entrants import REFERENCES, TASK, Entrant
 from benchmarks.contest.search import Search, Setting, search
 from benchmarks.convergence.report import gap_closed
-from benchmarks.convergence.training import ALONE, Run
+from benchmarks.convergence.training import ALONE, Run, spelled_out
 from benchmarks.harness import markdown
 from benchmarks.journal import Result
-from benchmarks.peers import is_peer
-from slimgrad import parse_spec
-
-
-def spelled_out(spec: str) -> str:
-    """So that a new default is a new run."""
-    return spec if spec == ALONE or is_peer(spec) else str(parse_spec(spec))
 
 
 def scores(found: Mapping[str, list[Result]]) -> dict[str, list[str]]:

@@ -7,20 +7,15 @@ from tqdm import tqdm
 
 from benchmarks.convergence.catalog import TASKS
 from benchmarks.convergence.studies import Study
-from benchmarks.convergence.training import ALONE, Run, chosen
+from benchmarks.convergence.training import ALONE, Run, chosen, spelled_out
 from benchmarks.journal import Journal, Result
-from slimgrad import ConfigError, parse_spec
+from slimgrad import ConfigError
 
 _WIDENINGS = 4
 
 
 def _tuned(study: Study) -> list[str]:
     return [spec for spec in study.specs if study.tuned or spec.startswith(("none", ALONE))]
-
-
-def _spelled_out(spec: str) -> str:
-    """So that a change of default is not mistaken for a finished run."""
-    return spec if spec == ALONE else str(parse_spec(spec))
 
 
 def _in_full(study: Study, spec: str, momentum: float) -> str:
@@ -33,7 +28,7 @@ class Sweep:
         for (task, spec, *rest), result in list(self._results.items()):
             # A key that the method has gained since then takes its default.
             with suppress(ConfigError):  # No study can ask for a spec that is gone.
-                self._results.setdefault((task, _spelled_out(spec), *rest), result)
+                self._results.setdefault((task, spelled_out(spec), *rest), result)
 
     def run(self, studies: Iterable[Study]) -> list[dict[str, dict[Run, Result]]]:
         """For each study and spec, return the seeds' results at the best setting of the grid."""

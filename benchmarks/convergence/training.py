@@ -47,6 +47,11 @@ def prepare(run: Run) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
     return model, optimizer
 
 
+def spelled_out(spec: str) -> str:
+    """So that a change of default is not mistaken for a finished run."""
+    return spec if spec == ALONE or peers.is_peer(spec) else str(parse_spec(spec))
+
+
 def chosen(task: str, spec: str, momentum: float) -> Spec:
     """Return what `spec` means for the task's optimizer."""
     model = TASKS["llama" if TASKS[task].pretrained else task].model()  # This needs no download.

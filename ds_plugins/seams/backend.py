@@ -21,7 +21,7 @@ from slimgrad.comm.nodes import Nodes, alone
 from slimgrad.diagnostics.meter import Meter
 from slimgrad.layout.buckets import Parameter
 from slimgrad.layout.overlaps import Overlaps
-from slimgrad.patching import replace
+from slimgrad.patching import replace, replaced
 
 OLDEST, _NEWEST = "0.19.9", "0.20.3"  # Newer releases are accepted while they have the seams.
 
@@ -246,15 +246,6 @@ class Backend:
     def loss_scale(self) -> float:
         """The factor that this step's gradients carry."""
         return float(self.optimizer.loss_scale) if self.engine.fp16_enabled() else 1.0
-
-
-@contextmanager
-def replaced(owner: Any, name: str, value: object) -> Iterator[None]:
-    undo = replace(owner, name, value)
-    try:
-        yield
-    finally:
-        undo()
 
 
 def require(owner: object, *names: str) -> None:

@@ -10,8 +10,7 @@ import torch.distributed as dist
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters
 
 from ds_plugins.gathering import gather
-from ds_plugins.seams.backend import replaced
-from slimgrad.patching import intercept, replace, together
+from slimgrad.patching import intercept, replace, replaced, together
 
 
 class Edits:

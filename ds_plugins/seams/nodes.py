@@ -22,7 +22,7 @@ from ds_plugins.config import Options
 from ds_plugins.gathering import gather
 from ds_plugins.reduction import Member, Reduction
 from ds_plugins.seams import blocks, flat
-from ds_plugins.seams.backend import Backend, Fragment, fragments_of, replaced, require
+from ds_plugins.seams.backend import Backend, Fragment, fragments_of, require
 from ds_plugins.seams.edits import Edits
 from ds_plugins.seams.splits import Layout, experts_of
 from slimgrad.comm.background import reaching
@@ -34,7 +34,7 @@ from slimgrad.kernels.norms import joint_norm
 from slimgrad.layout.overlaps import Overlaps
 from slimgrad.layout.shards import ParameterShard
 from slimgrad.optimizer.ensemble import held_by
-from slimgrad.patching import before_forward, intercept
+from slimgrad.patching import before_forward, intercept, replaced
 from slimgrad.work.copies import find_overlaps
 from slimgrad.work.mirror import of_gathered
 

@@ -17,13 +17,13 @@ from ds_plugins.seams.backend import (
     Backend,
     Fragment,
     fragments_of,
-    replaced,
     require,
     stage3_fragments,
 )
 from ds_plugins.seams.nodes import InsideNode
 from slimgrad.checkpoint import files
 from slimgrad.errors import ConfigError
+from slimgrad.patching import replaced
 
 _PARTITION = re.compile(r"(?:bf16_)?zero_pp_rank_(\d+)_mp_rank_(\d+)_(optim|model)_states\.pt")
 _FROZEN, _DATA_FIRST = "frozen_param_fragments", "use_data_before_expert_parallelism"

@@ -27,10 +27,6 @@ def counters_for(entries: int) -> int:
     return 1024 if entries >= 1 << 19 else 256 if entries >= 1 << 13 else 64
 
 
-def summary_bytes(entries: int) -> int:
-    return 4 * (counters_for(entries) + 4 + 2 * _DIGITS)
-
-
 class Summary:
     """What one reduction has told. Every rank has the same, but for `factor`."""
 

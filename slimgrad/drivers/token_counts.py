@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from slimgrad.drivers.driver import Context
-from slimgrad.patching import Undo, intercept, replace
+from slimgrad.patching import Undo, intercept, replaced
 
 _COUNTING = "get_batch_samples"  # Only training calls it.
 
@@ -27,11 +27,8 @@ class TokenCounts:
     def _count(self, stock: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._context.model_sizes().keys().isdisjoint(map(id, trainer.model.parameters())):
             return stock(trainer, *args, **kwargs)
-        undo = replace(trainer.accelerator, "gather", self._gather)
-        try:
+        with replaced(trainer.accelerator, "gather", self._gather):
             return stock(trainer, *args, **kwargs)
-        finally:
-            undo()
 
     def _gather(self, own: torch.Tensor) -> torch.Tensor:
         context, counts = self._context, own.reshape(1).long()

@@ -15,7 +15,7 @@ from slimgrad.comm.transport import TorchTransport
 from slimgrad.config.settings import Spec
 from slimgrad.errors import ConfigError
 from slimgrad.methods.dense import DenseSpec, HalfSpec
-from slimgrad.patching import Undo, intercept_one, replace
+from slimgrad.patching import Undo, intercept_one, replaced
 
 OnBucket = Callable[[None, dist.GradBucket], torch.futures.Future[torch.Tensor]]
 
@@ -111,11 +111,8 @@ def keep_inside(ddp: Any, node_size: int) -> Undo:
     node = group_of(ranks[:node_size]) if node_size > 1 else stack.enter_context(alone())
 
     def broadcast(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        undo = replace(owner(), "process_group", node)
-        try:
+        with replaced(owner(), "process_group", node):
             stock(*args, **kwargs)
-        finally:
-            undo()
 
     ddp.reducer._update_process_group(node)  # `Registration.remove` makes another reducer.
     stack.callback(intercept_one(ddp, "_distributed_broadcast_coalesced", broadcast))

@@ -86,9 +86,6 @@ class Leading(UpdateMethod[S, State]):
                 kernels.assign(x, _toward(x, w, leads) - update)
 
         work.write(move)
-        self.step_shared(work, w, update)
-
-    def step_shared(self, work: UpdateWork, w: Vector, update: Operand) -> None:
         kernels.assign(w, w - update)
         round_like_the_parameters(work, w)
 

@@ -34,7 +34,8 @@ def send(
         return (yield transport.all_gather(f"{work.name}.share", message, sizes))
 
     def reply(received: torch.Tensor) -> torch.Tensor:
-        own, report = _served(tuple(error.sizes), picks.group), work.server_report
+        own = plain_picks(tuple(error.sizes), (0, error.size), picks.group)
+        report = work.server_report
         first, plain, back, unsent = _factors(own, transport.size, feedback, error.device)
         kernels.check_picks(received, own, report)
         kernels.add_picks(error, received, own, first, report)
@@ -72,8 +73,9 @@ def apply_all(work: UpdateWork, total: torch.Tensor, picks: Picks, factors: torc
 
 
 @lru_cache(maxsize=1 << 13)
-def _served(sizes: tuple[int, ...], group: int) -> Picks:
-    return Picks([*map(Part, sizes, range(len(sizes)))], (0, sum(sizes)), group)
+def plain_picks(sizes: tuple[int, ...], cuts: tuple[int, ...], group: int) -> Picks:
+    """Each piece of a vector is one part, with a line of its own in the tables."""
+    return Picks([*map(Part, sizes, range(len(sizes)))], cuts, group)
 
 
 @lru_cache(maxsize=1 << 13)

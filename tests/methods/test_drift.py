@@ -9,13 +9,13 @@ import torch
 from benchmarks.in_process import run_ranks
 from slimgrad import ConfigError, parse_spec
 from slimgrad.diagnostics.meter import ring_bytes
-from slimgrad.drivers.summary import summary_bytes
 from slimgrad.plan.timing import Echo, Rank
 from tests.contract.test_contract import held_back
 from tests.engines import start
 from tests.models import Stream, adam, assert_same, flat, seeded, sgd, train
 
 PLAIN = "drift:lead=0,outer_rate=measured"
+SUMMARY = 4 * (1024 + 4 + 8)  # Bytes: the sketch, squares and flags, and a checksum's digits.
 
 
 def gains_of(wrapped):
@@ -40,7 +40,7 @@ def test_it_sends_a_hundredth_of_the_bytes_on_any_number_of_ranks(ranks):
     for step in range(10):
         rank.step(torch.ones(2**22) * step)
     stats = rank.synchronizer.stats()
-    summaries = 10 * ring_bytes(summary_bytes(2**22), ranks)  # They do not grow with the model.
+    summaries = 10 * ring_bytes(SUMMARY, ranks)  # They do not grow with the model.
     assert stats["dense_bytes"] > 100 * (stats["bytes_sent"] - summaries)
     assert rank.synchronizer.state_bytes() == 4 * 2**22 * (1 + 1 / ranks)
 

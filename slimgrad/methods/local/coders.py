@@ -1,6 +1,5 @@
 """One bucket's messages: picks by block, or top-k where they carry more than signs."""
 
-from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
@@ -9,8 +8,9 @@ import torch
 from slimgrad import kernels
 from slimgrad.codecs.codec import Codec
 from slimgrad.kernels.operands import Vector, Weight
-from slimgrad.kernels.picks import Part, Picks, Units
+from slimgrad.kernels.picks import Units
 from slimgrad.layout.scratch import Scratch
+from slimgrad.work.picking import plain_picks
 
 
 class Coder(Protocol):
@@ -31,7 +31,7 @@ class ByBlock:
     def __init__(
         self, shape: Vector, cuts: tuple[int, ...], report: torch.Tensor, group: int
     ) -> None:
-        self._picks, self._report = _picks(tuple(shape.sizes), cuts, group), report
+        self._picks, self._report = plain_picks(tuple(shape.sizes), cuts, group), report
         self.sizes, self.entries = self._picks.sizes, self._picks.entries
 
     def extract(self, source: Vector) -> torch.Tensor:
@@ -73,11 +73,6 @@ class ByCodec:
         received = self._codec.receive(messages, shape, self._report, self._cuts, senders)
         kernels.assign(total, received)
         return total
-
-
-@lru_cache(maxsize=1 << 13)
-def _picks(sizes: tuple[int, ...], cuts: tuple[int, ...], group: int) -> Picks:
-    return Picks([*map(Part, sizes, range(len(sizes)))], cuts, group)
 
 
 def _table(beside: Vector, first: Weight, second: Weight) -> torch.Tensor:
