@@ -5,15 +5,15 @@ nodes, and between steps all have the same shared weights, whoever has skipped.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from itertools import compress
 
 import torch
 
 from slimgrad import kernels, termination
-from slimgrad.comm.agreement import gather_json
 from slimgrad.drivers.driver import Context
 from slimgrad.drivers.lead import LeadDriver
+from slimgrad.drivers.node_copies import NodeCopies
 from slimgrad.drivers.token_counts import TokenCounts
 from slimgrad.drivers.verdict import Verdict, raise_if_any_damaged
 from slimgrad.kernels.norms import norms
@@ -22,13 +22,10 @@ from slimgrad.layout.gradients import Gradients
 from slimgrad.layout.state import OneWay, TwoWay
 from slimgrad.logs import log
 from slimgrad.methods.leading import Position, round_like_the_parameters
-from slimgrad.methods.local.lanes import Lane, Lanes
+from slimgrad.methods.local.lanes import Lane, Lanes, WholeLane
 from slimgrad.methods.local_steps import LocalSteps
-from slimgrad.optimizer.moments import second_moments
 from slimgrad.optimizer.state import clear_not_finite
 from slimgrad.optimizer.stepper import Stepper, is_zero
-from slimgrad.work.mirror import Mirror
-from slimgrad.work.replica import Replica
 from slimgrad.work.update import UpdateWork
 
 
@@ -46,8 +43,7 @@ class StreamingDriver(LeadDriver[LocalSteps]):
         self._was_edited = False  # Before this step.
         # Those that are still to land, and whether the coming step is to be sampled.
         self._due: tuple[Lanes, list[Lane], bool] | None = None
-        self._turns: tuple[Lanes, dict[int, set[str]]] | None = None
-        self._mirrored: tuple[object, list[Mirror]] | None = None
+        self._node = NodeCopies(method, context)
 
     def attach(self) -> None:
         super().attach()
@@ -60,7 +56,7 @@ class StreamingDriver(LeadDriver[LocalSteps]):
 
     @property
     def other_bytes(self) -> int:
-        return sum(mirror.nbytes for mirror in self._mirrors)
+        return sum(mirror.nbytes for mirror in self._node.mirrors)
 
     # The reduction.
 
@@ -112,7 +108,8 @@ class StreamingDriver(LeadDriver[LocalSteps]):
         timetable, has_servers = method.timetable, context.meter.size > 2
         asked, due = (timetable.sent_at(age, hops) for hops in (1, 1 + has_servers))
         leaving, served, landing = (self._left_at(lanes, step) for step in (age, asked, due))
-        touched = parameters_in(lane.bucket for lane in leaving + landing * bool(self._mirrors))
+        lands_now = bool(self._node.mirrors)
+        touched = parameters_in(lane.bucket for lane in leaving + landing * lands_now)
         self._heed_edits(None if method.position is Position.SHARED else touched)
         self._go_ahead()
         if leaving and not has_servers:
@@ -123,12 +120,12 @@ class StreamingDriver(LeadDriver[LocalSteps]):
         self._due = lanes, landing, timetable.leaves(0, age + 1)
         # Only here are a node's ranks sure to meet. A rank that needs no other lands just before
         # its step, since only then does it know all that the script has frozen.
-        if self._mirrors:
-            self._land_if_due(self._frozen_already())
-        if self._mirrors and due is not None:
-            turns = self._turns_in_node(lanes).items()
-            names = [name for turn, own in turns if timetable.leaves(turn, due) for name in own]
-            self._join(set(names), timetable.shares_rows(due))
+        if lands_now:
+            frozen = self._frozen | self._frozen_already()
+            wholes = self._node.wholes(landing, frozen)
+            self._land_if_due(frozen, wholes)
+            if due is not None:
+                self._node.join_landed(lanes, due, wholes)
         self._remember(touched)
 
     def _frozen_already(self) -> set[str]:
@@ -145,14 +142,16 @@ class StreamingDriver(LeadDriver[LocalSteps]):
         return {*context.frozen, *(parameter.name for parameter in found)}
 
     @torch.no_grad()
-    def _land_if_due(self, frozen: Collection[str] = ()) -> None:
+    def _land_if_due(
+        self, frozen: Collection[str] = (), wholes: Mapping[Lane, WholeLane] | None = None
+    ) -> None:
         if not self._due:
             return
         (lanes, landing, samples), self._due = self._due, None
         touched = parameters_in(lane.bucket for lane in landing)
         self._heed_edits(touched)
-        self._land(landing, self._frozen.union(frozen))
-        if not (self._mirrors or self._updating):
+        self._land(landing, self._frozen.union(frozen), wholes or {})
+        if not (self._node.mirrors or self._updating):
             self._remember(touched)
         if lanes.all and samples:
             lanes.before = lanes.read_sample()
@@ -187,7 +186,9 @@ class StreamingDriver(LeadDriver[LocalSteps]):
                     work, _ = self._of(lane)
                     self.method.reply(work, work.state(TwoWay), lane.flight)
 
-    def _land(self, lanes: list[Lane], frozen: Collection[str]) -> None:
+    def _land(
+        self, lanes: list[Lane], frozen: Collection[str], wholes: Mapping[Lane, WholeLane]
+    ) -> None:
         health = self._context.health
         for lane in lanes:
             if flight := lane.flight:
@@ -195,7 +196,7 @@ class StreamingDriver(LeadDriver[LocalSteps]):
                     for arrival in flight.arrivals.values():
                         arrival()
                 with health.timing("decode"):
-                    notes = self.method.land(*self._of(lane), lane, frozen)
+                    notes = self.method.land(*self._of(lane), lane, frozen, wholes.get(lane))
                 self._damaged |= notes.damaged
                 self._parted |= notes.weights_differ and flight.sent_at >= self._averaged_at
         if lanes:
@@ -239,7 +240,7 @@ class StreamingDriver(LeadDriver[LocalSteps]):
             kernels.assign(w, mean)
             round_like_the_parameters(work, w)
         if context.inside:
-            self._join([p.name for p in context.shards], rows=False)
+            self._node.join({p.name for p in context.shards})
         context.history.note()
         self._warn_of_difference()
 
@@ -256,56 +257,6 @@ class StreamingDriver(LeadDriver[LocalSteps]):
             work.write(lambda x, e=error, by=factor: kernels.assign(x, x - e * by))  # type: ignore[misc]
         context.store.serve_only(())
         self._left = {}
-
-    # The rest of the node.
-
-    @property
-    def _mirrors(self) -> list[Mirror]:
-        context = self._context
-        if not (self._mirrored and self._mirrored[0] is context.trained):
-            trained = {p.name: p for p in context.trained}
-            mirrors = [context.engine.mirror] if context.engine.mirror else []
-            if replica := context.replica:
-                names = trained if isinstance(replica, Replica) else context.engine.overlaps.own
-                held = [trained[name] for name in trained if name in names]
-
-                def weights() -> dict[str, torch.Tensor]:
-                    return {parameter.name: parameter.weights.data for parameter in held}
-
-                mirrors.append(Mirror(weights(), weights, replica))
-            self._mirrored = context.trained, mirrors
-        return self._mirrored[1]
-
-    def _turns_in_node(self, lanes: Lanes) -> dict[int, set[str]]:
-        """Name the parameters that any rank sends in each turn, since their buckets may differ."""
-        context = self._context
-        if not (self._turns and self._turns[0] is lanes):
-            assert context.inside
-            own = [(lane.turn, [r.parameter.name for r in lane.bucket.rooms]) for lane in lanes.all]
-            self._turns = lanes, {}
-            for told in gather_json(context.inside.transport, "turns", own, context.device):
-                for turn, names in told:
-                    self._turns[1].setdefault(turn, set()).update(names)
-        return self._turns[1]
-
-    def _join(self, names: Collection[str], rows: bool) -> None:
-        """Give all ranks of the node what has landed on each."""
-        context, store = self._context, self._context.store
-        if not (whole := [parameter for parameter in context.trained if parameter.name in names]):
-            return
-        with context.health.timing("wait"):
-            if context.replica:
-                context.replica.join({p.name: p.weights.data for p in whole})
-            for mirror in self._mirrors:
-                shards = (shard for shard in context.shards if shard.name in names)
-                mirror.refresh({shard.name: store.tensor("residual", shard) for shard in shards})
-            held = [parameter for parameter in whole if self.method.has_rows(parameter)]
-            if rows and held and isinstance(context.replica, Replica):
-                pairs = zip(held, second_moments(context.optimizers, held), strict=True)
-                context.replica.join(
-                    {p.name: torch.zeros_like(p.weights) if v is None else v for p, v in pairs}
-                )
-        context.history.note()
 
     # The optimizer's step.
 
@@ -376,8 +327,7 @@ class StreamingDriver(LeadDriver[LocalSteps]):
         """The other shards of a replica follow when they next land."""
         if self.method.position is Position.SHARED:
             with self._context.health.timing("encode"):
-                for mirror in self._mirrors:
-                    mirror.keep()
+                self._node.keep()
                 for bucket in self._context.buckets:
                     self._prepare(bucket)
             self.method.position = Position.AHEAD
@@ -387,5 +337,5 @@ class StreamingDriver(LeadDriver[LocalSteps]):
     def _revert(self) -> None:
         super()._revert()
         self._context.engine.publish()
-        for mirror in self._mirrors:
+        for mirror in self._node.mirrors:
             mirror.show()

@@ -29,7 +29,7 @@ from slimgrad.methods.blockwise import DENSITY, LEAST_DENSITY, RAMP, group_size
 from slimgrad.methods.decaying import Decaying, DecayingScalars
 from slimgrad.methods.leading import Leading, LeadingScalars, checksum, round_like_the_parameters
 from slimgrad.methods.local.coders import ByBlock, ByCodec, Coder
-from slimgrad.methods.local.lanes import Flight, Lane, Lanes, Summaries
+from slimgrad.methods.local.lanes import Flight, Lane, Lanes, Summaries, WholeLane
 from slimgrad.methods.local.notes import Notes, read_notes, write_note
 from slimgrad.methods.local.timetable import Timetable
 from slimgrad.methods.method import Traits
@@ -137,6 +137,9 @@ class LocalSteps(Decaying[LocalStepsSpec, OneWay], Leading[LocalStepsSpec, OneWa
     def has_rows(self, parameter: Parameter) -> bool:
         """Say whether its optimizer divides each entry by a second moment."""
         return self._divides[parameter.group or 0]
+
+    def sends_picks(self, bucket: Bucket) -> bool:
+        return self._by_block and not bucket.dense
 
     def lanes(self, buckets: Sequence[Bucket], nodes: int) -> Lanes:
         if not (self._lanes and self._lanes.buckets is buckets):
@@ -270,7 +273,14 @@ class LocalSteps(Decaying[LocalStepsSpec, OneWay], Leading[LocalStepsSpec, OneWa
         if arrival := flight.arrivals.get("common"):
             self._coder(work, flight.sent_at).check(work.shape, arrival())
 
-    def land(self, work: UpdateWork, state: OneWay, lane: Lane, frozen: Collection[str]) -> Notes:
+    def land(
+        self,
+        work: UpdateWork,
+        state: OneWay,
+        lane: Lane,
+        frozen: Collection[str],
+        whole: WholeLane | None,
+    ) -> Notes:
         flight, lane.flight = lane.flight, None
         assert flight
         assert self._lanes
@@ -287,14 +297,25 @@ class LocalSteps(Decaying[LocalStepsSpec, OneWay], Leading[LocalStepsSpec, OneWa
         weight = -notes.trained / (1 if isinstance(state, TwoWay) else nodes)
         lane.behind = lane.behind.maximum(torch.from_numpy(notes.trained * (1 - moving)).float())
 
-        def move(x: Vector) -> None:
-            if decay != 1 and (places := np.flatnonzero(moving).tolist()):
-                own, shared = x.pick(places), w.pick(places)
-                kernels.assign(own, (own - shared) * decay + shared)
-            coder.add(x, flight.own, 1.0, moving * decay * flight.leads.numpy())
-            coder.add(x, common, np.exp(-decays * moving), weight * moving)
+        sent = flight.own, 1.0, moving * decay * flight.leads.numpy()
+        update = common, np.exp(-decays * moving), weight * moving
 
-        work.write(move)
+        def fade(own: Vector, shared: Vector) -> None:
+            if decay != 1:
+                kernels.assign(own, (own - shared) * decay + shared)
+
+        def move(x: Vector) -> None:
+            if places := np.flatnonzero(moving).tolist():
+                fade(x.pick(places), w.pick(places))
+            coder.add(x, *sent)
+            coder.add(x, *update)
+
+        if whole and isinstance(coder, ByBlock):
+            fade(whole.own, whole.shared)
+            coder.add_relayed(whole.relay, [whole.own], *sent)
+            coder.add_relayed(whole.relay, [whole.own, whole.shared], *update)
+        else:
+            work.write(move)
         coder.add(w, common, np.exp(-decays), weight)  # It must not depend on this node.
         round_like_the_parameters(work, w)
         if isinstance(state, TwoWay) and not bucket.dense:
@@ -322,7 +343,7 @@ class LocalSteps(Decaying[LocalStepsSpec, OneWay], Leading[LocalStepsSpec, OneWa
         spec, nodes = self.spec, work.transport.size
         shape, report = (served, work.server_report) if served else (work.shape, work.report)
         cuts = work.cuts if nodes > 2 and not served else (0, shape.size)
-        if self._by_block and not work.bucket.dense:
+        if self.sends_picks(work.bucket):
             return ByBlock(shape, cuts, report, group_size(spec.density, spec.ramp or 0, sent_at))
         codec = (
             TopKCodec(1.0, "fp32") if work.bucket.dense else TopKCodec(spec.density, spec.values)

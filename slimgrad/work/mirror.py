@@ -32,7 +32,7 @@ class Mirror:
         self._likes = {n: like.new_empty(()).expand(like.shape) for n, like in likes.items()}
         self._tensors, self._node = tensors, node
         self.nbytes = sum(like.nbytes for like in likes.values())
-        self._kept: dict[str, torch.Tensor] = {}
+        self.kept: dict[str, torch.Tensor] = {}
 
     def keep(self) -> None:
         """The tensors hold the shared weights, and are about to leave them."""
@@ -40,8 +40,8 @@ class Mirror:
         copy_each([*map(self._memory, tensors)], [*tensors.values()])
 
     def show(self) -> None:
-        tensors = {name: t for name, t in self._tensors().items() if name in self._kept}
-        copy_each([*tensors.values()], [self._kept[name] for name in tensors])
+        tensors = {name: t for name, t in self._tensors().items() if name in self.kept}
+        copy_each([*tensors.values()], [self.kept[name] for name in tensors])
 
     def refresh(self, shards: Tensors) -> None:
         """The shared weights have moved. All ranks of the node call it, with the same names."""
@@ -52,9 +52,9 @@ class Mirror:
             self._node.join(kept)
 
     def _memory(self, name: str) -> torch.Tensor:
-        if name not in self._kept:
-            self._kept[name] = self._likes[name].new_empty(self._likes[name].shape)
-        return self._kept[name]
+        if name not in self.kept:
+            self.kept[name] = self._likes[name].new_empty(self._likes[name].shape)
+        return self.kept[name]
 
 
 def of_gathered(

@@ -11,6 +11,7 @@ from slimgrad.kernels.operands import Vector, Weight
 from slimgrad.kernels.picks import Units
 from slimgrad.layout.scratch import Scratch
 from slimgrad.work.picking import plain_picks
+from slimgrad.work.relay import Relay
 
 
 class Coder(Protocol):
@@ -32,7 +33,7 @@ class ByBlock:
         self, shape: Vector, cuts: tuple[int, ...], report: torch.Tensor, group: int
     ) -> None:
         self._picks, self._report = plain_picks(tuple(shape.sizes), cuts, group), report
-        self.sizes, self.entries = self._picks.sizes, self._picks.entries
+        self._shape, self.sizes, self.entries = shape, self._picks.sizes, self._picks.entries
 
     def extract(self, source: Vector) -> torch.Tensor:
         return kernels.extract_picks(source, self._picks, Units(_table(source, 1.0, 0.0)), 1.0)
@@ -40,6 +41,16 @@ class ByBlock:
     def add(self, out: Vector, messages: torch.Tensor, keep: Weight, weight: Weight) -> None:
         self.check(out, messages)
         kernels.add_picks(out, messages, self._picks, _table(out, keep, weight), self._report)
+
+    def add_relayed(
+        self, relay: Relay, outs: list[Vector], messages: torch.Tensor, keep: Weight, weight: Weight
+    ) -> None:
+        """Do what `add` does on each rank of the node, to vectors with the shards of all."""
+        table = _table(self._shape, keep, weight)
+        messages, picks, table = relay.share("landing", messages, self._picks, table)
+        kernels.check_picks(messages, picks, self._report)
+        for out in outs:
+            kernels.add_picks(out, messages, picks, table, self._report)
 
     def check(self, shape: Vector, messages: torch.Tensor) -> None:
         kernels.check_picks(messages, self._picks, self._report)

@@ -8,14 +8,17 @@ import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from typing import NamedTuple
 
 import torch
 
 from slimgrad.comm.transport import Pending
 from slimgrad.config.settings import Spec
+from slimgrad.kernels.operands import Vector
 from slimgrad.layout.buckets import Bucket, Parameter, parameters_in
 from slimgrad.layout.sample import Sample
 from slimgrad.optimizer.rows import Rows
+from slimgrad.work.relay import Relay
 
 _SAMPLED = 64, 1024, 2048  # Entries: at least, at most, and otherwise one in so many.
 
@@ -45,6 +48,15 @@ class Lane:
         # 1 for a piece that stayed frozen here while the shared weights moved on.
         self.behind = torch.zeros(len(bucket.pieces), device="cpu")
         self.flight: Flight | None = None
+        self.relay: Relay | None = None
+
+
+class WholeLane(NamedTuple):
+    """A lane's range in all shards of the node, on a rank that holds the whole model."""
+
+    relay: Relay
+    own: Vector  # The node's weights.
+    shared: Vector
 
 
 class Lanes:
