@@ -1,5 +1,6 @@
 """The FSDP2 hook. FSDP shards and reduces inside a node, and slimgrad replaces its all-reduce."""
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,6 +17,7 @@ from slimgrad.config.parsing import SpecLike
 from slimgrad.config.settings import Spec
 from slimgrad.diagnostics.meter import ring_bytes
 from slimgrad.drivers.driver import Engine
+from slimgrad.drivers.lead import LeadDriver
 from slimgrad.errors import ConfigError
 from slimgrad.integrations import fsdp_seam
 from slimgrad.integrations.fsdp_layout import Placed, shard_of, team_of
@@ -91,6 +93,8 @@ class Hook(Handle):
         if self._synchronizer.is_alone():
             return
         self._waiting = False  # Gradients have been reduced inside the node, and no further.
+        self._model = weakref.ref(sharded.model)
+        self._left_gathered = False  # By a forward pass in training mode that had no backward.
         self._scale = LossScale(self._synchronizer.optimizers, self._reduce)
         self._installed.callback(self._scale.remove)
         self.before_accumulating = self._synchronizer.step.before_accumulating
@@ -111,6 +115,7 @@ class Hook(Handle):
 
     def after_backward(self, onward: bool) -> None:
         self._scale.see_gradient()
+        self._left_gathered = False
         if onward:
             self._reduce()
 
@@ -150,7 +155,14 @@ class Hook(Handle):
         return self._attached()
 
     def _on_forward(self) -> None:
-        self._attached().step.before_forward(communicates=torch.is_grad_enabled())
+        step, model = self._attached().step, self._model()
+        step.before_forward(communicates=torch.is_grad_enabled())
+        assert model is not None
+        # They are this node's own weights. eval() could not drop them, since one rank may call it.
+        if self._left_gathered and not model.training and isinstance(step.driver, LeadDriver):
+            fsdp_seam.reshard(model)
+            step.driver.average(keep_edits=True)
+        self._left_gathered = model.training
 
     @torch.no_grad()
     def _reduce(self) -> None:

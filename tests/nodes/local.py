@@ -76,6 +76,20 @@ def one_rank_alone_sees_the_shared_weights(kind, ranks, **options):
         assert_one_model(job)
 
 
+def a_pass_without_backward_leaves_no_own_weights_to_evaluate(kind, ranks):
+    """FSDP then keeps weights gathered: the outermost module's, or all if it is told to."""
+    for options in {"model": Streamed}, {"reshard_after_forward": False}:
+        losses = []
+        for passes in 0, 1:
+            job = start(kind, ranks, SPEC, optimizer=adam, **options)
+            job.train(range(9))
+            with torch.no_grad():
+                for _ in range(passes):
+                    job.model(0, 0)
+                losses.append(job.model.eval()(0, 0))
+        assert_same(*losses)
+
+
 def a_nan_in_one_node_reaches_no_weight(kind, ranks):
     """The script does not skip."""
     for poison in math.nan, math.inf:
@@ -231,6 +245,7 @@ _EVERYWHERE = [
 ]
 _ONLY = {
     what_one_node_never_uses_takes_the_others_updates: ["ddp", "fsdp"],
+    a_pass_without_backward_leaves_no_own_weights_to_evaluate: ["fsdp"],
     a_layer_that_is_frozen_stays_where_it_is: ["ddp", "zero0"],
     ddp_keeps_its_own_collectives_in_the_node: ["ddp"],
     nodes_that_began_with_other_weights_are_averaged: ["ddp", "fsdp", "horovod"],
