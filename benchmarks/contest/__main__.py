@@ -113,7 +113,7 @@ def raced(
     if args.time:
         times[key] = race.time_steps(field, LINKS[name], args.turns, args.out)
         args.times.write_text(json.dumps(times, indent=1) + "\n")
-    timed = set().union(*times.get(key, {}).values())
+    timed = set.intersection(*map(set, times.get(key, {}).values() or [()]))  # On every link.
     if missing := [method for method, racer in field.items() if racer.run.spec not in timed]:
         return f"{args.times} has no step of {'; '.join(missing)}. --time measures them.\n"
     race.plot(field, times[key], plot)

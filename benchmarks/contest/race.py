@@ -108,11 +108,9 @@ def table(field: Mapping[str, Racer], times: Times) -> str:
         steps, spec = steps_to(goal, curve), run.spec
         lines.append([name, f"{_counted(steps)} of {run.steps:,}"])
         lines[-1] += ["; ".join(_counted(steps_to(goal, seed)) for seed in seeds)] * has_seeds
-        lines[-1] += [f"{1000 * median(t[spec]):.1f}" if spec in t else "" for t in times.values()]
+        lines[-1] += [f"{1000 * median(t[spec]):.1f}" for t in times.values()]
         word, steps = "" if steps else "over ", steps or run.steps
-        lines[-1] += [
-            f"{word}{seconds_for(steps, spec, t):.0f}" if spec in t else "" for t in times.values()
-        ]
+        lines[-1] += [f"{word}{seconds_for(steps, spec, t):.0f}" for t in times.values()]
     return markdown(head, lines)
 
 
@@ -127,8 +125,6 @@ def plot(field: Mapping[str, Racer], times: Times, path: Path) -> None:
         figure.subplots(1, len(links), sharey=True, squeeze=False)[0], links, strict=True
     ):
         for name, (run, curve, _) in field.items():
-            if run.spec not in times[link]:
-                continue
             ours = not (is_peer(run.spec) or name in STOCK)
             shown = [(seconds_for(steps, run.spec, times[link]), loss) for steps, loss in curve]
             label = f"slimgrad's {name}" if ours else name

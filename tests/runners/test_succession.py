@@ -132,8 +132,11 @@ def test_no_file_goes_to_two_ranks():
     + [("DDP", "local_steps"), ("FSDP2", "auto")] * launch.FULL,
 )
 def test_trainer_goes_on_when_a_host_is_killed_and_another_joins(engine, spec, tmp_path):
-    """Each host is a network namespace, under torchrun's own rendezvous."""
-    options = [f"--engine={engine}", f"--spec={spec}", "--seeds=0", "--steps=200"]
+    """Each host is a network namespace, under torchrun's own rendezvous.
+
+    That takes a second or two to notice a new host, so the job must have many steps left.
+    """
+    options = [f"--engine={engine}", f"--spec={spec}", "--seeds=0", "--steps=400"]
     command = [sys.executable, "-m", "benchmarks.elastic", *options, "--out", tmp_path]
     status, output = launch.run(command, timeout=600)
     logs = {path.stem: path.read_text() for path in tmp_path.glob("*/host*.log")}
