@@ -19,8 +19,10 @@ from unittest import mock
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 
 from slimgrad import parse_spec
+from slimgrad.comm import nodes
 from slimgrad.runners import command
 from slimgrad.runners.command import Flags
 from slimgrad.synchronizer import Synchronizer
@@ -186,6 +188,8 @@ def process():
 )
 def after_remove_training_is_stock_and_nothing_is_left(spec, optimizer, engine):
     FRONTS.clear()  # Earlier cases' hooks follow every scaler for as long as they live.
+    for _ in range(nodes._MOST_COPIES * dist.is_initialized()):  # So many stay, for all models.
+        nodes.apart(dist.group.WORLD)
     gc.collect()
     make, scaler = OPTIMIZERS[optimizer], torch.amp.GradScaler("cpu")
     other, stock = start(engine, None, optimizer=make)
