@@ -67,6 +67,7 @@ class Adapter:
             over_rendezvous(f"{self._prefix}.{process_set.process_set_id}"),
             shutdowns,
             after_update=self._end_step,
+            reduces_in_step=True,
             hosts=self._hosts(),
         )
         self.synchronizer = Synchronizer(

@@ -109,6 +109,8 @@ def _alike(synchronizer: Synchronizer, state: Checkpoint) -> Checkpoint:
     """Messages that were under way must land on all nodes, or on none."""
     transport, size = synchronizer.meter.transport, state.node_size
     kept = gather_json(transport, "summaries", bool(state.summaries), synchronizer.context.device)
+    if any(len(set(kept[place::size])) > 1 for place in range(size)):
+        synchronizer.meter.log.info("messages that the end of the last run cut off are sent again")
     return state if all(kept[transport.rank % size :: size]) else replace(state, summaries={})
 
 

@@ -1,5 +1,6 @@
 """What the synchronizer asks of a driver, and what it gives it."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
@@ -45,6 +46,7 @@ class Engine:
     shutdowns: Sequence[tuple[object, str]] = ()  # The functions that end its communication.
     before_update: Callable[[], None] = lambda: None  # Told first, so that it can still reduce.
     after_update: Callable[[], None] = lambda: None  # Told once the weights are exchanged.
+    reduces_in_step: bool = False  # Whether the optimizer's step begins with the reduction.
     sharded: bool = False  # Whether one optimizer is spread over all ranks.
     narrow_residual: bool = False  # Whether to store the residual in bf16.
     dense: Collection[str] = ()  # Parameters that must travel dense, whatever the spec.
@@ -133,6 +135,7 @@ class Driver(Generic[M]):
     keeps_own_time = False
     shares_weights = False  # Whether gradients are local, and the parameters equal between steps.
     drops_gradient = False  # Whether the last one was not finite, though its step counts.
+    still_since: float = math.inf  # The count of steps since which the shared weights stand still.
 
     def __init__(self, method: M, context: Context) -> None:
         self.method, self._context = method, context

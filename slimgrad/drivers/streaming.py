@@ -44,6 +44,7 @@ class StreamingDriver(LeadDriver[LocalSteps]):
         # Those that are still to land, and whether the coming step is to be sampled.
         self._due: tuple[Lanes, list[Lane], bool] | None = None
         self._node = NodeCopies(method, context)
+        self.still_since = method.spec.warmup_steps
 
     def attach(self) -> None:
         super().attach()
@@ -118,6 +119,8 @@ class StreamingDriver(LeadDriver[LocalSteps]):
             self._send(lane, lanes)
         self._reply(served if has_servers else [])
         self._due = lanes, landing, timetable.leaves(0, age + 1)
+        if landing:
+            self.still_since = method.spec.warmup_steps + age + 1
         # Only here are a node's ranks sure to meet. A rank that needs no other lands just before
         # its step, since only then does it know all that the script has frozen.
         if lands_now:
@@ -313,6 +316,7 @@ class StreamingDriver(LeadDriver[LocalSteps]):
 
     def on_load(self) -> None:
         self._due = None
+        self.still_since = max(self.method.spec.warmup_steps, self._context.meter.counts["steps"])
         super().on_load()
 
     def leave(self) -> None:

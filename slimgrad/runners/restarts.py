@@ -34,7 +34,7 @@ def check_folder(folder: Path) -> None:
 
 
 def switch_on(folder: Path | None, keep: int) -> Undo:
-    undos = [saves.watch(lambda: list(_writers.values()))] if folder else []
+    undos = [saves.watch(lambda: list(_writers.values())), termination.hide()] if folder else []
     return together([*undos, append(Synchronizer.on_attach, partial(_follow, folder, keep))])
 
 

@@ -49,6 +49,7 @@ class StateWriter(Observer):
         self._marks: list[Path] = []  # Likewise.
         self._anyone_saved, self._warns = False, True
         self._answer: Pending[bool] | None = None
+        self._all_reduced: Pending[torch.Tensor] | None = None
         self._writing = threading.RLock()
         self._trainer = 0, 0  # The process and the thread that last took a step.
         self._times: deque[float] = deque(maxlen=6)  # Of the latest reductions.
@@ -83,6 +84,8 @@ class StateWriter(Observer):
             self._mark()
         if not synchronizer.step.current.shares_weights:
             self._ask()
+        if self._name is None:  # A quicker rank may finish this step, and save it.
+            termination.hold(self)
 
     def after_summary(self, summary: Summary) -> None:
         if not self._asked:
@@ -90,6 +93,7 @@ class StateWriter(Observer):
 
     def before_commit(self) -> None:
         self._listen()
+        termination.hold(self)
 
     def after_reduction(self, gradients: Gradients | None) -> None:
         self._listen()
@@ -97,19 +101,25 @@ class StateWriter(Observer):
             self._compare_marks()
         self._asked = self._read = self._written = self._anyone_saved = False
         self._marks = []
+        if self._synchronizer.step.reducer.keeps_own_time:
+            self._tell_of_reduction()
         self._times.append(time.monotonic())
         self._rest()  # No step may follow, as for a GAN's discriminator.
 
     def before_update(self, last: bool) -> None:
         self._trainer = os.getpid(), threading.get_ident()
-        if self._marks and self._synchronizer.step.reduced:
+        step, context = self._synchronizer.step, self._synchronizer.context
+        reduces = context.engine.reduces_in_step and step.updating is context.optimizers.members[0]
+        if reduces and not step.reduced:  # It has yet to hear of a save. Another call follows.
+            return
+        if self._marks and step.reduced:
             self._warn(*_WITHIN)
-            self._synchronizer.step.summarizer.saved = False
+            step.summarizer.saved = False
             while self._marks:
                 self._marks.pop().unlink(missing_ok=True)
         with self._writing:
-            self._leave_rest()
-            self._written = False
+            termination.hold(self)
+            self._name, self._written = None, False
 
     def after_update(self, exchanged: bool) -> None:
         self._rest()
@@ -124,6 +134,7 @@ class StateWriter(Observer):
     def close(self) -> None:
         self._name, self._read, self._run = None, False, None
         self._installed.close()
+        self._await_reductions()
         termination.release(self)
 
     def write_last(self) -> None:
@@ -161,12 +172,21 @@ class StateWriter(Observer):
             unused = step.is_unstepped and synchronizer.method.traits.local
             self._steps = synchronizer.meter.counts["steps"] - unused
             self._name = entry_name(self._run, self._steps)
+        if not (step.in_flight or step.updating):
             termination.release(self)
 
-    def _leave_rest(self) -> None:
-        """A quicker rank may finish this step and save it."""
-        termination.hold(self)
-        self._name = None
+    def _tell_of_reduction(self) -> None:
+        """No step waits for the slowest rank, but a save must, or that one has no state for it."""
+        self._await_reductions()
+        transport, device = self._synchronizer.meter.transport, self._synchronizer.context.device
+        own = torch.zeros(1, dtype=torch.uint8, device=device)
+        self._all_reduced = transport.all_gather("reduced", own, [1] * transport.size)
+
+    def _await_reductions(self) -> None:
+        told, self._all_reduced = self._all_reduced, None
+        if told:
+            with suppress(RuntimeError, ValueError):  # A lost host is the engine's to report.
+                told().tolist()
 
     def _before_forward(self, module: torch.nn.Module, _: object) -> None:
         training = self._name and module.training and torch.is_grad_enabled()
@@ -191,8 +211,7 @@ class StateWriter(Observer):
         with self._writing:
             if anyone_saved:
                 self._follow_the_save()
-            self._leave_rest()
-            self._asked, self._anyone_saved = True, anyone_saved
+            self._asked, self._anyone_saved, self._name = True, anyone_saved, None
 
     def _look_for_a_save(self) -> None:
         """In a thread. The script may be in a barrier, or wait for a rank that evaluates."""
@@ -215,6 +234,7 @@ class StateWriter(Observer):
     def _write(self, prune: bool = True) -> None:
         with self._writing, saves.unnoticed(), self._sparing_the_script():
             if self._name and not self._written:
+                self._await_reductions()
                 self._written, entry = True, Saver(self._synchronizer).entry()
                 entry["state"]["stats"]["steps"] = self._steps
                 self._folder.write(self._name, entry)
@@ -224,8 +244,9 @@ class StateWriter(Observer):
     def _mark(self) -> None:
         """Scripts go back to their best weights and save those again, which is no checkpoint."""
         weights = fingerprint(self._synchronizer)
-        if self._steps_of.setdefault(weights, self._steps) == self._steps:
-            self._untold[weights] = self._steps
+        first = self._steps_of.setdefault(weights, self._steps)
+        if self._synchronizer.step.driver.still_since <= first or first == self._steps:
+            self._untold[weights] = first
             with self._sparing_the_script():
                 name = entry_name(self._run or 0, self._steps)
                 self._marks.append(self._folder.mark(name, weights))

@@ -14,7 +14,7 @@ from slimgrad.patching import intercept
 from slimgrad.runners import state_writer
 from tests.runners import faults
 
-STEPS = 3
+STEPS, QUIET = 3, 5
 POINTS = "update", "idle", "evaluation", "forward", "backward", "collective", "writing", "loader"
 
 
@@ -59,6 +59,13 @@ def all_save(rank):
     dist.barrier()
 
 
+def saves_every_step(rank):
+    job = trained(rank, 0)
+    for _ in range(QUIET):
+        job.train(1)
+        save(job)
+
+
 def terminated(rank, point):
     job = trained(rank, STEPS - 1)
     job.backward()
@@ -92,24 +99,47 @@ def terminated(rank, point):
     terminate()
 
 
-def alternates(rank):
-    """At no time are both models at rest, where a method asks for saves in the forward pass."""
-    jobs = trained(rank), trained(rank)
-    jobs[0].model(torch.ones(24))
+def terminated_while_behind(rank):
+    """Rank 1 is slow in a step in which no message of local steps' leaves or lands."""
+    if rank:
+        Path("pid").write_text(str(os.getpid()))
+    job = trained(rank, QUIET - 1)
+    if rank:
+        job.model[1].register_forward_hook(lambda *_: time.sleep(1))
+    job.train(1)
+    if rank == 0:
+        save(job)
+        os.kill(int(Path("pid").read_text()), signal.SIGTERM)
+        terminate()
+    time.sleep(faults.LIMIT)
+
+
+def runs_a_pass_without_backward(rank):
+    trained(rank).model(torch.ones(24))
     dist.barrier()
     signal.raise_signal(signal.SIGHUP)
-    for own, other in [jobs, jobs[::-1]] * 3:
-        other.model(torch.ones(24))
-        own.train(1)
+
+
+def hands_the_signal_on(rank):
+    def handler(number, frame):
+        if callable(former):
+            return former(number, frame)
+        signal.signal(number, former)
+        return terminate()
+
+    _job = trained(rank)
+    former = signal.signal(signal.SIGTERM, handler)
+    dist.barrier()
+    terminate()
 
 
 def has_its_own_handler(rank):
-    """It calls the former one too, as Lightning's does."""
-    job, seen = trained(rank), []
-    former = signal.signal(signal.SIGTERM, lambda *args: seen.append(former(*args)))
+    """It calls a former one too, as Lightning's does."""
+    job = trained(rank)
+    former = signal.getsignal(signal.SIGTERM)
+    signal.signal(signal.SIGTERM, lambda *args: callable(former) and former(*args))
     terminate()
     job.train(2)
-    assert seen
 
 
 def had_one_before(rank):

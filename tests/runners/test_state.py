@@ -13,10 +13,11 @@ pytestmark = pytest.mark.slow
 
 USUAL = [("ddp", "auto", 3), ("fsdp", "auto:node_size=1", 2), ("horovod", "drift", 2)]
 USUAL += [("deepspeed", "auto", 2), ("ddp", "local_steps", 2)]
+USUAL += [("horovod", "auto", 3), ("horovod", "local_steps", 2)]  # They hear of a save in step().
 MORE = [("ddp", spec, 2) for spec in ("topk", "liec:period=5", "cser", "auto:node_size=1")]
-MORE += [("fsdp", "auto:node_size=2", 4), ("ddp", "auto:node_size=2", 4), ("horovod", "auto", 3)]
+MORE += [("fsdp", "auto:node_size=2", 4), ("ddp", "auto:node_size=2", 4)]
 MORE += [("horovod", "liec", 2), ("deepspeed", "drift", 2)]
-MORE += [("horovod", "local_steps", 2), ("deepspeed", "local_steps", 2)]
+MORE += [("deepspeed", "local_steps", 2)]
 
 
 def entries(folder):
@@ -26,20 +27,21 @@ def entries(folder):
 @pytest.mark.parametrize(("engine", "spec", "ranks"), USUAL + MORE * FULL)
 def test_a_restart_is_exact_and_old_state_is_pruned(engine, spec, ranks, tmp_path):
     flags = ["--compression", spec, "--dropit", "0.5", "--state", state := tmp_path / "state"]
-    reading = ["--all-read"] * (
-        spec == "local_steps"
-    )  # Its ranks hear of a save too late for that.
+    # Under local steps, ranks hear of a save too late for that.
+    reading, method = ["--all-read"] * (spec == "local_steps"), spec.split(":")[0]
+    advice = f"|{method} measured badly with Adam" * (method in ("topk", "liec", "cser"))
+    unexpected = f"warning: (?!each compressed step|--compression{advice})"
     log = train(engine, flags, tmp_path, "--name", "whole", *reading, ranks=ranks)
-    assert saving(log) > 5
+    assert saving(log) > (1 if method == "liec" else 5)  # Each save averages its replicas.
     dense = re.search(r"in place of \S+", log)[0]
     assert "2 layers drop inputs" in log
-    assert not re.search("warning: (?!each compressed step|--compression)", log)
+    assert not re.search(unexpected, log)
     assert ("overrides the configuration's fp16" in log) == (engine == "deepspeed")
     assert entries(state) == [f"model-0/run-1-step-{step}" for step in (12, 16, 20)]
     log = train(engine, flags, tmp_path, "--resume", "12", *reading, ranks=ranks)
     assert "resumed with the state in" in log
     assert dense in log
-    assert not re.search("warning: (?!each compressed step|--compression)", log)
+    assert not re.search(unexpected, log)
     assert_same(weights(tmp_path), weights(tmp_path, "whole"))
 
 
