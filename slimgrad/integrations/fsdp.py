@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -56,6 +57,7 @@ def given_node_size(spec: Spec) -> int | None:
 class Hook(Handle):
     def __init__(self, sharded: fsdp_seam.Sharded, optimizers: Optimizers, spec: Spec) -> None:
         super().__init__()
+        self._left_gathered = False  # By a forward pass in training mode that had no backward.
         placed, groups, known = sharded.parameters(), optimizers.groups(), sharded.process_groups()
         team, widest = team_of(placed), max((p.row for p in placed), key=len)
         self._shards = [shard_of(p, groups.get(p.tensor), widest) for p in placed]
@@ -94,7 +96,6 @@ class Hook(Handle):
             return
         self._waiting = False  # Gradients have been reduced inside the node, and no further.
         self._model = weakref.ref(sharded.model)
-        self._left_gathered = False  # By a forward pass in training mode that had no backward.
         self._scale = LossScale(self._synchronizer.optimizers, self._reduce)
         self._installed.callback(self._scale.remove)
         self.before_accumulating = self._synchronizer.step.before_accumulating
@@ -103,6 +104,17 @@ class Hook(Handle):
         self._unused = Unused(self._nodes.inside, placed, own, len(near), device)
         self._installed.callback(before_forward(sharded.model, self._on_forward))
         self._synchronizer.attach()
+
+    def average_parameters(self) -> None:
+        super().average_parameters()
+        self._drop_own_weights()
+
+    def before_pass(self) -> None:
+        model = self._model()
+        assert model is not None
+        if not model.training and (driver := self._drop_own_weights()):
+            driver.average(keep_edits=True)
+        self._left_gathered = model.training
 
     def on_gather(self, sent: int) -> None:
         self._attached().meter.count_inside(sent)
@@ -155,14 +167,16 @@ class Hook(Handle):
         return self._attached()
 
     def _on_forward(self) -> None:
-        step, model = self._attached().step, self._model()
-        step.before_forward(communicates=torch.is_grad_enabled())
-        assert model is not None
-        # They are this node's own weights. eval() could not drop them, since one rank may call it.
-        if self._left_gathered and not model.training and isinstance(step.driver, LeadDriver):
-            fsdp_seam.reshard(model)
-            step.driver.average(keep_edits=True)
-        self._left_gathered = model.training
+        self._attached().step.before_forward(communicates=torch.is_grad_enabled())
+
+    def _drop_own_weights(self) -> LeadDriver[Any] | None:
+        """eval() cannot drop those that FSDP has left gathered, as one rank alone may call it."""
+        driver = self._synchronizer and self._synchronizer.step.driver
+        if not (self._left_gathered and isinstance(driver, LeadDriver)):
+            return None
+        fsdp_seam.reshard(self._model())
+        self._left_gathered = False
+        return driver
 
     @torch.no_grad()
     def _reduce(self) -> None:

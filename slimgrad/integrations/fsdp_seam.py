@@ -29,6 +29,7 @@ class Listener(Protocol):
 
     def on_gather(self, sent: int) -> None: ...
     def on_scatter(self, size: int, shards: int, onward: bool) -> None: ...
+    def before_pass(self) -> None: ...
     def before_accumulating(self) -> None: ...
     def after_backward(self, onward: bool) -> None: ...
 
@@ -142,6 +143,11 @@ class Sharded:
                 last = state._state_ctx.is_last_backward  # Otherwise its streams are still busy.
                 listener.after_backward(last and any(group.all_reduce_grads for group in reducing))
 
+        def begin_pass(state: Any, stock: Callable[..., Any], *args: Any) -> Any:
+            if state._state_ctx.iter_forward_root is None:  # Also in a method such as generate.
+                listener.before_pass()
+            return stock(*args)
+
         stack = ExitStack()
         factors: dict[Any, float | None] = {}
         for group in self._groups:
@@ -158,6 +164,8 @@ class Sharded:
         for state in _states_in(self.model):
             ended = partial(end_backward, state, state._root_post_backward_final_callback)
             stack.callback(replace(state, "_root_post_backward_final_callback", ended))
+            begun = partial(begin_pass, state, state._root_pre_forward)
+            stack.callback(replace(state, "_root_pre_forward", begun))
         return stack.close
 
     def _check(self, group: Any) -> None:

@@ -4,11 +4,13 @@ import copy
 import math
 import sys
 from functools import partial
+from itertools import cycle, product
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import register_fsdp_forward_method
 
 from slimgrad import kernels
 from slimgrad.errors import MessageError
@@ -78,16 +80,21 @@ def one_rank_alone_sees_the_shared_weights(kind, ranks, **options):
 
 def a_pass_without_backward_leaves_no_own_weights_to_evaluate(kind, ranks):
     """FSDP then keeps weights gathered: the outermost module's, or all if it is told to."""
-    for options in {"model": Streamed}, {"reshard_after_forward": False}:
+    ways = product(["__call__", "predict"], repeat=2)
+    for options, (before, after) in zip(cycle([{}, {"reshard_after_forward": False}]), ways):
         losses = []
-        for passes in 0, 1:
-            job = start(kind, ranks, SPEC, optimizer=adam, **options)
+        for passes, by_eval in (0, True), (1, True), (1, False):
+            model = Real if options else Streamed
+            job = start(kind, ranks, SPEC, optimizer=adam, model=model, **options)
+            job.model.predict = job.model.forward
+            register_fsdp_forward_method(job.model, "predict")
             job.train(range(9))
             with torch.no_grad():
                 for _ in range(passes):
-                    job.model(0, 0)
-                losses.append(job.model.eval()(0, 0))
-        assert_same(*losses)
+                    getattr(job.model, before)(0, 0)
+                job.model.eval() if by_eval else job.hook.average_parameters()
+                losses.append(getattr(job.model, after)(0, 0).item())
+        assert len(set(losses)) == 1, losses
 
 
 def a_nan_in_one_node_reaches_no_weight(kind, ranks):
