@@ -1,6 +1,7 @@
 """The example under torchrun's elastic rendezvous, with a network namespace for each host."""
 
 import contextlib
+import glob
 import os
 import re
 import subprocess
@@ -46,10 +47,9 @@ def train(job: Job, folder: Path, broken: bool) -> float:
                 time.sleep(0.05)
 
         def saved(hosts: list[int], ranks: int, least: int) -> bool:
-            steps = [
-                {_step(path) for path in folder.glob(f"state{host}/*/*/rank-*-of-{ranks}.pt")}
-                for host in hosts
-            ]
+            # Path.glob would raise if a rank pruned a folder meanwhile.
+            patterns = (f"state{host}/*/*/rank-*-of-{ranks}.pt" for host in hosts)
+            steps = [set(map(_step, glob.glob(each, root_dir=folder))) for each in patterns]
             return any(
                 step >= least and (folder / f"checkpoint-{step}/trainer_state.json").exists()
                 for step in set.intersection(*steps)
@@ -69,8 +69,8 @@ def train(job: Job, folder: Path, broken: bool) -> float:
     return float(re.findall(r"held-out loss (\S+)", (folder / "host0.log").read_text())[-1])
 
 
-def _step(file: Path) -> int:
-    return int(file.parent.name.rpartition("-")[2])
+def _step(file: str) -> int:
+    return int(Path(file).parent.name.rpartition("-")[2])
 
 
 def _start(job: Job, host: int, folder: Path, hosts: str) -> subprocess.Popen[bytes]:

@@ -1,6 +1,7 @@
 """The folder in which --state keeps one model's states. docs/runners.md describes it."""
 
 import contextlib
+import glob
 import re
 import shutil
 import socket
@@ -44,7 +45,8 @@ class StateFolder:
         return root.name.split("-")[2:] == self.root.name.split("-")[2:]
 
     def marks(self, entry: Path) -> list[str]:
-        return [path.name.removeprefix("weights-") for path in entry.glob("weights-*")]
+        """Another rank may be discarding the entry, at which `Path.glob` would raise."""
+        return [name.removeprefix("weights-") for name in glob.glob("weights-*", root_dir=entry)]
 
     def file(self, entry: Path, rank: int, ranks: int) -> Path:
         return entry / f"rank-{rank}-of-{ranks}.pt"

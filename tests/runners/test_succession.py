@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import sys
 from unittest import mock
 
@@ -119,6 +120,20 @@ def test_a_message_that_a_dying_host_has_cut_off_is_dropped_on_all(node_size, tm
     assert_same(after, before)
 
 
+def test_an_entry_that_another_rank_discards_just_then_has_no_marks(tmp_path):
+    folder, scan = state_folder.StateFolder(tmp_path, 0, 2, keep=2), os.scandir
+    mark = folder.mark(ENTRY, "abc")
+    assert folder.marks(mark.parent) == ["abc"]
+
+    def discard_first(path):
+        mark.unlink()
+        mark.parent.rmdir()
+        return scan(path)
+
+    with mock.patch.object(os, "scandir", discard_first):
+        assert folder.marks(mark.parent) == []
+
+
 def test_no_file_goes_to_two_ranks():
     everything = Files(4, [0, 1, 2, 3])
     by_rank = [everything] * 4 + [everything._replace(written=[0, 1])] * 2
@@ -140,7 +155,7 @@ def test_trainer_goes_on_when_a_host_is_killed_and_another_joins(engine, spec, t
     command = [sys.executable, "-m", "benchmarks.elastic", *options, "--out", tmp_path]
     status, output = launch.run(command, timeout=600)
     logs = {path.stem: path.read_text() for path in tmp_path.glob("*/host*.log")}
-    assert status == 0, (output, logs["host0"][-4000:])
+    assert status == 0, output + logs["host0"][-4000:]
     log, ranks = logs["host0"], {"DDP": 1, "FSDP2": 2}[engine]
     said = [line for line in log.splitlines() if line.startswith("slimgrad:")]
     assert log.count("resumed with the state") == 2, said
