@@ -15,7 +15,7 @@ from benchmarks.contest.published import BUDGET, JOURNAL, SEEDS, STEPS
 from benchmarks.contest.race import lineup, racers, seconds_for, steps_to
 from benchmarks.contest.search import search
 from benchmarks.contest.standings import Contest
-from benchmarks.contest.timing import IN_RAMP
+from benchmarks.contest.timing import IN_RAMP, period_of
 from benchmarks.convergence import training
 from benchmarks.in_process import run_ranks
 from benchmarks.journal import Journal
@@ -132,7 +132,7 @@ def test_no_peer_gets_fewer_bytes_than_its_class_and_slimgrad_no_more(name):
     contest = Contest(Journal(JOURNAL).results, STEPS, training.RANKS, BUDGET, SEEDS)
     run = contest.finals(entrant := ENTRANTS[name])[0]
     is_peer, steps = peers.is_peer(run.spec), 1 if "DeMo" in name else 60
-    period = int(found[1]) if (found := re.search(r"period=(\d+)", run.spec)) else 1
+    period = period_of(run)
     # Whole periods. Ours count after the ramp, and share the rows' moments in every third.
     steps += -steps % period if is_peer else RAMP + -steps % (3 * period)
     for result in contest.results[run], training.train(run._replace(steps=steps))[1]:

@@ -60,7 +60,7 @@ def steps(
     found: dict[str, dict[str, list]] = {}
     steppers = {run: _stepper(engine, rank, run) for run in map(Run._make, runs)}
     for run, step in steppers.items():  # Kernels are loaded at their first use.
-        pace(step, _period(run))
+        pace(step, period_of(run))
     for link, bits in links:
         network.shape(bits)
         own, counts = found.setdefault(link, {}), {}
@@ -68,15 +68,15 @@ def steps(
             if f"ramp={RAMP}" in run.spec:
                 steppers[run] = _stepper(engine, rank, run)
                 own[IN_RAMP + run.spec] = [round(pace(steppers[run], RAMP), 5)]
-            periods = _TURN / pace(steppers[run], _period(run)) / _period(run)
-            counts[run] = _period(run) * math.ceil(periods)
+            periods = _TURN / pace(steppers[run], period_of(run)) / period_of(run)
+            counts[run] = period_of(run) * math.ceil(periods)
         for _ in range(turns):
             for run, step in steppers.items():
                 own.setdefault(run.spec, []).append(round(pace(step, counts[run]), 5))
     return found
 
 
-def _period(run: Run) -> int:
+def period_of(run: Run) -> int:
     return int(found[1]) if (found := re.search(r"period=(\d+)", run.spec)) else 1
 
 

@@ -71,15 +71,13 @@ class NodeCopies:
             nodes = told.view(torch.int32).view(-1, inside.size, 2).tolist()
         return found if all(rank[0] and rank == node[0] for node in nodes for rank in node) else {}
 
-    def join_landed(self, lanes: Lanes, sent_at: int, wholes: Collection[Lane]) -> None:
+    def join_landed(
+        self, lanes: Lanes, sent_at: int, landed: Sequence[Lane], wholes: Collection[Lane]
+    ) -> None:
         """Give all ranks what has landed on each."""
         timetable, turns = self._method.timetable, self._turns_in_node(lanes).items()
         names = {name for turn, own in turns if timetable.leaves(turn, sent_at) for name in own}
-        rest = [
-            lane
-            for lane in lanes.all
-            if timetable.leaves(lane.turn, sent_at) and lane not in wholes
-        ]
+        rest = [lane for lane in landed if lane not in wholes]
         self.join(names, _names(wholes) - _names(rest))
         self._joined.update(rest)
         if isinstance(replica := self._context.replica, Replica) and timetable.shares_rows(sent_at):

@@ -128,7 +128,7 @@ class StreamingDriver(LeadDriver[LocalSteps]):
             wholes = self._node.wholes(landing, frozen)
             self._land_if_due(frozen, wholes)
             if due is not None:
-                self._node.join_landed(lanes, due, wholes)
+                self._node.join_landed(lanes, due, landing, wholes)
         self._remember(touched)
 
     def _frozen_already(self) -> set[str]:
