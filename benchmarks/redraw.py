@@ -45,7 +45,7 @@ def without_targets(table: str) -> str:
 
 
 def fill(docs: Path, tables: dict[str, str]) -> None:
-    pages = {page: page.read_text("utf-8") for page in docs.glob("*.md")}
+    pages = {page: page.read_text("utf-8") for page in docs.rglob("*.md")}
     places = Counter(place[2] for text in pages.values() for place in _PLACE.finditer(text))
     if odd := sorted(n for n in {*places, *tables} if places[n] != 1 or n not in tables):
         sys.exit(f"Each table needs one place in {docs}, and each place a table: {', '.join(odd)}")

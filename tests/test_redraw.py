@@ -21,8 +21,9 @@ DOCS = launch.ROOT / "docs"
 
 
 def test_the_docs_are_redrawn_from_their_text_and_the_raw_results(tmp_path):
-    pages = {page.name: page.read_text("utf-8") for page in DOCS.glob("*.md")}
+    pages = {page.relative_to(DOCS): page.read_text("utf-8") for page in DOCS.rglob("*.md")}
     for name, text in pages.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(re.sub(r"(-->\n)(\|.*\n)+", r"\1", text), "utf-8")
     (tmp_path / "figures").mkdir()
     command = [sys.executable, "-m", "benchmarks.redraw", "--docs", tmp_path]

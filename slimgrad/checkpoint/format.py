@@ -1,4 +1,4 @@
-"""The saved form of one rank's state. docs/checkpoints.md describes it."""
+"""The saved form of one rank's state. docs/reference/checkpoints.md describes it."""
 
 import math
 from collections.abc import Mapping

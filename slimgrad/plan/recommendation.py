@@ -1,4 +1,4 @@
-"""Choosing one row: the fastest of those that keep the accuracy. docs/choosing.md has the runs."""
+"""Choosing one row: the fastest of those that keep the accuracy. docs/guides/choosing.md has the runs."""
 
 from collections.abc import Sequence
 

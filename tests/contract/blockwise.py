@@ -1,4 +1,4 @@
-"""The methods by block as docs/methods.md writes them. `drift` is under Adam.
+"""The methods by block as docs/reference/methods.md writes them. `drift` is under Adam.
 
 Tensors are flat, in the order of a bucket. Nothing here uses slimgrad's kernels or state.
 """

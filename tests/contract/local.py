@@ -1,4 +1,4 @@
-"""Local steps as docs/methods.md writes them: dense tensors, and all nodes in one loop.
+"""Local steps as docs/reference/methods.md writes them: dense tensors, and all nodes in one loop.
 
 Tensors are flat, in the order of the buckets. Nothing here uses slimgrad's kernels or state.
 """
