@@ -9,15 +9,17 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from benchmarks import deepspeed_link, memory, predictors, ranks, records, saving, speed
+from benchmarks import alarms, deepspeed_link, memory, predictors, ranks, records, saving, speed
 from benchmarks.contest import published as contest
 from benchmarks.convergence import published as convergence
 from benchmarks.dropit import accuracy, cost, overhead
 from benchmarks.elastic import report as elastic
 from benchmarks.harness import markdown
+from benchmarks.journal import Journal
 from benchmarks.link import report as link
 from benchmarks.link.__main__ import PARTS
 from benchmarks.nodes import report as nodes
+from benchmarks.trial import report as trial
 
 _PLACE = re.compile(r"^(<!-- table: (.+) -->\n)(?:\n*(?:\|.*\n)+)?", re.MULTILINE)
 
@@ -30,6 +32,8 @@ def draw(figures: Path) -> dict[str, str]:
     found["nodes"] = {p: table(records.load(f"nodes.{p}")) for p, table in nodes.TABLES.items()}
     found["dropit"] = cost.draw(records.load(cost.RECORD)) | {"accuracy": accuracy.draw()}
     found["dropit"]["overhead"] = overhead.draw(records.load(overhead.RECORD))
+    found["alarms"] = alarms.draw(Journal(alarms.JOURNAL))
+    found["trial"] = trial.draw(records.load("trial"))
     found["elastic"] = elastic.draw(records.load("elastic"))
     for module in (deepspeed_link, memory, predictors, ranks, saving, speed):
         name = module.__name__.removeprefix("benchmarks.")

@@ -6,9 +6,11 @@ from slimgrad.patching import Undo, replace, together
 from slimgrad.runners.command import Flags, Runner, run
 from slimgrad.runners.idle import warn_if_idle
 
+_GIVEN = "compression", "dropit", "trial"
+
 
 def _switch_on(flags: Flags) -> Undo:
-    given = [replace(Launch, name, getattr(flags, name)) for name in ("compression", "dropit")]
+    given = [replace(Launch, name, getattr(flags, name)) for name in _GIVEN]
     return together([*given, install(), warn_if_idle(_why_idle)])
 
 

@@ -22,6 +22,7 @@ from slimgrad.config.settings import Spec
 from slimgrad.dropit.options import Options
 from slimgrad.errors import ConfigError
 from slimgrad.logs import log
+from slimgrad.methods.auto import AutoSpec
 from slimgrad.patching import Undo, intercept, replace, together
 
 _stock = deepspeed.initialize
@@ -33,6 +34,7 @@ class Launch:
 
     compression: Spec | None = None
     dropit: Options | None = None
+    trial: int | None = None
     saw_engine = saw_entry = False
 
 
@@ -51,6 +53,8 @@ def initialize(*args: Any, **kwargs: Any) -> Any:
     if Launch.compression:
         _tell_override("compression", Launch.compression, settings and settings[0])
         settings = Launch.compression, settings[1] if settings else configs.Options()
+    if Launch.trial:
+        settings = settings or (AutoSpec(), configs.Options())
     if Launch.dropit:
         _tell_override("dropit", Launch.dropit, dropit)
         dropit = Launch.dropit

@@ -57,6 +57,8 @@ class Plugin:
         facts = Engine(
             shutdowns=[(dist, "destroy_process_group")],
             sharded=sharded,
+            stage=int(engine.zero_optimization_stage()),
+            stock_overlaps=bool(engine.zero_optimization() and engine.zero_overlap_comm()),
             narrow_residual=options.residual == "bf16",
             dense=() if backend.nodes else backend.tied(),
             names=names,

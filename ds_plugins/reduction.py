@@ -72,7 +72,9 @@ class Reduction:
             whole = not (engine.sharded or engine.nodes)  # Only then can a rank skip alone.
             transport = reaching(apart(ranks) if whole else ranks, device, memory)
             background, channel = partial(beside, ranks, device), over_store(transport, memory)
-            own = replace(engine, background=background, side_channel=channel)
+            own = replace(
+                engine, background=background, side_channel=channel, logs_health=not experts
+            )
             made = Synchronizer(spec, transport, optimizer, *self._of(experts), own)
             self.synchronizers[experts], method = made, made.method
             feeds_back = isinstance(method, GradientMethod) and "residual" in method.roles

@@ -8,11 +8,13 @@ import horovod.torch as hvd
 
 from hvd_compress import elastic, flag, seam
 from hvd_compress.compression import Override
+from hvd_compress.side_channel import over_rendezvous
 from slimgrad.dropit.options import Options
 from slimgrad.errors import ConfigError
 from slimgrad.patching import Undo, intercept, together
 from slimgrad.runners.activations import drop_in_models_of
 from slimgrad.runners.command import Flags, Runner, start
+from slimgrad.runners.trial.ending import Ranks
 
 
 def _switch_on(flags: Flags) -> Undo:
@@ -33,6 +35,10 @@ def _on_built(dropit: Options | None, wrapper: seam.Wrapper) -> None:
 
 def _on_run(flags: Flags, stock: Any, /, func: Any, *args: Any, **kwargs: Any) -> Any:
     """The script starts its ranks itself, and they are given only this function."""
+    if flags.trial:
+        raise ConfigError(
+            "--trial cannot stop the ranks of horovod.run. Start them with horovodrun"
+        )
     Override.used = True
     return stock(partial(_in_worker, flags, func), *args, **kwargs)
 
@@ -42,4 +48,12 @@ def _in_worker(flags: Flags, func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return func(*args, **kwargs)
 
 
-RUNNER = Runner("hvd_compress", "Horovod", "horovodrun -np 4 python -m", _switch_on)
+def _ranks() -> Ranks:
+    if not hvd.is_initialized() or hvd.size() == 1:
+        return Ranks()
+    if not (channel := over_rendezvous("slimgrad.trial")):
+        raise ConfigError("--trial cannot stop the ranks under MPI. Add --gloo to horovodrun.")
+    return Ranks(hvd.rank(), hvd.size(), channel)
+
+
+RUNNER = Runner("hvd_compress", "Horovod", "horovodrun -np 4 python -m", _switch_on, ranks=_ranks)

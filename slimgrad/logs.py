@@ -1,6 +1,7 @@
 """The `slimgrad` logger. What all ranks would say alike, only the first one says."""
 
 import logging
+import os
 from typing import Any
 
 log = logging.getLogger("slimgrad")
@@ -10,6 +11,12 @@ log.addFilter(lambda record: getattr(record, "group_rank", 0) == 0)
 def on_first(rank: int) -> "logging.LoggerAdapter[Any]":
     """Return a logger that is silent unless this is rank 0."""
     return logging.LoggerAdapter(log, {"group_rank": rank})
+
+
+def on_each_host() -> "logging.LoggerAdapter[Any]":
+    """Return a logger that is silent unless the launcher has put this rank first on its host."""
+    names = "LOCAL_RANK", "HOROVOD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"
+    return on_first(int(next(filter(None, map(os.environ.get, names)), 0)))
 
 
 def show() -> None:

@@ -17,6 +17,8 @@ from slimgrad.diagnostics.meter import Meter
 from slimgrad.drivers.announcement import announce, announce_alone
 from slimgrad.drivers.divergence import Divergence
 from slimgrad.drivers.driver import Context, Engine
+from slimgrad.drivers.falling_behind import FallingBehind
+from slimgrad.drivers.health_line import HealthLine
 from slimgrad.drivers.outliers import Outliers
 from slimgrad.drivers.rollback import Rollback
 from slimgrad.drivers.selection import AnyMethod, Selection
@@ -108,6 +110,9 @@ class Synchronizer(Observer):
             undo(self._following.remove)
         undo(weakref.finalize(self, self.meter.log_savings))
         undo(before_exit(self.step.leave, context.engine.shutdowns))
+        if context.engine.logs_health:
+            self.step.observers.append(HealthLine(context, self.step))
+            self.step.observers += [FallingBehind(self.step)] * (self.meter.rank == 0)
         self.step.driver.attach()
         self._attached = True
         if self.meter.rank == 0:
@@ -206,7 +211,7 @@ class Synchronizer(Observer):
 
     def stats(self) -> dict[str, float]:
         self.step.settle()
-        return self.meter.counts | self.context.health.stats() | self.method.stats()
+        return self.step.stats()
 
     def state_bytes(self) -> int:
         """Return the memory that the method's state takes once it is all in use."""

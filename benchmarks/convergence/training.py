@@ -19,9 +19,11 @@ from slimgrad.diagnostics.meter import COUNTERS, ring_bytes
 from slimgrad.methods.auto import choose
 from slimgrad.methods.blockwise import RAMP
 from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.synchronizer import Synchronizer
 
 RANKS = 4
 ALONE = "alone"  # In place of a spec: one rank, or one node, that never communicates.
+Watch = Callable[[int, Synchronizer], None] | None  # Is shown rank 0 after each step.
 
 
 class Run(NamedTuple):
@@ -94,7 +96,7 @@ def fit(
         optimizer.eval()
 
 
-def train(run: Run, points: int = 0) -> tuple[torch.nn.Module, dict[str, Any]]:
+def train(run: Run, points: int = 0, watch: Watch = None) -> tuple[torch.nn.Module, dict[str, Any]]:
     """Return the final model and rank 0's stats, with a `curve` of so many test scores."""
     if run.spec == ALONE:
         model, optimizer = prepare(run)
@@ -117,6 +119,8 @@ def train(run: Run, points: int = 0) -> tuple[torch.nn.Module, dict[str, Any]]:
             compressed.step()
             if (done := next(steps)) == RAMP:
                 early.update(compressed.stats())
+            if watch and transport.rank == 0:
+                watch(done, compressed.synchronizer)
             if points and done % max(run.steps // points, 1) == 0:
                 with compressed.evaluating():
                     if transport.rank == 0:
@@ -137,12 +141,12 @@ def train(run: Run, points: int = 0) -> tuple[torch.nn.Module, dict[str, Any]]:
     return model, stats
 
 
-def measure(run: Run, points: int = 0) -> dict[str, Any]:
+def measure(run: Run, points: int = 0, watch: Watch = None) -> dict[str, Any]:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     logging.getLogger("slimgrad").setLevel(logging.ERROR)
     start = time.process_time()
-    model, stats = train(run, points)
+    model, stats = train(run, points, watch)
     stats["core_seconds"] = round(time.process_time() - start)
     with torch.no_grad():
         return {split: TASKS[run.task].score(model, split) for split in ("tune", "test")} | stats

@@ -16,10 +16,10 @@ NODE_SIZE = 2
 STOCK, APART, AUTO = "stock", "apart", f"auto:node_size={NODE_SIZE}"
 OURS = f"{AUTO},ramp=0"  # As it runs after its first steps.
 LOCAL = f"local_steps:node_size={NODE_SIZE},ramp=0"
-_SPECS = AUTO, OURS, LOCAL
 # Stock's own savings, where it has most: gradients in bf16, and under ZeRO 3 a second copy of the
 # weights inside each node.
 THRIFTY, CAN_BE_THRIFTY = "thrifty", ("ZeRO 3", "FSDP2")
+_STOCKS = STOCK, APART, THRIFTY  # Any other way is a spec.
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
@@ -30,7 +30,7 @@ class Job(NamedTuple):
     stats: Callable[[], dict[str, float]] | None = None
 
 
-def _plain(front: Any, optimizer: Any, hook: Any) -> Job:
+def plain(front: Any, optimizer: Any, hook: Any) -> Job:
     def step() -> None:
         optimizer.step()
         optimizer.zero_grad()
@@ -44,8 +44,8 @@ def ddp(model: Any, make_optimizer: Any, way: str, dtype: str) -> Job:
         model.to(DTYPES[dtype]), process_group=group, gradient_as_bucket_view=True
     )
     optimizer = make_optimizer(model)
-    return _plain(
-        front, optimizer, way in _SPECS and slimgrad.register_ddp_hook(front, optimizer, way)
+    return plain(
+        front, optimizer, way not in _STOCKS and slimgrad.register_ddp_hook(front, optimizer, way)
     )
 
 
@@ -55,11 +55,11 @@ def horovod(model: Any, make_optimizer: Any, way: str, dtype: str) -> Job:
     import hvd_compress
 
     optimizer = make_optimizer(model)
-    hook = way in _SPECS and hvd_compress.from_spec(way, optimizer)
+    hook = way not in _STOCKS and hvd_compress.from_spec(way, optimizer)
     optimizer = hvd.DistributedOptimizer(
         optimizer, model.named_parameters(), hook or hvd.Compression.none
     )
-    return _plain(model, optimizer, hook)
+    return plain(model, optimizer, hook)
 
 
 @functools.cache
@@ -78,8 +78,8 @@ def fsdp(model: Any, make_optimizer: Any, way: str, dtype: str) -> Job:
     for module in (*(model.blocks if hasattr(model, "blocks") else model.layers), model):
         fully_shard(module, mesh=mesh, mp_policy=policy)
     optimizer = make_optimizer(model)
-    return _plain(
-        model, optimizer, way in _SPECS and slimgrad.register_fsdp_hook(model, optimizer, way)
+    return plain(
+        model, optimizer, way not in _STOCKS and slimgrad.register_fsdp_hook(model, optimizer, way)
     )
 
 
@@ -96,7 +96,7 @@ def zero(stage: int, model: Any, make_optimizer: Any, way: str, dtype: str, clip
         "gradient_clipping": clip,
         "bf16": {"enabled": dtype == "bf16"},
         "zero_optimization": {"stage": stage, "reduce_bucket_size": 2**22},
-        "compressed_communication": way if way in _SPECS else None,
+        "compressed_communication": way if way not in _STOCKS else None,
     }
     if way == THRIFTY:
         config["communication_data_type"] = "bf16"
@@ -113,7 +113,7 @@ def zero(stage: int, model: Any, make_optimizer: Any, way: str, dtype: str, clip
         engine, *_ = ds_plugins.initialize(
             model=model, optimizer=make_optimizer(model), config=config, mpu=mpu
         )
-    stats = functools.partial(ds_plugins.stats, engine) if way in _SPECS else None
+    stats = functools.partial(ds_plugins.stats, engine) if way not in _STOCKS else None
     return Job(engine, own_groups()(engine.backward), own_groups()(engine.step), stats)
 
 

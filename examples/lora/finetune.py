@@ -13,8 +13,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingA
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="EleutherAI/pythia-14m")
-parser.add_argument("--steps", type=int, default=200)
+parser.add_argument("--steps", type=int, default=400)
 parser.add_argument("--output", default="finetuned")
+parser.add_argument("--resume", action="store_true", help="from the last checkpoint in --output")
+parser.add_argument("--report-to", default="none", help="such as tensorboard or wandb")
 args = parser.parse_args()
 
 set_seed(0)
@@ -23,6 +25,11 @@ settings = TrainingArguments(
     max_steps=args.steps,
     learning_rate=1e-3,
     per_device_train_batch_size=4,
+    save_steps=100,
+    save_on_each_node=True,  # The hosts share no disk.
+    logging_steps=50,
+    report_to=args.report_to,
+    ddp_find_unused_parameters=False,
     use_cpu=not torch.cuda.is_available(),
     disable_tqdm=True,
 )
@@ -34,7 +41,7 @@ model = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", target_modules="
 
 held_out, training = examples[::20], [each for i, each in enumerate(examples) if i % 20]
 trainer = Trainer(model, settings, train_dataset=training, eval_dataset=held_out)
-trainer.train()
+trainer.train(resume_from_checkpoint=args.resume)
 loss = trainer.evaluate()["eval_loss"]
 if trainer.is_world_process_zero():
     print(f"held-out loss {loss:.3f}")

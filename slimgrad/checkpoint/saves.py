@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 
 from slimgrad.optimizer.ensemble import held_by
-from slimgrad.patching import Undo, intercept, together
+from slimgrad.patching import Around, Undo, intercept, together
 
 _WRITERS = {
     "torch": ["save"],
@@ -54,11 +54,16 @@ def watch(observers: Callable[[], Iterable[SaveObserver]]) -> Undo:
     for kind in torch.nn.Module, torch.optim.Optimizer:
         for name in "state_dict", "__getstate__":
             undos.append(intercept(kind, name, on_read))
-    for module, names in _WRITERS.items():
-        if importlib.util.find_spec(module.split(".")[0]):
-            for name in names:
-                undos.append(intercept(importlib.import_module(module), name, on_write))
-    return together(undos)
+    return together([*undos, intercept_writers(on_write)])
+
+
+def intercept_writers(around: Around) -> Undo:
+    return together(
+        intercept(importlib.import_module(module), name, around)
+        for module, names in _WRITERS.items()
+        if importlib.util.find_spec(module.split(".")[0])
+        for name in names
+    )
 
 
 @contextmanager

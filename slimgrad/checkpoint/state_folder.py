@@ -1,4 +1,4 @@
-"""The folder in which --state keeps one model's states. docs/guides/runners.md describes it."""
+"""The folder in which --state keeps one model's states. docs/guides/resuming.md describes it."""
 
 import contextlib
 import glob

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from slimgrad.config.settings import Spec
 from slimgrad.diagnostics.meter import Meter
@@ -24,6 +24,8 @@ _ADALORA = "lora_E"  # In the names of its parameters. It prunes them by their g
 
 
 class Selection:
+    skips_ramp: ClassVar[bool] = False  # A trial is to show the steps that come after it.
+
     def __init__(
         self, given: Spec, optimizers: Optimizers, engine: Engine, everyone: Meter
     ) -> None:
@@ -112,6 +114,8 @@ class Selection:
         return choice.spec
 
     def _build(self, spec: Spec) -> AnyMethod:
+        if self.skips_ramp and getattr(spec, "ramp", None):
+            spec = replace(spec, ramp=0)  # type: ignore[call-arg]
         self.placement.check(spec)
         return method_type(spec)(spec, self._optimizers)
 

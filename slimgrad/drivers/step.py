@@ -509,6 +509,10 @@ class Step:
             self._context.health.skipped += 1
             self.phase, self._is_counted = Phase.IDLE, False
 
+    def stats(self) -> dict[str, float]:
+        """It never waits for the device, so the counts may lack an outstanding verdict."""
+        return self._counts | self._context.health.stats() | self.driver.method.stats()
+
     def _leave_step(self) -> None:
         self.settle()
         outstanding = self._context.outstanding

@@ -91,10 +91,6 @@ class Compressing:
         elif has_history(synchronizer.optimizers):
             Saver(synchronizer).tell_loss("Its checkpoint was saved without this callback.")
 
-    def _figures(self) -> dict[str, float]:
-        figures = self._hook.stats() if self._hook else {}
-        return {f"slimgrad/{key}": float(value) for key, value in figures.items()}
-
 
 def is_trained(model: torch.nn.Module) -> bool:
     return any(p.requires_grad for p in model.parameters())

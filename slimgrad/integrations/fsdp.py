@@ -22,6 +22,7 @@ from slimgrad.drivers.lead import LeadDriver
 from slimgrad.errors import ConfigError
 from slimgrad.integrations import fsdp_seam
 from slimgrad.integrations.fsdp_layout import Placed, shard_of, team_of
+from slimgrad.integrations.fsdp_splitting import unsplit_bytes
 from slimgrad.integrations.fsdp_unused import Unused
 from slimgrad.integrations.fsdp_weights import digest
 from slimgrad.integrations.handle import Handle
@@ -87,6 +88,8 @@ class Hook(Handle):
             side_channel=over_store(everyone, device),
             shutdowns=[(dist, "destroy_process_group")],
             before_update=self._reduce,
+            stage=3,
+            unsplit_bytes=unsplit_bytes(sharded.model),
             nodes=self._nodes,
             overlaps=overlaps,
         )

@@ -19,7 +19,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from slimgrad.comm.nodes import group_of
 from slimgrad.errors import ConfigError
-from slimgrad.integrations.fsdp_seam import grid_of
+from slimgrad.integrations.fsdp_seam import grid_of, groups_in
 from slimgrad.patching import Undo, intercept, together
 
 Stock = Callable[..., Any]
@@ -34,6 +34,22 @@ class _Split(HSDPMeshInfo):
 
 def was_split(group: Any) -> bool:
     return isinstance(group.mesh_info, _Split)
+
+
+def unsplit_bytes(model: torch.nn.Module) -> int:
+    """Return what a rank would send in one pass, for those parameters whose mesh was split."""
+    total = 0.0
+    for group in filter(was_split, groups_in(model)):
+        policy, ranks = group.mp_policy, group.mesh_info.mesh.size()
+        gathers = 1 + (group.post_forward_mesh_info is not None)
+        # Gloo scatters a sum by an all-reduce.
+        scatters = 1 + (group.device.type == "cpu")
+        for p in group.fsdp_params:
+            dtype = policy.param_dtype or p.sharded_param.dtype
+            reduced = (policy.reduce_dtype or dtype).itemsize * p.sharded_param.requires_grad
+            width = gathers * dtype.itemsize + scatters * reduced
+            total += p._orig_size.numel() * width * (ranks - 1) / ranks
+    return round(total)
 
 
 class Splitting:

@@ -14,6 +14,7 @@ from slimgrad.checkpoint import files
 from slimgrad.checkpoint.consolidation import Source, entries_in
 from slimgrad.checkpoint.saver import Saver
 from slimgrad.integrations.frameworks import Compressing
+from slimgrad.integrations.loggers import Feed, feed_lightning
 from slimgrad.patching import Undo, intercept_one, together
 
 Stock = Callable[..., Any]
@@ -54,16 +55,8 @@ class LightningCallback(Compressing, *_callback_classes()):  # type: ignore[misc
         saved, self._saved = self._saved, None
         self._start(trainer.strategy.model, trainer.optimizers)
         self._resume(saved)
-
-    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
-        # Lightning's own test, so that the figures come with its other metrics.
-        if (
-            trainer._logger_connector.should_update_logs
-            and not trainer.fit_loop._should_accumulate()
-        ):
-            step = trainer.fit_loop.epoch_loop._batches_that_stepped
-            for logger in trainer.loggers if self._hook else ():
-                logger.log_metrics(self._figures(), step)
+        if self._hook:
+            feed_lightning(trainer, Feed(self.stats, counts=True))
 
     def _save(
         self,

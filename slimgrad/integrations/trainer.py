@@ -10,7 +10,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from slimgrad.comm.agreement import gather_bytes
 from slimgrad.errors import ConfigError
 from slimgrad.integrations.frameworks import Compressing
-from slimgrad.patching import replace
+from slimgrad.integrations.loggers import Feed, feed_trainer
 
 _FILE = "slimgrad.pt"
 
@@ -29,26 +29,13 @@ class TrainerCallback(Compressing, transformers.TrainerCallback):
                 context.everyone.transport, "file", bytes([path.is_file()]), context.device
             )
             self._resume(path if found[0][0] else None)
-        stock = trainer.log
-
-        # Loggers are callbacks that come before this one, so `on_log` would be too late.
-        def log(logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-            stock(logs | self._figures() if "loss" in logs else logs, *args, **kwargs)
-
-        self._stop_logging()
-        self._stop_logging = replace(trainer, "log", log)  # type: ignore[method-assign]
+        if self._hook:
+            feed_trainer(trainer, Feed(self.stats, counts=True))
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._hook and not args.save_only_model:
             folder = Path(self._folder, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
             self._hook.save(folder / _FILE)
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._stop_logging()
-        del self._stop_logging
-
-    def _stop_logging(self) -> None:
-        pass
 
 
 def _running_loop() -> dict[str, Any]:

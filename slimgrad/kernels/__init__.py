@@ -26,7 +26,7 @@ from slimgrad.kernels.reference_softmax import ByRow
 from slimgrad.kernels.shards import Layout, Messages, Shards, SignShards
 from slimgrad.kernels.tiles import Format
 from slimgrad.kernels.windows import Windows
-from slimgrad.logs import log
+from slimgrad.logs import log, on_each_host
 
 FLOATS = torch.float32, torch.bfloat16, torch.half  # The softmax has kernels for these.
 
@@ -41,6 +41,7 @@ def _backend(device: torch.device) -> ModuleType:
 
 def _triton(device: torch.device) -> ModuleType:
     refuse_capture("the first use of the kernels")
+    on_each_host().info("compiling and checking the GPU kernels. Later runs load them from a cache")
     try:
         backend = importlib.import_module("slimgrad.kernels.cuda")
         with halting.unless(None):  # The first use may fall in a step that is not finite.

@@ -1,4 +1,4 @@
-"""Choosing a method for the optimizer at hand. docs/guides/choosing.md has the measurements."""
+"""Choosing a method for the optimizer at hand. docs/reference/auto.md has the rules."""
 
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple

@@ -12,7 +12,9 @@ from slimgrad.config.settings import Spec
 from slimgrad.kernels.operands import ceil_div
 from slimgrad.methods.local_steps import LocalStepsSpec
 from slimgrad.methods.method import UpdateMethod
-from slimgrad.methods.threshold import ThresholdSpec
+from slimgrad.methods.opaque import Opaque
+from slimgrad.methods.threshold import Threshold, ThresholdSpec
+from slimgrad.optimizer.overrides import Overrides
 from slimgrad.plan import stock
 from slimgrad.plan.job import Job
 from slimgrad.plan.prediction import Cost
@@ -21,9 +23,6 @@ from slimgrad.plan.timing import TIMED, Echo, Rank
 # Each slice is encoded once and goes to one owner, so the work does not depend on how many there
 # are. More of them would cut the sample into buckets far smaller than the model's.
 _OWNERS = 4
-# Crossings of the link for one collective, under Horovod, whose ranks negotiate each. Others need
-# fewer, but to hide more than is needed costs no time.
-_HANDSHAKES = 5
 
 
 def cost(spec: Spec, job: Job, device: str) -> Cost:
@@ -51,7 +50,7 @@ def _of_local_steps(spec: LocalStepsSpec, job: Job, device: str) -> Cost:
         work=idle.work + (full.work - idle.work) / spec.period,
         sent=full.sent / spec.period,
         early=1.0,
-        hops=hops * (job.nodes - 1) * _HANDSHAKES,
+        hops=hops * (job.nodes - 1) * job.crossings,
         cover=min(hops * spec.delay, 1.0),
         streams=True,
         # A rank that holds the whole model keeps the shared weights for all of it.
@@ -64,8 +63,12 @@ def _of_one_rank(spec: Spec, job: Job, device: str) -> Cost:
     echo, scale = Echo(min(job.nodes, _OWNERS) if job.sharded else job.nodes), job.entries / size
     spec, gradient = _settled(spec, size, device)
     rank, shifts = Rank(spec, echo, [size], device, job.optimizer, job.sharded), itertools.count()
+    # Its optimizer only stands in for the script's, so what is changed in it is no news.
+    rank.synchronizer.step.overrides = Overrides(rank.synchronizer.optimizers, warns=False)
     counts, method = rank.synchronizer.meter.counts, rank.synchronizer.method
 
+    if job.sharded and isinstance(method, Threshold | Opaque):
+        echo.memory = 1  # An owner gets each message in two parts, which must be of one step.
     first = spec.warmup_steps + (getattr(spec, "ramp", None) or 0)
 
     def measure(step: int) -> tuple[float, float]:

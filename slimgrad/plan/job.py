@@ -25,6 +25,10 @@ class Job:
     stage: int = 0
     precision: str = "fp32"
     optimizer: str = "adamw"
+    is_sharded: bool | None = None  # If it is known. An engine's own node may be of one rank.
+    # Of the link, for one hop of a collective under Horovod, whose ranks negotiate each. Others
+    # need fewer, but to hide more than is needed costs no time. A measured hop has them in it.
+    crossings: int = 5
 
     @property
     def ranks(self) -> int:
@@ -46,7 +50,8 @@ class Job:
     @property
     def sharded(self) -> bool:
         """Whether one optimizer is spread over the slow links, under slimgrad too."""
-        return self.stage > 0 and self.node_size == 1
+        usual = self.stage > 0 and self.node_size == 1
+        return usual if self.is_sharded is None else self.is_sharded
 
     def resolve(self, spec: Spec) -> Spec:
         """Return what a rank runs with its peers in the other nodes, as a spec without nodes."""

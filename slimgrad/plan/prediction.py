@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-_PAYLOAD = 1448 / 1514  # Of an Ethernet frame, under TCP.
+PAYLOAD = 1448 / 1514  # Of an Ethernet frame, under TCP.
 _BACKWARD = 2 / 3  # Of a step's computing.
 
 
@@ -27,7 +27,7 @@ class Setting(NamedTuple):
 
 def step_time(cost: Cost, setting: Setting) -> float:
     """Buckets become ready evenly over the backward pass, and the last one at its end."""
-    wire = 8 * cost.sent / (setting.bandwidth * _PAYLOAD) + cost.hops * setting.latency
+    wire = 8 * cost.sent / (setting.bandwidth * PAYLOAD) + cost.hops * setting.latency
     hidden = min(wire * cost.early, setting.compute * cost.cover)
     if not cost.streams:
         hidden *= (1 - 1 / cost.buckets) * setting.overlap

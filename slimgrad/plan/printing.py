@@ -25,8 +25,9 @@ def times(comparison: Comparison, ours: Sequence[Row], setting: Setting) -> Iter
     job, stock = comparison.job, comparison.stock
     who = f"{job.nodes} nodes of {job.node_size}" if job.node_size > 1 else job.ranks
     yield (
-        f"Predicted for {who} ranks at {_rate(setting.bandwidth)}, with {comparison.device} "
-        f"kernels (stage {job.stage}, {job.precision}, {OPTIMIZERS[job.optimizer].title}):"
+        f"Predicted for {who} ranks at {bits_a_second(setting.bandwidth)}, with "
+        f"{comparison.device} kernels (stage {job.stage}, {job.precision}, "
+        f"{OPTIMIZERS[job.optimizer].title}):"
     )
     header = ["", "MB sent", "own work", "step", "speed-up", "memory", "its state"]
     table = [[*header, "beats dense below", *(f"{peer.name} below" for peer in stock[1:])]]
@@ -35,9 +36,9 @@ def times(comparison: Comparison, ours: Sequence[Row], setting: Setting) -> Iter
         cells = [row.name, f"{cost.sent / 1e6:,.2f}", f"{cost.work * 1e3:,.0f} ms"]
         cells += [f"{time:,.3f} s", f"{step_time(stock[0].cost, setting) / time:.2f}x"]
         cells += [_size(row.held, job), _size(cost.state, job) if row.spec else ""]
-        limits = [_rate(break_even(cost, peer.cost, setting)) for peer in stock[:place]]
+        limits = [bits_a_second(break_even(cost, peer.cost, setting)) for peer in stock[:place]]
         table.append(cells + limits + [""] * (len(stock) - len(limits)))
-    yield from _aligned(table)
+    yield from aligned(table)
 
 
 def memory_parts(comparison: Comparison) -> Iterator[str]:
@@ -46,7 +47,7 @@ def memory_parts(comparison: Comparison) -> Iterator[str]:
     parts["each spec, before its state"] = memory.under_slimgrad(job)
     yield "Memory is that of one rank. Activations and buffers are left out."
     table = [[name, *(_size(part, job) for part in held)] for name, held in parts.items()]
-    yield from _aligned([["", "weights", "gradients", "master copy", "optimizer"], *table])
+    yield from aligned([["", "weights", "gradients", "master copy", "optimizer"], *table])
 
 
 def notes(job: Job, ours: Sequence[Row], refused: Mapping[str, str]) -> Iterator[str]:
@@ -61,7 +62,7 @@ def notes(job: Job, ours: Sequence[Row], refused: Mapping[str, str]) -> Iterator
     specs = {row.name: row.spec for row in ours if row.spec}
     for name, spec in specs.items():
         if parse_spec(name).method == "auto":
-            yield f"{name} is {_shortest(spec)} here."
+            yield f"{name} is {shortest(spec)} here."
         if getattr(spec, "threshold", None):
             yield f"{name} is priced on gradients of size 1. For yours, give a density instead."
         if spec.exclude:
@@ -91,7 +92,7 @@ def verdict(comparison: Comparison, best: Row, setting: Setting) -> Iterator[str
         yield "If that does not fit, offload or raise the stage, or plan with --ranks for no nodes."
 
 
-def _shortest(spec: Spec) -> str:
+def shortest(spec: Spec) -> str:
     """Spell a spec without the keys that it would fill in by itself."""
     items = [item.removesuffix(".0") for item in str(spec).partition(":")[2].split(",")]
     for item in list(items):
@@ -102,7 +103,7 @@ def _shortest(spec: Spec) -> str:
     return f"{spec.method}:{','.join(items)}".rstrip(":")
 
 
-def _rate(bits: float) -> str:
+def bits_a_second(bits: float) -> str:
     if bits in (0, math.inf):
         return "always" if bits else "never"
     return f"{bits / 1e9:,.1f} Gbit/s" if bits >= 1e9 else f"{bits / 1e6:,.1f} Mbit/s"
@@ -113,7 +114,7 @@ def _size(size: float, job: Job) -> str:
     return f"{size / 1e9:,.2f} GB" if job.parameters >= 5e8 else f"{size / 1e6:,.1f} MB"
 
 
-def _aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
+def aligned(table: Sequence[Sequence[str]]) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for first, *rest in table:
         yield "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()

@@ -1,15 +1,14 @@
-"""Choosing one row: the fastest of those that keep the accuracy. docs/guides/choosing.md has the runs."""
+"""Choosing one row: the fastest of those that keep the accuracy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from slimgrad.plan.comparison import Row
 from slimgrad.plan.job import Job
-from slimgrad.plan.prediction import Setting, step_time
 
 MARGIN = 0.05  # Of a step. A smaller gain is within the noise of the timings.
 PATIENT = "local_steps:period=10,delay=3"  # For links on which a message takes several steps.
 # At dense's rate, local_steps leaves a quarter of the gap to one rank, which has 4x less data.
-_MORE_STEPS = 1.5
+MORE_STEPS = 1.5
 _MEASURED_NODES = 4  # The most on which local_steps was compared with dense training.
 
 
@@ -19,11 +18,11 @@ def candidates(job: Job) -> list[str]:
     return ["auto", "local_steps", PATIENT] if fits else ["auto"]
 
 
-def recommend(stock: Sequence[Row], ours: Sequence[Row], setting: Setting) -> Row:
+def recommend(stock: Sequence[Row], ours: Sequence[Row], seconds: Callable[[Row], float]) -> Row:
     """Each step away from plain stock must gain the margin. `ours` are rows of the candidates."""
 
     def time(row: Row) -> float:
-        return step_time(row.cost, setting) * (_MORE_STEPS if row.cost.streams else 1)
+        return seconds(row) * (MORE_STEPS if row.cost.streams else 1)
 
     best, *others = (*stock, *ours)
     for row in others:

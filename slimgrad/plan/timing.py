@@ -30,7 +30,8 @@ class Echo:
     def __init__(self, size: int) -> None:
         self.size = size
         self.served = False  # Whether a method has used the sharded server.
-        self._sent: dict[str, deque[torch.Tensor]] = defaultdict(lambda: deque(maxlen=size))
+        self.memory = size  # Of how many steps the messages are mixed.
+        self._sent: dict[str, deque[torch.Tensor]] = defaultdict(lambda: deque(maxlen=self.memory))
         self._to_others: dict[str, torch.Tensor] = {}
 
     def all_reduce(self, name: str, tensor: torch.Tensor) -> Pending[torch.Tensor]:

@@ -13,8 +13,10 @@ from slimgrad.dropit.options import Options, parse_options
 from slimgrad.errors import ConfigError
 from slimgrad.methods.registry import METHODS, parse_spec
 from slimgrad.patching import Undo, together
-from slimgrad.runners import restarts
+from slimgrad.runners import loggers, restarts
 from slimgrad.runners.script import find_module, run_module, run_script
+from slimgrad.runners.trial.ending import Ranks
+from slimgrad.runners.trial.trial import FEWEST, Trial, torch_ranks
 
 _KEPT = 3
 
@@ -24,6 +26,7 @@ class Flags(NamedTuple):
     dropit: Options | None
     state: Path | None
     state_keep: int
+    trial: int | None = None
 
     def as_arguments(self) -> list[str]:
         given = {name: value for name, value in self._asdict().items() if value is not None}
@@ -37,7 +40,8 @@ class Runner(NamedTuple):
     engine: str
     launcher: str  # What comes before the package's name in a command.
     switch_on: Callable[[Flags], Undo]  # It may raise ConfigError.
-    needs_a_flag: bool = True
+    needs_a_flag: bool = True  # Otherwise the script's own configuration may name a spec.
+    ranks: Callable[[], Ranks] = torch_ranks
 
 
 def run(runner: Runner) -> None:
@@ -46,6 +50,8 @@ def run(runner: Runner) -> None:
     added = [arguments.pop(0)] if arguments and re.match("--local[-_]rank=", arguments[0]) else []
     args = parser.parse_args(arguments)
     command = args.command[args.command[:1] == ["--"] :]
+    if runner.needs_a_flag and args.trial:
+        args.compression = args.compression or parse_spec("auto")
     if runner.needs_a_flag and not (args.compression or args.dropit or args.state):
         parser.error("give --compression SPEC, --dropit DROP or both, before the script")
     if not command or not (args.module or Path(command[0]).is_file()):
@@ -53,8 +59,10 @@ def run(runner: Runner) -> None:
         parser.error(f"{problem}; give the path of a Python script after the flags, or -m MODULE")
     if args.state_keep and not args.state:
         parser.error("--state-keep has no effect without --state DIR")
+    state = None if args.trial else args.state  # A trial saves nothing.
+    flags = Flags(args.compression, args.dropit, state, args.state_keep or _KEPT, args.trial)
     try:
-        start(runner, Flags(args.compression, args.dropit, args.state, args.state_keep or _KEPT))
+        start(runner, flags)
     except ConfigError as error:
         parser.error(str(error))
     if not args.module:
@@ -69,7 +77,10 @@ def start(runner: Runner, flags: Flags) -> Undo:
     logs.show()
     if flags.state:
         restarts.check_folder(flags.state)
-    return together([runner.switch_on(flags), restarts.switch_on(flags.state, flags.state_keep)])
+    undos = [runner.switch_on(flags), loggers.switch_on()]
+    if flags.trial:
+        return together([*undos, Trial(flags.trial, runner.ranks).switch_on()])
+    return together([*undos, restarts.switch_on(flags.state, flags.state_keep)])
 
 
 def add_compression(parser: argparse.ArgumentParser, **options: Any) -> argparse.Action:
@@ -108,6 +119,12 @@ def _parser(runner: Runner) -> argparse.ArgumentParser:
         type=_argument_type(_count),
         help=f"for how many of the script's latest checkpoints; default: {_KEPT}",
     )
+    parser.add_argument(
+        "--trial",
+        metavar="STEPS",
+        type=_argument_type(_steps),
+        help="take so many steps, such as 30, predict each spec's step time, and stop unsaved",
+    )
     parser.add_argument("-m", dest="module", action="store_true", help="the script is a module")
     # One list, because argparse would drop a "--" that follows a positional argument.
     parser.add_argument(
@@ -132,6 +149,12 @@ def _folder(text: str) -> Path:
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 2:
         raise ConfigError("give a whole number of at least 2: the latest save may be cut short")
+    return int(text)
+
+
+def _steps(text: str) -> int:
+    if not text.isdecimal() or int(text) < FEWEST:
+        raise ConfigError(f"give a whole number of at least {FEWEST} steps, such as 30")
     return int(text)
 
 

@@ -13,6 +13,7 @@ from slimgrad.patching import Undo, intercept, together
 from slimgrad.runners.command import Flags, Runner, start
 from slimgrad.runners.discovery import Discovery
 from slimgrad.runners.idle import warn_if_idle
+from slimgrad.runners.trial.ending import leave
 
 
 class _Process:
@@ -24,12 +25,16 @@ class _Process:
                 self._discovery.remove,
                 *(intercept(module, "start_processes", self._on_spawn) for module in modules),
                 intercept(subprocess.Popen, "__init__", self._on_command),
-                warn_if_idle(lambda: None if self._has_spawned else self._discovery.why_idle()),
+                warn_if_idle(self._why_idle),
             ]
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return start, (RUNNER, self._flags)
+
+    def _why_idle(self) -> str | None:
+        is_alone = self._flags.trial and not torch.distributed.is_initialized()
+        return None if self._has_spawned or is_alone else self._discovery.why_idle()
 
     def _on_spawn(self, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A new process unpickles this data before it imports the script."""
@@ -40,9 +45,14 @@ class _Process:
             lambda prepare, name: prepare(name) | {"slimgrad": self},
         )
         try:
-            return stock(*args, **kwargs)
+            started = stock(*args, **kwargs)
         finally:
             undo()
+        if self._flags.trial:  # The ranks leave no result for the script to go on with.
+            while started and not started.join():
+                pass
+            leave(0)
+        return started
 
     def _on_command(
         self, stock: Callable[..., None], process: Any, /, args: Any, *rest: Any, **options: Any

@@ -8,6 +8,8 @@ import numba
 import pytest
 from numba.core.caching import IndexDataCacheFile
 
+from slimgrad.kernels.cpu import compiling
+
 SOURCE = """
 from slimgrad.kernels.cpu.compiling import kernel
 
@@ -42,6 +44,16 @@ def test_a_full_disk_costs_one_warning(start, write, monkeypatch, caplog):
     (message,) = caplog.messages
     assert "No space left on device" in message
     assert "NUMBA_CACHE_DIR" in message
+
+
+@pytest.mark.parametrize(("local_rank", "lines"), [("0", 1), ("1", 0)])
+def test_each_host_announces_that_it_compiles(start, local_rank, lines, monkeypatch, caplog):
+    monkeypatch.setenv("LOCAL_RANK", local_rank)
+    caplog.set_level("INFO", "slimgrad")
+    for _ in range(2):  # The second process finds the cache.
+        compiling._announce.cache_clear()
+        assert start()(1) == 2
+    assert caplog.text.count("compiling the CPU kernels") == lines
 
 
 def test_a_disk_that_fills_up_does_not_bring_back_an_earlier_kernel(start, monkeypatch):

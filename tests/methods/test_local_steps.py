@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from slimgrad import ConfigError, parse_spec
+from slimgrad.drivers.health_line import FIRST
 from slimgrad.errors import MessageError
 from slimgrad.layout.buckets import Parameter
 from slimgrad.layout.sample import Sample
@@ -103,11 +104,14 @@ def test_no_step_waits_for_what_it_has_started(ranks):
     def rank(transport):
         model, wrapped = start("local_steps:period=8,delay=2,ramp=0", transport, adam)
         train(wrapped, model, transport.rank, [0])
-        spans, now = [], [1]
+        spans, lines, now = [], set(), [1]
 
         def timed(stock):
             def begin(name, *args):
                 began, wait = now[0], stock(name, *args)
+                if name.startswith("health"):
+                    lines.add(began)
+                    return wait
                 return lambda: (spans.append(now[0] - began), wait())[1]
 
             return begin
@@ -117,6 +121,7 @@ def test_no_step_waits_for_what_it_has_started(ranks):
         for now[0] in range(1, 29):
             train(wrapped, model, transport.rank, now)
         assert spans == {2: [2, 2], 3: [2, 4, 2]}[ranks] * 3  # Notes, messages, and any replies.
+        assert lines == {FIRST - 1}  # Ranks do meet for the health line, every few minutes.
         assert 0.05 < wrapped.stats()["density"] < 0.6  # Each of its tensors has one short block.
         assert wrapped.stats()["residual_ratio"] > 0
 

@@ -14,6 +14,7 @@ NODES = "--nodes 4 --node-size 2 "
 def plan(monkeypatch, capsys):
     def run(flags):
         monkeypatch.setattr(sys, "argv", ["plan", *(USUAL + flags).split()])
+        monkeypatch.setattr(command.logs, "show", lambda: None)
         command.main()
         return capsys.readouterr().out
 
@@ -38,6 +39,13 @@ def test_the_command_prints_a_line_for_each_method(plan):
     assert log.startswith("Predicted for 4 ranks at 0.1 Mbit/s")
     assert rows(log)["dense"][0] == "0.60"
     assert {"dense", "fp16", "auto", *command._SPECS} <= rows(log).keys()
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+@pytest.mark.parametrize("stage", [0, 2])
+def test_pricing_the_usual_specs_warns_of_nothing(optimizer, stage, plan, caplog):
+    assert "threshold" in rows(plan(f"--ranks 2 --stage {stage} --optimizer {optimizer}"))
+    assert not caplog.text
 
 
 def test_nodes_show_hybrid_sharding_and_the_memory_that_they_cost(plan):

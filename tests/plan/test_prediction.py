@@ -40,11 +40,11 @@ def test_a_row_is_recommended_only_for_a_clear_gain(times, best):
         Row(name, Cost(time, 0, 0, 1, 0), Memory(0, 0, 0, 0))
         for name, time in zip(["dense", "hybrid", "auto", "two_way"], times, strict=True)
     ]
-    assert recommend(rows[:2], rows[2:], Setting(0, 1)).name == best
+    assert recommend(rows[:2], rows[2:], lambda row: row.cost.work).name == best
 
 
 @pytest.mark.parametrize(("time", "best"), [(0.7, "auto"), (0.6, "local_steps")])
 def test_local_steps_must_also_pay_for_their_loss(time, best):
     costs = {"auto": Cost(1, 0, 0, 1, 0), "local_steps": Cost(time, 0, 0, 1, 0, streams=True)}
     rows = [Row(name, cost, Memory(0, 0, 0, 0)) for name, cost in costs.items()]
-    assert recommend([], rows, Setting(0, 1)).name == best
+    assert recommend([], rows, lambda row: row.cost.work).name == best

@@ -22,6 +22,8 @@ parser.add_argument("--name", default="end")
 parser.add_argument("--resume", type=int, default=0)
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--kill-after", type=int, help="the save at this step, and a barrier")
+parser.add_argument("--save-every", type=int, default=4)
+parser.add_argument("--slow-rank", type=int)
 parser.add_argument("--sgd", action="store_true")
 parser.add_argument("--all-read", action="store_true", help="every rank calls state_dict()")
 
@@ -90,6 +92,7 @@ def main(args):
     for step in range(args.resume + 1, 21):
         optimizer.param_groups[0]["lr"] = 0.02 / step**0.5
         x = torch.randn(8, 24, generator=torch.Generator().manual_seed(100 * step + rank))
+        time.sleep(0.05 * (rank == args.slow_rank))
         loss = (front(x) - x[:, :6]).square().mean()
         if args.engine == "deepspeed":
             front.backward(loss)
@@ -98,7 +101,7 @@ def main(args):
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-        if step % 4 == 0:
+        if step % args.save_every == 0:
             content = state()
             if rank == 0:
                 torch.save(content, args.folder / f"step{step}.pt")

@@ -21,6 +21,7 @@ def parse(*arguments):
         mock.patch.object(command, "run_script") as run_script,
         mock.patch.object(command.logs, "show"),
         mock.patch.object(command.restarts, "switch_on"),
+        mock.patch.object(command.loggers, "switch_on"),
     ):
         command.run(RUNNER._replace(switch_on=(switch_on := mock.Mock())))
     return switch_on.call_args.args[0], run_script.call_args.args
@@ -46,6 +47,8 @@ def test_flags_come_before_the_script_and_can_be_written_again(tmp_path):
         (["--compression", "auto", "--state", SCRIPT], "give a folder"),
         (["--compression", "auto", "--state", f"{SCRIPT}/state", SCRIPT], "can write to"),
         (["--compression", "auto", "--state-keep", "4", SCRIPT], "no effect without --state"),
+        (["--trial", "3", SCRIPT], "at least 5 steps"),
+        (["--trial", SCRIPT], "at least 5 steps"),
         (["--state", "state", "--state-keep", "1", SCRIPT], "at least 2"),
     ],
 )
@@ -53,6 +56,14 @@ def test_a_bad_command_names_the_fix(arguments, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         parse(*arguments)
     assert message in capsys.readouterr().err
+
+
+def test_a_trial_tries_auto_and_keeps_no_state(tmp_path):
+    with mock.patch.object(command, "Trial"):
+        flags, _ = parse("--trial", "30", "--state", str(tmp_path / "state"), SCRIPT)
+        assert (flags.compression, flags.state, flags.trial) == (parse_spec("auto"), None, 30)
+        assert parse(*flags.as_arguments(), SCRIPT)[0] == flags
+    assert not any(tmp_path.iterdir())
 
 
 def test_a_module_runs_as_under_python_once_the_flags_are_on(tmp_path, monkeypatch, capsys):

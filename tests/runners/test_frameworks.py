@@ -31,6 +31,7 @@ def test_a_callback_resumes_exactly_and_logs_its_figures(framework, tmp_path):
     _, result = finish([*start, SCRIPT, framework, "callback"], tmp_path)
     for logs in result["logs"]:
         assert logs["slimgrad/steps"] == 8
+        assert logs["slimgrad/saving"] > 10
         assert logs["slimgrad/dense_bytes"] > 10 * logs["slimgrad/bytes_sent"]
 
 
@@ -38,9 +39,13 @@ def test_a_callback_resumes_exactly_and_logs_its_figures(framework, tmp_path):
 def test_the_runner_finds_a_frameworks_model_and_its_checkpoints(framework, tmp_path):
     # Lightning starts its second rank itself.
     start = launcher("ddp", 2) if framework == "trainer" else [sys.executable]
-    log, _ = finish([*start, *RUNNER, "--state", "state", SCRIPT, framework], tmp_path)
+    log, result = finish([*start, *RUNNER, "--state", "state", SCRIPT, framework], tmp_path)
     assert "resumed with the state in" in log
     assert len(re.findall(r"8 steps sent", log)) == 2
+    for logs in result["logs"]:
+        assert logs["slimgrad/saving"] > 10
+        assert 0 < logs["slimgrad/wait_share"] < 1
+        assert min(logs["slimgrad/progress"], logs["slimgrad/alignment"]) > 0
 
 
 def test_accelerate_launches_the_runner(tmp_path):

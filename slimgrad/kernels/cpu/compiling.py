@@ -11,7 +11,7 @@ from filelock import FileLock
 from numba.core.caching import FunctionCache
 from numba.extending import register_jitable
 
-from slimgrad.logs import log
+from slimgrad.logs import log, on_each_host
 
 _PATIENCE = 120  # Seconds.
 
@@ -39,6 +39,11 @@ class _OptionalCache(FunctionCache):
             self._forget()
             _warn(self.cache_path, getattr(error, "strerror", None) or type(error).__name__)
 
+    def is_empty(self) -> bool:
+        with suppress(Exception):
+            return not self._cache_file._load_index()
+        return True
+
     def _forget(self) -> None:
         with suppress(OSError):
             Path(self._cache_file._index_path).unlink()
@@ -47,13 +52,15 @@ class _OptionalCache(FunctionCache):
 def kernel(function: Callable[..., Any]) -> Any:
     """The code runs without the GIL. It is cached beside the source, or in the user's folder."""
     compiled: Any = numba.njit(nogil=True, error_model="numpy")(function)
-    try:
-        compiled._cache = _OptionalCache(function)  # As cache=True sets numba's own.
-    except RuntimeError:  # No folder can be written to.
-        return compiled
-    stock = compiled.compile
+    stock, cache = compiled.compile, None
+    with suppress(RuntimeError):  # No folder can be written to.
+        compiled._cache = cache = _OptionalCache(function)  # As cache=True sets numba's own.
 
     def compile_in_turn(signature: Any) -> Any:
+        if cache is None or cache.is_empty():
+            _announce()
+        if cache is None:
+            return stock(signature)
         # numba's index of a cache is not safe against two writers. This way one rank compiles,
         # and the others load its work.
         with ExitStack() as stack:
@@ -63,6 +70,11 @@ def kernel(function: Callable[..., Any]) -> Any:
 
     compiled.compile = compile_in_turn
     return compiled
+
+
+@functools.cache
+def _announce() -> None:
+    on_each_host().info("compiling the CPU kernels. The first steps take about 20 s longer, once")
 
 
 @functools.cache

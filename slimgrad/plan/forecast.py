@@ -1,0 +1,134 @@
+"""The step times of stock and of each fitting spec, for a job that is running."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from slimgrad.methods import auto
+from slimgrad.methods.registry import parse_spec
+from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.optimizer.families import Family, families_of, why_not_plain_adam
+from slimgrad.plan import stock
+from slimgrad.plan.comparison import Comparison, Row
+from slimgrad.plan.job import Job
+from slimgrad.plan.link import Link
+from slimgrad.plan.prediction import Cost, Setting, step_time
+from slimgrad.plan.printing import shortest
+from slimgrad.plan.recommendation import candidates, recommend
+from slimgrad.synchronizer import Synchronizer
+
+_OTHERS = "fp16", "topk", "liec", "momentum_delta"  # They are shown where they fit.
+_PRECISIONS = {torch.bfloat16: "bf16", torch.half: "fp16"}
+_STAND_INS = {
+    Family.SGD: "sgd",
+    Family.SIGN: "lion",
+    Family.MUON: "muon",
+    Family.ANCHORED: "schedule_free",
+}
+
+
+class Pace(NamedTuple):
+    """One rank's usual step, under the spec that ran."""
+
+    seconds: float
+    computing: float  # Without slimgrad's encoding, waiting and decoding.
+    passes: float  # Backward ones.
+    sent: float  # Bytes.
+    stock_sent: float
+
+
+class Line(NamedTuple):
+    name: str
+    sent: float  # Bytes over one link.
+    seconds: float
+    is_stock: bool = False
+    is_measured: bool = False
+
+
+def job_of(synchronizers: Sequence[Synchronizer]) -> Job:
+    first, context = synchronizers[0], synchronizers[0].context
+    entries = sum(b.size for s in synchronizers for b in s.context.buckets + s.context.unoptimized)
+    size, (parameter, *_) = context.everyone.size // context.meter.size, context.trained
+    dtype = (parameter.weights if parameter.model is None else parameter.model).dtype
+    rest = context.engine.stage, _PRECISIONS.get(dtype, "fp32"), _stand_in(first.optimizers)
+    return Job(entries * size, context.meter.size, size, *rest, context.engine.sharded, crossings=1)
+
+
+def _stand_in(optimizers: Optimizers) -> str:
+    if not why_not_plain_adam(optimizers):
+        return "adamw"
+    families = families_of(optimizers)
+    return next((name for kind, name in _STAND_INS.items() if kind in families), "adafactor")
+
+
+class Forecast:
+    """It times each spec's kernels when it is made. Later it needs no device."""
+
+    def __init__(self, synchronizers: Sequence[Synchronizer], link: Link) -> None:
+        first, self.link, self.job = synchronizers[0], link, job_of(synchronizers)
+        job, engine, self._given = self.job, first.context.engine, first.selection.given
+        if self._given.finds_nodes:
+            self._are_nodes_found = self._given.node_size is None
+        else:  # Its default of 1 is what `auto` finds where there is one rank on each host.
+            usual = self._given.node_size == 1
+            self._are_nodes_found = usual and bool(engine.nodes or engine.hosts.node_size == 1)
+        self._overlap, self._unsplit = engine.stock_overlaps, engine.unsplit_bytes
+        self._comparison = Comparison(job, first.context.device.type)
+        self.tried, self._trusted = shortest(self._given), [*map(self._name, candidates(job))]
+        specs = {name: parse_spec(name) for name in self._trusted}
+        # The plan's stand-in for the optimizers might get another choice.
+        specs[self._name("auto")] = auto.choose(auto.AutoSpec(), first.optimizers, engine.sharded)
+        for name in map(self._name, _OTHERS):
+            if not auto.advice(spec := parse_spec(name), first.optimizers, engine.sharded):
+                specs[name] = spec
+        self._rows = self._comparison.price(specs)[0]
+
+    def lines(self, pace: Pace) -> tuple[float, list[Line], Line]:
+        """Return the seconds of computing, a line for each row, and the one that is recommended."""
+        job, link = self.job, self.link
+        ours = Setting(pace.computing, link.bandwidth, link.latency, self._overlap)
+        if job.sharded:  # The engine gathers the weights outside of slimgrad's timers.
+            weights = stock.with_weights(Cost(0.0, 0.0, 0.0, 1, 0), job)
+            gathering = step_time(weights, ours._replace(compute=0.0))
+            ours = ours._replace(compute=max(pace.computing - gathering, 0.0))
+        rings = ours._replace(bandwidth=link.ring_bandwidth)
+
+        def line(row: Row) -> Line:
+            cost = row.cost
+            if not cost.streams:  # Only the last pass hides any bytes.
+                cost = cost._replace(cover=cost.cover / (pace.passes if job.stage < 2 else 1))
+            is_dense = row.spec is None or row.spec.method == "fp16"
+            return Line(row.name, cost.sent, step_time(cost, rings if is_dense else ours))
+
+        theirs = self._stock(pace)
+        lines = {row.name: line(row)._replace(is_stock=True) for row in theirs}
+        lines |= {row.name: line(row) for row in self._rows}
+        sent = pace.sent * job.node_size
+        lines[self.tried] = Line(self.tried, sent, pace.seconds, is_measured=True)
+        trusted = [row for row in self._rows if row.name in self._trusted]
+        best = recommend(theirs, trusted, lambda row: lines[row.name].seconds)
+        return ours.compute, list(lines.values()), lines[best.name]
+
+    def _stock(self, pace: Pace) -> list[Row]:
+        """The plan's rows, with the bytes that were counted for them."""
+        job, dense = self.job, self._comparison.stock[0]
+
+        def row(name: str, cost: Cost, sent: float) -> Row:
+            return dense._replace(name=name, cost=cost._replace(sent=sent))
+
+        counted = pace.stock_sent * job.node_size
+        if self._unsplit is None:
+            return [row("stock", dense.cost, counted)]
+        hybrid = stock.hybrid(job)
+        if not self._unsplit:
+            return [row("stock", hybrid, counted)]
+        whole = row("stock", dense.cost, self._unsplit * pace.passes)
+        return [whole, row("stock with hybrid sharding", hybrid, counted)]
+
+    def _name(self, text: str) -> str:
+        """Spell the nodes out where the spec would not find those of the trial."""
+        spec = parse_spec(text)
+        found = spec.finds_nodes and self._are_nodes_found
+        return text if found else shortest(replace(spec, node_size=self.job.node_size))
