@@ -40,6 +40,8 @@ EDITS = (
         'string(REGEX REPLACE "${PROJECT_SOURCE_DIR}(/)?"',
         'string(REPLACE "${PROJECT_SOURCE_DIR}"',
     ),
+    # Horovod counts on other headers to include these, which those of GCC 13 do not.
+    ("CMakeLists.txt", "-pthread -fPIC", "-include string -include cstdint -pthread -fPIC"),
     # The same optimisation without debug symbols, which only slow the build.
     (
         "CMakeLists.txt",

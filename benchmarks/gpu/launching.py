@@ -51,7 +51,7 @@ class Launch(NamedTuple):
 
     def run(self, cases: list[Case], settings: Settings, seconds: float, results: Results) -> None:
         """A failure may leave CUDA unusable, or ranks waiting, so the other cases get new ones."""
-        deadline = time.monotonic() + seconds
+        deadline, ends = time.monotonic() + seconds, time.time() + seconds
         while cases and time.monotonic() < deadline:
             with tempfile.TemporaryDirectory() as name:
                 orders = {"cases": cases, "horovod": self.horovod, **settings._asdict()}
@@ -68,6 +68,7 @@ class Launch(NamedTuple):
                 return
             culprit, *cases = cases[len(done) :]
             errors = [each for own in records for each in own.values() if "error" in each]
+            errors = [each for each in errors if each["time"] < ends]  # Later, we were the cause.
             if not errors and time.monotonic() >= deadline:
                 results.not_run[culprit] = _STOPPED
                 taken = time.time() - max([began, *(each["time"] for each in records[0].values())])

@@ -276,7 +276,7 @@ def quantize(source: torch.Tensor, form: Format, centers: torch.Tensor | None) -
         x = x - (centers if by_column else centers[:, None])
     x = pad(x, (0, -columns % WORD, 0, -rows % height)).contiguous()
     x = x.view(len(x) // height, height, -1, WORD)
-    keys = _magnitude_bits(x)
+    keys = _magnitude_bits(x).clamp(max=tiles.INFINITY)  # Devices differ in the bits of a NaN.
     tops = keys.amax(3, keepdim=True)
     levels, used = (y.sum(1, keepdim=True) for y in (tops >> tiles.LEVEL_SHIFT, tops > 0))
     typical = (levels // used.clamp(min=1) << tiles.LEVEL_SHIFT).int()

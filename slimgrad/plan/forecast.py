@@ -99,8 +99,7 @@ class Forecast:
             cost = row.cost
             if not cost.streams:  # Only the last pass hides any bytes.
                 cost = cost._replace(cover=cost.cover / (pace.passes if job.stage < 2 else 1))
-            is_dense = row.spec is None or row.spec.method == "fp16"
-            return Line(row.name, cost.sent, step_time(cost, rings if is_dense else ours))
+            return Line(row.name, cost.sent, step_time(cost, ours if row.spec else rings))
 
         theirs = self._stock(pace)
         lines = {row.name: line(row)._replace(is_stock=True) for row in theirs}

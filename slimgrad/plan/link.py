@@ -14,7 +14,7 @@ from slimgrad.plan.timing import seconds
 
 _LEAST, _MOST = 1 << 15, 1 << 26  # Bytes of a collective's result.
 _ENOUGH = 0.5  # Seconds that a collective must spend on its bytes.
-_REPEATS = 3
+_REPEATS = 5
 
 
 class Link(NamedTuple):

@@ -281,6 +281,17 @@ def packings(backend, x, seed):
     return found
 
 
+@pytest.mark.parametrize("backend", [reference, cpu], ids=["reference", "cpu"])
+def test_the_bits_inside_a_nan_do_not_change_how_its_tile_is_packed(backend):
+    """A CPU's subtraction keeps those bits, and a GPU's sets them all."""
+    x, found = PATTERNS["heavy tails"](torch.randn(256, 64, generator=seeded(0))), []
+    for bits in 0x7FC00000, 0x7FFFFFFF:
+        x.view(torch.int32)[3, 5] = bits
+        form = Format.of(x, 4, True, False, None)
+        found.append(form.parts(backend.quantize(x, form, None)))
+    assert_same(*found)
+
+
 def rounded(x, *settings):
     form = Format.of(x, *settings)
     return cpu.dequantize(cpu.quantize(x, form, None), form, None, x.dtype)

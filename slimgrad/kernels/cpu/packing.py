@@ -152,19 +152,21 @@ def _fetch(matrix: Matrix, packed: Packed, start: int, height: int, column: int,
             lanes = narrow.difference(lanes, _center(packed, start + i, column, count))
         simd.store(strip + _ROW * i, lanes, LANES)
         peaks = simd.larger(peaks, lanes)
-    return simd.largest_key(peaks)
+    return min(simd.largest_key(peaks), INFINITY)
 
 
 @inline
 def _evened_peaks(strip: int, height: int, highest: int, tops: int) -> Any:
     levels = used = 0
     for i in range(height):
-        simd.int32s(tops)[i] = top = simd.largest_key(simd.load(strip + _ROW * i, LANES))
+        top = min(simd.largest_key(simd.load(strip + _ROW * i, LANES)), INFINITY)
+        simd.int32s(tops)[i] = top
         levels, used = levels + (top >> LEVEL_SHIFT), used + (top > 0)
     typical, peaks = levels // max(used, 1) << LEVEL_SHIFT, integers.splat(0)
     for i in range(height):
         lift = integers.splat(highest - max(simd.read_index(tops + 4 * i), typical))
         keys = simd.magnitude(simd.load(strip + _ROW * i, LANES))
+        keys = integers.minimum(keys, integers.splat(INFINITY))
         peaks = integers.maximum(peaks, integers.add(keys, lift))
     return peaks
 

@@ -221,6 +221,11 @@ def _read(
 
 
 @triton.jit
+def _key(entries: tl.tensor) -> tl.tensor:
+    return tl.minimum(magnitude(entries), _INFINITY)
+
+
+@triton.jit
 def _shift(row: tl.tensor, dither: tl.tensor) -> tl.tensor:
     return (row * dither).to(tl.int16).to(tl.float32) * _DITHER_UNIT
 
@@ -255,7 +260,7 @@ def _quantize(
     highest, levels = tl.zeros([_WORDS], tl.int32), tl.zeros([_WORDS], tl.int32)
     used = tl.zeros([_WORDS], tl.int32)
     for place in range(DEPTH):
-        top = tl.max(magnitude(_read(*source, word * DEPTH + place, CENTERED, BY_COLUMN)), axis=1)
+        top = tl.max(_key(_read(*source, word * DEPTH + place, CENTERED, BY_COLUMN)), axis=1)
         highest, levels = tl.maximum(highest, top), levels + (top >> _LEVEL_SHIFT)
         used += (top > 0).to(tl.int32)
     peaks = tl.zeros([1, 64], tl.int32) + tl.max(highest)
@@ -263,7 +268,7 @@ def _quantize(
         typical = tl.sum(levels) // tl.maximum(tl.sum(used), 1) << _LEVEL_SHIFT
         evened = tl.zeros([_WORDS, 64], tl.int32)
         for place in range(DEPTH):
-            keys = magnitude(_read(*source, word * DEPTH + place, CENTERED, BY_COLUMN))
+            keys = _key(_read(*source, word * DEPTH + place, CENTERED, BY_COLUMN))
             lift = peaks - tl.maximum(tl.max(keys, axis=1), typical)[:, None]
             evened = tl.maximum(evened, keys + lift)
         peaks = tl.max(evened, axis=0)[None, :]
