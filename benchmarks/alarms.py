@@ -20,9 +20,10 @@ from slimgrad.diagnostics.alarm import EVERY, Alarm
 from slimgrad.synchronizer import Synchronizer
 
 JOURNAL = PUBLISHED / "alarms.jsonl"
-_STARVED = "bytes", "tied", "experts", "vit", "lora50", "llama, SGD", "llama, Muon beside AdamW"
+_STARVED = "bytes", "tied", "experts", "vit", "lora50"
 _DENSITIES = 0.01, 0.002
-_GAUGED = {"adam_residual": "Adam", "sgd_residual": "SGD", "drift": "other optimizers"}
+_ADAM = "adam_residual"
+_GAUGED = {_ADAM: "Adam", "sgd_residual": "SGD", "drift": "other optimizers"}
 
 
 def measure(run: training.Run) -> Result:
@@ -41,26 +42,30 @@ def _method(run: training.Run) -> str:
 
 
 def warned_at(run: training.Run, result: Result) -> int | None:
-    alarm, adam = Alarm(), _method(run) == "adam_residual"
-    steps = enumerate(result["readings"], 1)
-    return next((EVERY * i for i, reading in steps if alarm.see(*reading, adam)), None)
+    alarm, steps = Alarm(), enumerate(result["readings"] * (_method(run) == _ADAM), 1)
+    return next((EVERY * i for i, reading in steps if alarm.see(*reading)), None)
 
 
 def draw(journal: Journal) -> dict[str, str]:
     studies = {n: s for n, s in STUDIES.items() if any(x.startswith("auto") for x in s.specs)}
     outcomes = dict(zip(studies, Sweep(Journal(QUALITY)).run(studies.values()), strict=True))
-    first = {
-        name: next(run for spec in outcome if spec.startswith("auto") for run in outcome[spec])
+    seeds = {
+        name: [run for spec in outcome if spec.startswith("auto") for run in outcome[spec]]
         for name, outcome in outcomes.items()
     }
-    usual = [run for run in dict.fromkeys(first.values()) if _method(run) in _GAUGED]
+    usual = [
+        run
+        for run in dict.fromkeys(run for runs in seeds.values() for run in runs)
+        if _method(run) in _GAUGED
+        and (run.seed == 0 or (_method(run) == _ADAM and run.ranks == training.RANKS))
+    ]
     starved = {
         (name, density): run._replace(
             spec=str(training.chosen(run.task, f"auto:density={density}", run.momentum))
         )
         for name in _STARVED
         for density in _DENSITIES
-        for run in [first[name]]
+        for run in seeds[name][:1]
     }
     with tqdm(total=len(usual) + len(starved), unit="run", delay=1) as bar:
         journal.complete([*usual, *starved.values()], bar)
@@ -71,7 +76,7 @@ def draw(journal: Journal) -> dict[str, str]:
         settled = [x for run in runs for x in results[run]["readings"][4:]]
         spans = [f"{min(x):.2f} to {max(x):.2f}" for x in [*zip(*settled, strict=True)][:2]]
         warnings = sum(bool(warned_at(run, results[run])) for run in runs)
-        return [_GAUGED[method], str(len(runs)), *spans, str(warnings)]
+        return [_GAUGED[method], str(len(runs)), *spans, str(warnings) * (method == _ADAM)]
 
     def verdict(name: str, density: float) -> str:
         run = starved[name, density]
@@ -81,7 +86,7 @@ def draw(journal: Journal) -> dict[str, str]:
         return f"{gap}, " + (f"warned at step {step}" if step else "no warning")
 
     rows = ([report.title(studies[n]), *(verdict(n, d) for d in _DENSITIES)] for n in _STARVED)
-    head = ["`auto` with", "jobs", "`progress`", "`alignment`", "warnings"]
+    head = ["`auto` with", "runs", "`progress`", "`alignment`", "warnings"]
     return {
         "defaults": markdown(head, map(defaults, _GAUGED)),
         "starved": markdown(["job", *(f"gap closed at `density={d}`" for d in _DENSITIES)], rows),

@@ -23,6 +23,7 @@ from slimgrad.config.names import matching
 from slimgrad.diagnostics.health import idle_stats
 from slimgrad.drivers.driver import Engine
 from slimgrad.drivers.step import Step
+from slimgrad.kernels.operands import ceil_div
 from slimgrad.logs import log
 from slimgrad.methods.registry import method_type
 from slimgrad.patching import before_forward
@@ -54,11 +55,13 @@ class Plugin:
             return
         if has_muon := muon.is_in_zero(backend):
             muon.check_engine(backend)
+        entries = sum(getattr(m.model, "ds_numel", m.model.numel()) for m in members)
         facts = Engine(
             shutdowns=[(dist, "destroy_process_group")],
             sharded=sharded,
             stage=int(engine.zero_optimization_stage()),
-            stock_overlaps=bool(engine.zero_optimization() and engine.zero_overlap_comm()),
+            overlaps_backward=bool(engine.zero_optimization() and engine.zero_overlap_comm()),
+            stock_buckets=ceil_div(entries, int(engine.zero_reduce_bucket_size())),
             narrow_residual=options.residual == "bf16",
             dense=() if backend.nodes else backend.tied(),
             names=names,

@@ -1,1 +1,1 @@
-"""Checks and timings on a GPU. docs/measurements/performance.md says what each part does."""
+"""Checks and timings on a GPU. docs/reference/gpus.md says what each part does."""

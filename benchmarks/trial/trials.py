@@ -1,6 +1,7 @@
 """One job, under a trial and then for real under each row of its table."""
 
 import importlib
+import math
 import os
 import sys
 import time
@@ -22,7 +23,7 @@ from slimgrad.runners.command import Flags, start
 STEPS = 20
 HYBRID = "stock with hybrid sharding"
 _RUNNERS = {"Horovod": "hvd_compress.runner", "ZeRO": "ds_plugins.__main__"}
-_SECONDS = 5  # For which a row is timed, at least.
+_SECONDS = 4  # For which a row is timed, at least.
 
 
 def _node_size() -> int:
@@ -94,6 +95,10 @@ def steps(engine: Any, rank: int, kind: str, links: list[float], rows: list[str]
         found[row] = []
         for bits in links:
             _shape(engine, rank, bits)
-            count = max(round(_SECONDS / timed(1)), 2)
-            found[row].append(timed(20 if row.startswith("local_steps") else count))
+            if row.startswith("local_steps"):
+                timed(10)
+                found[row].append(timed(20))
+            else:
+                first = timed(1)
+                found[row].append(first if first > _SECONDS else timed(math.ceil(_SECONDS / first)))
     return found

@@ -30,14 +30,21 @@ class Health:
         self._rise = 0, 0.0, 0, 0  # When it began: the step, the norm and the entries so far.
 
     def stats(self) -> dict[str, float]:
+        spent = self._timer.seconds()
+        spent["wait"] += spent.pop("inside")
         return {
             "skipped_steps": self.skipped,
             "density": self._sent / max(self._offered, 1),
             "residual_ratio": self._ratio,
             "progress": math.nan,  # Unless the method measures them.
             "alignment": math.nan,
-            **{f"{phase}_seconds": seconds for phase, seconds in self._timer.seconds().items()},
+            **{f"{phase}_seconds": seconds for phase, seconds in spent.items()},
         }
+
+    @property
+    def inside_seconds(self) -> float:
+        """The part of the wait that is for the node's mean gradient, which all methods need."""
+        return self._timer.seconds()["inside"]
 
     def timing(self, phase: str) -> AbstractContextManager[None]:
         return self._timer.timing(phase)

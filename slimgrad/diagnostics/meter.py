@@ -28,6 +28,7 @@ class Meter:
         self._lock = threading.Lock()
         self.counts = dict.fromkeys(COUNTERS, 0)
         self.crossing = 1.0
+        self.stock_passes = 0  # Of a ring. Each takes its latency.
         self.connect(transport)
 
     def connect(self, transport: Transport) -> None:
@@ -92,6 +93,7 @@ class Meter:
         """Count what the engine has sent inside the node."""
         self.counts["bytes_inside_node"] += sent
 
-    def count_stock(self, sent: int) -> None:
+    def count_stock(self, sent: int, passes: int = 1) -> None:
         """Count what the stock engine would have sent over this transport."""
+        self.stock_passes += passes * (sent > 0)
         self.counts["dense_bytes"] += round(sent * self.crossing)

@@ -23,7 +23,7 @@ class PhaseTimer:
 
     def __init__(self, device: Callable[[], torch.device]) -> None:
         self._device = device
-        self._seconds = dict.fromkeys(("encode", "wait", "decode"), 0.0)
+        self._seconds = dict.fromkeys(("encode", "wait", "decode", "inside"), 0.0)
         self._queued: deque[_Span] = deque()
         self._spare: dict[torch.device, list[torch.cuda.Event]] = defaultdict(list)
         self._spans = 0

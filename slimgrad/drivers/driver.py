@@ -49,9 +49,10 @@ class Engine:
     reduces_in_step: bool = False  # Whether the optimizer's step begins with the reduction.
     sharded: bool = False  # Whether one optimizer is spread over all ranks.
     stage: int = 0  # Of ZeRO, or 3 for FSDP2.
-    stock_overlaps: bool = True  # Whether stock sends gradients during the backward pass.
-    # Under FSDP2, what a pass would send over a link if the runner had not split the mesh, or 0.
-    unsplit_bytes: int | None = None
+    overlaps_backward: bool = True  # Whether gradients can leave during the backward pass.
+    stock_buckets: int | None = None  # In which they do in stock. By default, each is one.
+    # Under FSDP2, the bytes and ring passes of a batch on the script's mesh, or 0 if it has that.
+    unsplit: tuple[int, int] | None = None
     logs_health: bool = True  # Of a model's several synchronizers, only one does.
     narrow_residual: bool = False  # Whether to store the residual in bf16.
     dense: Collection[str] = ()  # Parameters that must travel dense, whatever the spec.

@@ -3,7 +3,8 @@
 from slimgrad.diagnostics.alarm import EVERY, Alarm
 from slimgrad.drivers.step import Observer, Step
 from slimgrad.logs import log
-from slimgrad.methods.blockwise import DENSITY, Blockwise
+from slimgrad.methods.adam_residual import AdamResidual, AdamResidualSpec
+from slimgrad.methods.blockwise import DENSITY
 
 _ON_THE_PATH = 0.8  # With such an alignment, only the steps' length is wrong.
 
@@ -17,20 +18,19 @@ class FallingBehind(Observer):
     def after_update(self, exchanged: bool) -> None:
         self._updates, method = self._updates + exchanged, self._step.driver.method
         is_due = exchanged and self._updates % EVERY == 0 and not self._has_warned
-        if not (is_due and isinstance(method, Blockwise)):
+        if not (is_due and isinstance(method, AdamResidual)):
             return
         progress, alignment = (method.stats()[key] for key in ("progress", "alignment"))
-        if self._alarm.see(progress, alignment, method.scalars.likeness or 1.0, method.is_adam):
+        if self._alarm.see(progress, alignment, method.scalars.likeness or 1.0):
             self._has_warned = True
             log.warning(
                 f"training is falling behind dense training: progress is {progress:.2f} and "
-                f"alignment {alignment:.2f}, where dense has 1. {_fix(method, alignment)}"
+                f"alignment {alignment:.2f}, where dense has 1. {_fix(method.spec, alignment)}"
             )
 
 
-def _fix(method: Blockwise, alignment: float) -> str:
-    spec = method.spec
-    if alignment > _ON_THE_PATH and getattr(spec, "outer_rate", "measured") != "measured":
+def _fix(spec: AdamResidualSpec, alignment: float) -> str:
+    if alignment > _ON_THE_PATH and spec.outer_rate != "measured":
         return f"Write outer_rate=measured in the spec, in place of {spec.outer_rate:g}."
     if spec.density == 1:
         return "Use the spec fp16, which sends the whole gradient."

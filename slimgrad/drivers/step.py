@@ -255,7 +255,7 @@ class Step:
             if missing := [p.name for p in context.trained if p.name not in tensors]:
                 raise RuntimeError(f"no gradient was submitted for {', '.join(missing)}")
             if context.replica:
-                with context.health.timing("wait"):
+                with context.health.timing("inside"):
                     gradients = Gradients(context.replica.mean(tensors), gradients.scale)
             self._start_full_buckets(gradients)
             self._own_part = gradients.tensors
@@ -265,7 +265,7 @@ class Step:
             raise
         if not context.engine.nodes:
             size = sum(gradient.nbytes for gradient in tensors.values())
-            context.everyone.count_stock(ring_bytes(size, context.everyone.size))
+            context.everyone.count_stock(ring_bytes(size, context.everyone.size), passes=2)
         return verdict
 
     def _start_full_buckets(self, gradients: Gradients) -> None:

@@ -32,6 +32,7 @@ from slimgrad.integrations.ddp_options import (
 from slimgrad.integrations.fsdp_seam import is_sharded
 from slimgrad.integrations.handle import Handle
 from slimgrad.integrations.loss_scale import LossScale
+from slimgrad.kernels.operands import ceil_div
 from slimgrad.layout.buckets import Parameter
 from slimgrad.methods.registry import parse_spec
 from slimgrad.optimizer.ensemble import Optimizers, OptimizersLike
@@ -85,6 +86,8 @@ class Hook(Handle):
             background,
             over_store(transport, device),
             [(dist, "destroy_process_group")],
+            # Its first bucket is small, so that it leaves early.
+            stock_buckets=1 + ceil_div(sum(p.nbytes for p in trained), ddp.bucket_bytes_cap),
             hosts=Hosts.gather(transport, launched_host(), device),
             # Only all ranks of a job together can safely form new groups.
             split=split_job if transport.size == dist.get_world_size() else None,

@@ -22,7 +22,7 @@ from slimgrad.drivers.lead import LeadDriver
 from slimgrad.errors import ConfigError
 from slimgrad.integrations import fsdp_seam
 from slimgrad.integrations.fsdp_layout import Placed, shard_of, team_of
-from slimgrad.integrations.fsdp_splitting import unsplit_bytes
+from slimgrad.integrations.fsdp_splitting import unsplit_traffic
 from slimgrad.integrations.fsdp_unused import Unused
 from slimgrad.integrations.fsdp_weights import digest
 from slimgrad.integrations.handle import Handle
@@ -89,7 +89,9 @@ class Hook(Handle):
             shutdowns=[(dist, "destroy_process_group")],
             before_update=self._reduce,
             stage=3,
-            unsplit_bytes=unsplit_bytes(sharded.model),
+            # On a CPU, FSDP waits for each collective.
+            stock_buckets=1 if device.type == "cpu" else len(fsdp_seam.groups_in(sharded.model)),
+            unsplit=unsplit_traffic(sharded.model),
             nodes=self._nodes,
             overlaps=overlaps,
         )
@@ -125,7 +127,8 @@ class Hook(Handle):
     def on_scatter(self, size: int, shards: int, onward: bool) -> None:
         meter, near = self._attached().meter, self._replicas // self._nodes.between.size
         meter.count_inside(size * (shards - 1) + ring_bytes(size, near))
-        meter.count_stock(ring_bytes(size, self._replicas) * meter.size // self._replicas * onward)
+        stock = ring_bytes(size, self._replicas) * meter.size // self._replicas
+        meter.count_stock(stock * onward, passes=2)
         self._waiting = True
 
     def after_backward(self, onward: bool) -> None:

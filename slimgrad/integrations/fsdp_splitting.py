@@ -36,20 +36,21 @@ def was_split(group: Any) -> bool:
     return isinstance(group.mesh_info, _Split)
 
 
-def unsplit_bytes(model: torch.nn.Module) -> int:
-    """Return what a rank would send in one pass, for those parameters whose mesh was split."""
-    total = 0.0
+def unsplit_traffic(model: torch.nn.Module) -> tuple[int, int]:
+    """Return a rank's bytes and a ring's passes for one batch, had no mesh been split."""
+    total, passes = 0.0, 0
     for group in filter(was_split, groups_in(model)):
         policy, ranks = group.mp_policy, group.mesh_info.mesh.size()
         gathers = 1 + (group.post_forward_mesh_info is not None)
         # Gloo scatters a sum by an all-reduce.
         scatters = 1 + (group.device.type == "cpu")
+        passes += gathers + scatters
         for p in group.fsdp_params:
             dtype = policy.param_dtype or p.sharded_param.dtype
             reduced = (policy.reduce_dtype or dtype).itemsize * p.sharded_param.requires_grad
             width = gathers * dtype.itemsize + scatters * reduced
             total += p._orig_size.numel() * width * (ranks - 1) / ranks
-    return round(total)
+    return round(total), passes
 
 
 class Splitting:

@@ -34,9 +34,11 @@ class Pace(NamedTuple):
 
     seconds: float
     computing: float  # Without slimgrad's encoding, waiting and decoding.
+    inside: float  # Waiting for the node's mean gradient. In stock, that is part of the ring.
     passes: float  # Backward ones.
     sent: float  # Bytes.
     stock_sent: float
+    stock_passes: float  # Of a ring.
 
 
 class Line(NamedTuple):
@@ -74,7 +76,8 @@ class Forecast:
         else:  # Its default of 1 is what `auto` finds where there is one rank on each host.
             usual = self._given.node_size == 1
             self._are_nodes_found = usual and bool(engine.nodes or engine.hosts.node_size == 1)
-        self._overlap, self._unsplit = engine.stock_overlaps, engine.unsplit_bytes
+        self._overlap, self._unsplit = engine.overlaps_backward, engine.unsplit
+        self._buckets = engine.stock_buckets or len(first.context.trained)
         self._comparison = Comparison(job, first.context.device.type)
         self.tried, self._trusted = shortest(self._given), [*map(self._name, candidates(job))]
         specs = {name: parse_spec(name) for name in self._trusted}
@@ -93,10 +96,10 @@ class Forecast:
             weights = stock.with_weights(Cost(0.0, 0.0, 0.0, 1, 0), job)
             gathering = step_time(weights, ours._replace(compute=0.0))
             ours = ours._replace(compute=max(pace.computing - gathering, 0.0))
-        rings = ours._replace(bandwidth=link.ring_bandwidth)
+        rings = ours._replace(bandwidth=link.ring_bandwidth, latency=link.ring_latency)
 
         def line(row: Row) -> Line:
-            cost = row.cost
+            cost = row.cost._replace(work=row.cost.work + pace.inside * bool(row.spec))
             if not cost.streams:  # Only the last pass hides any bytes.
                 cost = cost._replace(cover=cost.cover / (pace.passes if job.stage < 2 else 1))
             return Line(row.name, cost.sent, step_time(cost, ours if row.spec else rings))
@@ -114,17 +117,22 @@ class Forecast:
         """The plan's rows, with the bytes that were counted for them."""
         job, dense = self.job, self._comparison.stock[0]
 
-        def row(name: str, cost: Cost, sent: float) -> Row:
-            return dense._replace(name=name, cost=cost._replace(sent=sent))
+        def row(name: str, cost: Cost, sent: float, passes: float) -> Row:
+            hops = max(cost.hops, passes * (job.nodes - 1))
+            return dense._replace(
+                name=name, cost=cost._replace(sent=sent, buckets=self._buckets, hops=hops)
+            )
 
-        counted = pace.stock_sent * job.node_size
+        counted = pace.stock_sent * job.node_size, pace.stock_passes
         if self._unsplit is None:
-            return [row("stock", dense.cost, counted)]
-        hybrid = stock.hybrid(job)
-        if not self._unsplit:
-            return [row("stock", hybrid, counted)]
-        whole = row("stock", dense.cost, self._unsplit * pace.passes)
-        return [whole, row("stock with hybrid sharding", hybrid, counted)]
+            return [row("stock", dense.cost, *counted)]
+        # Its rings have one rank from each node, and so less latency than one over all ranks.
+        hybrid, shorter = stock.hybrid(job), self.link.latency / self.link.ring_latency
+        counted = counted[0], counted[1] * shorter
+        if not any(self._unsplit):
+            return [row("stock", hybrid, *counted)]
+        whole = row("stock", dense.cost, *(each * pace.passes for each in self._unsplit))
+        return [whole, row("stock with hybrid sharding", hybrid, *counted)]
 
     def _name(self, text: str) -> str:
         """Spell the nodes out where the spec would not find those of the trial."""

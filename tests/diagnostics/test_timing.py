@@ -68,7 +68,7 @@ def test_events_are_reused_though_nobody_asks_for_the_times(stream):
             stream.done = stream.queued - 70  # Ten buckets behind.
         made.append(stream.events)
     assert made[0] == made[-1] < 300
-    assert timer.seconds() == {phase: 4990 * seconds for phase, seconds in phases.items()}
+    assert timer.seconds() == {"inside": 0} | {k: 4990 * seconds for k, seconds in phases.items()}
 
 
 def test_the_clock_is_that_of_the_parameters_device(stream, monkeypatch):

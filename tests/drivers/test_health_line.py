@@ -91,5 +91,5 @@ def test_too_little_traffic_gets_one_warning_that_names_the_density(caplog):
 
 @pytest.mark.slow
 def test_no_recorded_run_of_the_quality_benchmark_raises_a_false_alarm():
-    _, _, *rows = alarms.draw(Journal(alarms.JOURNAL))["defaults"].splitlines()
-    assert [row.split("|")[-2].strip() for row in rows] == ["0"] * 3
+    row = alarms.draw(Journal(alarms.JOURNAL))["defaults"].splitlines()[2]
+    assert re.fullmatch(r"\| Adam \| \d\d \|.*\| 0 \|", row)

@@ -29,7 +29,8 @@ def report(ranks: Sequence[Figures], forecast: Forecast | None, trained: int) ->
     facts = {"computing": f"{computing:.3f} s a step"}
     if forecast:
         link = forecast.link
-        facts["link"] = f"{bits_a_second(link.bandwidth)}, {link.latency * 1e3:,.1f} ms an exchange"
+        rate = bits_a_second(max(link.bandwidth, link.ring_bandwidth))
+        facts["link"] = f"{rate}, {link.latency * 1e3:,.1f} ms an exchange"
     facts["peak memory"] = f"{max(each.peak for each in ranks) / 1e9:,.2f} GB on a rank"
     for key, value in ranks[0].gauge.items():
         if forecast and math.isfinite(value):

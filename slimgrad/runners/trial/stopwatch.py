@@ -21,9 +21,11 @@ class _Mark(NamedTuple):
 
     seconds: float
     computing: float
+    inside: float
     passes: int
     sent: float
     stock_sent: float
+    stock_passes: int
 
 
 class Stopwatch:
@@ -45,7 +47,10 @@ class Stopwatch:
             return sum(each[key] for each in stats for key in keys)
 
         own = total("encode_seconds", "wait_seconds", "decode_seconds")
-        self._marks.append(_Mark(now, now - own, passes, total("bytes_sent"), total("dense_bytes")))
+        inside = sum(each.context.health.inside_seconds for each in synchronizers)
+        rings = sum(each.meter.stock_passes for each in synchronizers)
+        sent = total("bytes_sent"), total("dense_bytes")
+        self._marks.append(_Mark(now, now - own, inside, passes, *sent, rings))
         self._is_periodic = any(hasattr(each.method.spec, "period") for each in synchronizers)
         self.gauge = {key: stats[0][key] for key in ("progress", "alignment")} if stats else {}
         self.peak = max(self.peak, _peak())
@@ -56,8 +61,9 @@ class Stopwatch:
         if not (steps := [[b - a for a, b in zip(*pair, strict=True)] for pair in pairs]):
             return None
         usual: Callable[..., float] = statistics.mean if self._is_periodic else statistics.median
-        seconds, computing, *counts = zip(*steps, strict=True)
-        return Pace(usual(seconds), statistics.median(computing), *map(statistics.mean, counts))
+        seconds, computing, inside, *counts = zip(*steps, strict=True)
+        times = statistics.median(computing), min(inside)  # Any more was a wait for a rank.
+        return Pace(usual(seconds), *times, *map(statistics.mean, counts))
 
 
 def forget_peak() -> None:
