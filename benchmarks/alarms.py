@@ -21,6 +21,7 @@ from slimgrad.synchronizer import Synchronizer
 
 JOURNAL = PUBLISHED / "alarms.jsonl"
 _STARVED = "bytes", "tied", "experts", "vit", "lora50"
+_ALL_SEEDS = "sorted"  # Of the jobs with Adam, it reads lowest.
 _DENSITIES = 0.01, 0.002
 _ADAM = "adam_residual"
 _GAUGED = {_ADAM: "Adam", "sgd_residual": "SGD", "drift": "other optimizers"}
@@ -55,10 +56,11 @@ def draw(journal: Journal) -> dict[str, str]:
     }
     usual = [
         run
-        for run in dict.fromkeys(run for runs in seeds.values() for run in runs)
+        for name, runs in seeds.items()
+        for run in (runs if name == _ALL_SEEDS else runs[:1])
         if _method(run) in _GAUGED
-        and (run.seed == 0 or (_method(run) == _ADAM and run.ranks == training.RANKS))
     ]
+    usual = list(dict.fromkeys(usual))
     starved = {
         (name, density): run._replace(
             spec=str(training.chosen(run.task, f"auto:density={density}", run.momentum))

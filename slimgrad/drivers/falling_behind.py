@@ -1,5 +1,7 @@
 """The warning that training falls behind dense training."""
 
+from operator import itemgetter
+
 from slimgrad.diagnostics.alarm import EVERY, Alarm
 from slimgrad.drivers.step import Observer, Step
 from slimgrad.logs import log
@@ -20,7 +22,7 @@ class FallingBehind(Observer):
         is_due = exchanged and self._updates % EVERY == 0 and not self._has_warned
         if not (is_due and isinstance(method, AdamResidual)):
             return
-        progress, alignment = (method.stats()[key] for key in ("progress", "alignment"))
+        progress, alignment = itemgetter("progress", "alignment")(method.stats())
         if self._alarm.see(progress, alignment, method.scalars.likeness or 1.0):
             self._has_warned = True
             log.warning(

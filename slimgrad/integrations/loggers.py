@@ -11,7 +11,8 @@ from slimgrad.patching import intercept_one
 
 Stock = Callable[..., Any]
 
-_feeds: "weakref.WeakKeyDictionary[Any, Feed]" = weakref.WeakKeyDictionary()  # By trainer.
+# By the trainer's id. Only the trainer keeps its feed alive, since that may lead back to it.
+_feeds: "weakref.WeakValueDictionary[int, Feed]" = weakref.WeakValueDictionary()
 
 
 class Feed:
@@ -19,6 +20,9 @@ class Feed:
 
     def __init__(self, stats: Callable[[], Figures], counts: bool) -> None:
         self._stats, self._counts, self._window = stats, counts, Window(stats())
+
+    def restart(self) -> None:
+        self._window = Window(self._stats())
 
     def __call__(self) -> Figures:
         stats = self._stats()
@@ -31,7 +35,7 @@ def feed_trainer(trainer: Any, feed: Feed) -> None:
     """Its loggers are callbacks that come before any of ours, so `on_log` would be too late."""
 
     def log(stock: Stock, /, logs: Figures, *args: Any, **kwargs: Any) -> None:
-        stock(logs | _feeds[trainer]() if "loss" in logs else logs, *args, **kwargs)
+        stock(logs | feed() if "loss" in logs else logs, *args, **kwargs)
 
     if _is_first(trainer, feed):
         intercept_one(trainer, "log", log)
@@ -44,7 +48,7 @@ def feed_lightning(trainer: Any, feed: Feed) -> None:
         stock()
         # Lightning's own test, so that the figures come with its other metrics.
         if connector.should_update_logs and not loop._should_accumulate():
-            figures = _feeds[trainer]()
+            figures = feed()
             for logger in trainer.loggers:
                 logger.log_metrics(figures, loop.epoch_loop._batches_that_stepped)
 
@@ -52,8 +56,8 @@ def feed_lightning(trainer: Any, feed: Feed) -> None:
         intercept_one(connector, "update_train_step_metrics", update)
 
 
-def feed_caller(feed: Feed) -> None:
-    """Serve the framework from whose training loop this is called, if any."""
+def feed_caller(feed: Feed) -> Feed | None:
+    """Serve the framework from whose training loop this is called, and return its feed."""
     kinds = {
         "transformers.trainer": feed_trainer,
         "lightning.pytorch": feed_lightning,
@@ -66,10 +70,12 @@ def feed_caller(feed: Feed) -> None:
                 owner := frame.f_locals.get("self"), sys.modules[name].Trainer
             ):
                 serve(owner, feed)
-                return
+                return _feeds[id(owner)]
+    return None
 
 
 def _is_first(trainer: Any, feed: Feed) -> bool:
     """The latest feed takes the place of any other, as a callback's does of the runner's."""
-    is_first, _feeds[trainer] = trainer not in _feeds, feed
-    return is_first
+    first = _feeds.setdefault(id(trainer), feed)
+    vars(first).update(vars(feed))
+    return first is feed

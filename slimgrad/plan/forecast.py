@@ -5,10 +5,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from torch.optim import Optimizer
 
 from slimgrad.methods import auto
+from slimgrad.methods.adam_residual import AdamResidual
 from slimgrad.methods.registry import parse_spec
-from slimgrad.optimizer.ensemble import Optimizers
+from slimgrad.optimizer.ensemble import Optimizers, held_by
 from slimgrad.optimizer.families import Family, families_of, why_not_plain_adam
 from slimgrad.plan import stock
 from slimgrad.plan.comparison import Comparison, Row
@@ -58,6 +60,12 @@ def job_of(synchronizers: Sequence[Synchronizer]) -> Job:
     return Job(entries * size, context.meter.size, size, *rest, context.engine.sharded, crossings=1)
 
 
+def job_alone(optimizer: Optimizer) -> Job:
+    trained = [p for p in held_by(optimizer) if p.requires_grad]
+    precision, name = _PRECISIONS.get(trained[0].dtype, "fp32"), _stand_in(Optimizers(optimizer))
+    return Job(sum(p.numel() for p in trained), 1, precision=precision, optimizer=name)
+
+
 def _stand_in(optimizers: Optimizers) -> str:
     if not why_not_plain_adam(optimizers):
         return "adamw"
@@ -78,6 +86,7 @@ class Forecast:
             self._are_nodes_found = usual and bool(engine.nodes or engine.hosts.node_size == 1)
         self._overlap, self._unsplit = engine.overlaps_backward, engine.unsplit
         self._buckets = engine.stock_buckets or len(first.context.trained)
+        self.runs_adam = isinstance(first.method, AdamResidual)  # Then the gauge does too.
         self._comparison = Comparison(job, first.context.device.type)
         self.tried, self._trusted = shortest(self._given), [*map(self._name, candidates(job))]
         specs = {name: parse_spec(name) for name in self._trusted}
@@ -92,14 +101,22 @@ class Forecast:
         """Return the seconds of computing, a line for each row, and the one that is recommended."""
         job, link = self.job, self.link
         ours = Setting(pace.computing, link.bandwidth, link.latency, self._overlap)
+        more = 0.0  # Bytes of weights beyond the plan's, as when each pass gathers them.
         if job.sharded:  # The engine gathers the weights outside of slimgrad's timers.
             weights = stock.with_weights(Cost(0.0, 0.0, 0.0, 1, 0), job)
+            if job.stage == 3:
+                reduced = self._comparison.stock[0].cost.sent - weights.sent
+                reduced *= 1 + (self._comparison.device == "cpu")  # Gloo all-reduces.
+                more = max(pace.stock_sent - reduced * pace.passes, 0.0) - weights.sent
+            weights = weights._replace(sent=weights.sent + more)
             gathering = step_time(weights, ours._replace(compute=0.0))
             ours = ours._replace(compute=max(pace.computing - gathering, 0.0))
         rings = ours._replace(bandwidth=link.ring_bandwidth, latency=link.ring_latency)
 
         def line(row: Row) -> Line:
-            cost = row.cost._replace(work=row.cost.work + pace.inside * bool(row.spec))
+            cost = row.cost
+            if row.spec:
+                cost = cost._replace(work=cost.work + pace.inside, sent=cost.sent + more)
             if not cost.streams:  # Only the last pass hides any bytes.
                 cost = cost._replace(cover=cost.cover / (pace.passes if job.stage < 2 else 1))
             return Line(row.name, cost.sent, step_time(cost, ours if row.spec else rings))

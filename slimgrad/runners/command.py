@@ -16,7 +16,7 @@ from slimgrad.patching import Undo, together
 from slimgrad.runners import loggers, restarts
 from slimgrad.runners.script import find_module, run_module, run_script
 from slimgrad.runners.trial.ending import Ranks
-from slimgrad.runners.trial.trial import FEWEST, Trial, torch_ranks
+from slimgrad.runners.trial.trial import FEWEST, Trial, has_failed, torch_ranks
 
 _KEPT = 3
 
@@ -65,12 +65,17 @@ def run(runner: Runner) -> None:
         start(runner, flags)
     except ConfigError as error:
         parser.error(str(error))
-    if not args.module:
-        run_script(command[0], added + command[1:])
-    elif module := find_module(command[0]):  # Only now, since its package may import the engine.
-        run_module(module, added + command[1:])
-    else:
-        parser.error(f"there is no module '{command[0]}' to run")
+    try:
+        if not args.module:
+            run_script(command[0], added + command[1:])
+        elif module := find_module(command[0]):  # Only now: its package may import the engine.
+            run_module(module, added + command[1:])
+        else:
+            parser.error(f"there is no module '{command[0]}' to run")
+    except SystemExit as error:
+        if args.trial and has_failed(error):
+            sys.last_value = error  # As Python notes any other failure, for the exit handlers.
+        raise
 
 
 def start(runner: Runner, flags: Flags) -> Undo:

@@ -13,7 +13,6 @@ from slimgrad.patching import Undo, intercept, together
 from slimgrad.runners.command import Flags, Runner, start
 from slimgrad.runners.discovery import Discovery
 from slimgrad.runners.idle import warn_if_idle
-from slimgrad.runners.trial.ending import leave
 
 
 class _Process:
@@ -45,14 +44,9 @@ class _Process:
             lambda prepare, name: prepare(name) | {"slimgrad": self},
         )
         try:
-            started = stock(*args, **kwargs)
+            return stock(*args, **kwargs)
         finally:
             undo()
-        if self._flags.trial:  # The ranks leave no result for the script to go on with.
-            while started and not started.join():
-                pass
-            leave(0)
-        return started
 
     def _on_command(
         self, stock: Callable[..., None], process: Any, /, args: Any, *rest: Any, **options: Any

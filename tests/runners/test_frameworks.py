@@ -42,8 +42,10 @@ def test_the_runner_finds_a_frameworks_model_and_its_checkpoints(framework, tmp_
     log, result = finish([*start, *RUNNER, "--state", "state", SCRIPT, framework], tmp_path)
     assert "resumed with the state in" in log
     assert len(re.findall(r"8 steps sent", log)) == 2
+    whole, resumed = (logs["slimgrad/saving"] for logs in result["logs"])
+    assert resumed == pytest.approx(whole, rel=0.01)  # A start sends a few bytes more.
+    assert whole > 10
     for logs in result["logs"]:
-        assert logs["slimgrad/saving"] > 10
         assert 0 < logs["slimgrad/wait_share"] < 1
         assert min(logs["slimgrad/progress"], logs["slimgrad/alignment"]) > 0
 

@@ -68,7 +68,11 @@ def test_trainer_neither_begins_a_checkpoint_nor_removes_one(tmp_path):
 
 
 ALONE = """
-import atexit, os, pickle, torch
+import os, pickle, shutil, torch
+from torch.utils.data import DataLoader
+class Caching:
+    __len__ = lambda _: 1
+    __getitem__ = lambda *_: torch.save(1, "data.pt") or 0
 model = torch.nn.Linear(10, 10)
 torch.save(torch.ones(1), "data.pt")
 optimizer = torch.optim.AdamW(model.parameters())
@@ -92,19 +96,36 @@ SAVE = "torch.save(model.state_dict(), 'last.pt')"
     ("step", "action", "last", "status", "message"),
     [
         (0, "pass", SAVE, 0, "Trial of 8 steps on 1 rank"),
-        (6, "pickle.dump(model, open('last.pt', 'wb'))", "pass", 0, "replace or remove last.pt"),
-        (6, "os.rename('last.pt', 'older.pt')", "pass", 0, "replace or remove last.pt"),
+        (6, "pickle.dump(model, open('last.pt', 'wb'))", "pass", 0, "replace or remove"),
+        (6, "os.rename('last.pt', 'older.pt')", "pass", 0, "last.pt"),
+        (6, "open('old/mark', 'w'); shutil.rmtree('old')", "pass", 0, "replace or remove"),
+        (6, "os.system('rm last.pt')", "pass", 0, "about to run rm or mv"),
+        (6, "os.mkdir('new'); torch.save(1, open('new/a.pt', 'wb'))", "pass", 0, "about to save"),
+        (6, "raise MemoryError('too big')", SAVE, 1, "MemoryError: too big"),
+        (6, "raise SystemExit('loss is NaN')", "pass", 1, "loss is NaN"),
+        (2, "[*DataLoader(Caching(), num_workers=1)]", "pass", 0, "Trial of 8 steps"),
         (6, "break", "pass", 0, "because the script ended"),
         (2, "os.remove('last.pt')", "pass", 1, "needs 5 steps, and stopped after 2"),
     ],
 )
 def test_an_earlier_checkpoint_stays_whole(step, action, last, status, message, tmp_path):
-    (tmp_path / "last.pt").write_text("precious")
+    (tmp_path / "old").mkdir()
+    for name in "last.pt", "old/weights.pt":
+        (tmp_path / name).write_text("precious")
     (tmp_path / "train.py").write_text(ALONE.format(step, textwrap.indent(action, " " * 12), last))
     command = [sys.executable, "-m", "slimgrad", "--trial", "8", "train.py"]
     log = succeed(command, status, cwd=tmp_path)
     assert message in log
     assert ("--parameters 110 " in log) == (status == 0)
     assert "warning" not in log
+    assert {(tmp_path / name).read_text() for name in ("last.pt", "old/weights.pt")} == {"precious"}
+    assert {x.name for x in tmp_path.iterdir()} == {"last.pt", "old", "train.py", "data.pt", "log"}
+
+
+def test_a_save_before_the_first_step_truncates_nothing(tmp_path):
+    (tmp_path / "last.pt").write_text("precious")
+    script = "import torch; torch.optim.SGD([torch.ones(1)]); torch.save(1, open('last.pt', 'wb'))"
+    (tmp_path / "train.py").write_text(script)
+    log = succeed([sys.executable, "-m", "slimgrad", "--trial", "8", "train.py"], 1, cwd=tmp_path)
+    assert "stopped after 0 because the script was about to replace" in log
     assert (tmp_path / "last.pt").read_text() == "precious"
-    assert (tmp_path / "data.pt").exists()

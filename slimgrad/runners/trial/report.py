@@ -5,8 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from slimgrad.plan.forecast import Forecast, Line, Pace
+from slimgrad.plan.job import Job
 from slimgrad.plan.printing import aligned, bits_a_second
 from slimgrad.plan.recommendation import MARGIN, MORE_STEPS
+
+_SETTLED = 50  # Steps, the memory of the gauge.
 
 
 class Figures(NamedTuple):
@@ -19,7 +22,7 @@ class Figures(NamedTuple):
     gauge: dict[str, float]
 
 
-def report(ranks: Sequence[Figures], forecast: Forecast | None, trained: int) -> Iterator[str]:
+def report(ranks: Sequence[Figures], forecast: Forecast | None, job: Job) -> Iterator[str]:
     """Without a forecast, nothing was compressed."""
     hosts, slowest = {each.host for each in ranks}, max(ranks, key=lambda f: f.pace.computing)
     pace, steps = slowest.pace, max(each.steps for each in ranks)
@@ -34,7 +37,7 @@ def report(ranks: Sequence[Figures], forecast: Forecast | None, trained: int) ->
     facts["peak memory"] = f"{max(each.peak for each in ranks) / 1e9:,.2f} GB on a rank"
     for key, value in ranks[0].gauge.items():
         if forecast and math.isfinite(value):
-            facts[key] = f"{value:.2f} under {forecast.tried}, where dense training has 1"
+            facts[key] = f"{value:.2f} under {forecast.tried}; {_remark(forecast, steps)}"
     yield from (f"{name:<13}{fact}" for name, fact in facts.items())
     yield ""
     if best:
@@ -47,9 +50,16 @@ def report(ranks: Sequence[Figures], forecast: Forecast | None, trained: int) ->
         yield ""
         yield "These ranks share one host. To predict a step on two, put in your link's bandwidth:"
         yield (
-            f"  python -m slimgrad.plan --parameters {trained} --step-time {computing:.3g}s "
+            f"  python -m slimgrad.plan --parameters {job.parameters} --step-time {computing:.3g}s "
+            f"--optimizer {job.optimizer} --precision {job.precision} --stage {job.stage} "
             f"--nodes 2 --node-size {len(ranks)} --bandwidth 1Gbit"
         )
+
+
+def _remark(forecast: Forecast, steps: int) -> str:
+    if not forecast.runs_adam:
+        return "with this optimizer, it can be low in a good run"
+    return "1 is ideal" + ", and so short a run reads lower" * (steps < _SETTLED)
 
 
 def _table(lines: Sequence[Line]) -> Iterator[str]:
@@ -67,7 +77,7 @@ def _verdict(lines: Sequence[Line], best: Line) -> Iterator[str]:
         yield f"A step of local_steps counts {MORE_STEPS} times, since its loss falls more slowly."
     if best.is_stock:
         yield f"Stock is as fast: no spec that keeps the loss takes {MARGIN:.0%} off its step."
-        yield f"Recommended: {best.name}, without --compression"
+        yield f"Recommended: {best.name}, with no compression"
     else:
         yield "Recommended, in the place of --trial:"
         yield f"  --compression {best.name}"

@@ -3,6 +3,7 @@
 import atexit
 import socket
 import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,12 +16,11 @@ from slimgrad.comm.side_channel import StoreChannel
 from slimgrad.drivers.selection import Selection
 from slimgrad.errors import ConfigError
 from slimgrad.logs import log, on_first
-from slimgrad.optimizer.ensemble import held_by
 from slimgrad.optimizer.hooks import before_any_step
 from slimgrad.patching import Undo, append, intercept, replace, together
-from slimgrad.plan.forecast import Forecast, Pace
+from slimgrad.plan.forecast import Forecast, Pace, job_alone
 from slimgrad.plan.link import Link, measure_link
-from slimgrad.runners.trial.ending import Ending, Ranks
+from slimgrad.runners.trial.ending import Ending, Ranks, end_with_spawned_ranks, leave
 from slimgrad.runners.trial.guard import Guard
 from slimgrad.runners.trial.report import Figures, report
 from slimgrad.runners.trial.stopwatch import UNTIMED, Stopwatch, forget_peak
@@ -29,7 +29,11 @@ from slimgrad.synchronizer import Synchronizer
 Stock = Callable[..., Any]
 
 FEWEST = UNTIMED + 2  # Steps.
-_DONE = "it has taken its steps"
+_DONE, _ENDED = "it has taken its steps", "the script ended"
+
+
+def has_failed(error: BaseException | None) -> bool:
+    return bool(error.code) if isinstance(error, SystemExit) else error is not None
 
 
 def torch_ranks() -> Ranks:
@@ -46,10 +50,10 @@ class Trial:
     def __init__(self, steps: int, ranks: Callable[[], Ranks]) -> None:
         self._steps, self._ranks, self._rank = steps, ranks, 0
         self._stopwatch, self._ending = Stopwatch(), Ending(self._figures, self._conclude)
-        self._guard = Guard(self._ending.stop)
+        self._guard = Guard(self._stop_saving)
         self._synchronizers: list[Synchronizer] = []
         self._optimizer: Optimizer | None = None
-        self._passes = self._marked = self._trained = 0
+        self._passes = self._marked = self._priced = 0
         self._in_backward = False
         self._link: Link | None = None
         self._forecast: Forecast | None = None
@@ -58,10 +62,11 @@ class Trial:
         return together(
             [
                 self._guard.install(),
+                end_with_spawned_ranks(),
                 replace(Selection, "skips_ramp", True),
                 append(Synchronizer.on_attach, self._on_attach),
                 intercept(Optimizer, "__init__", self._on_optimizer),
-                intercept(torch.autograd, "backward", self._on_backward),
+                *(intercept(torch.autograd, n, self._on_backward) for n in ("backward", "grad")),
                 before_any_step(self._on_step),
                 partial(atexit.unregister, atexit.register(self._on_exit)),  # It keeps it alive.
             ]
@@ -70,7 +75,7 @@ class Trial:
     def _on_optimizer(self, stock: Stock, /, *args: Any, **kwargs: Any) -> None:
         stock(*args, **kwargs)
         if not self._passes:
-            self._guard.watch_saves()
+            self._guard.arm(training=False)
 
     def _on_attach(self, synchronizer: Synchronizer) -> None:
         if not self._synchronizers:
@@ -80,13 +85,13 @@ class Trial:
 
     @torch.compiler.disable
     def _on_backward(self, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
-        if self._in_backward:  # Checkpointing runs passes inside a pass.
+        # Checkpointing runs passes inside a pass.
+        if self._in_backward or not self._guard.is_armed:
             return stock(*args, **kwargs)
         if not self._passes:
             self._ending.listen(ranks := self._ranks())
             self._rank = ranks.rank
-            self._guard.watch_saves()
-            self._guard.watch_files()
+            self._guard.arm(training=True)
         self._passes, self._in_backward = self._passes + 1, True
         try:
             return stock(*args, **kwargs)
@@ -96,28 +101,42 @@ class Trial:
     def _on_step(self, optimizer: Optimizer, _: bool) -> None:
         if self._passes == self._marked or self._optimizer not in (None, optimizer):
             return
-        if self._optimizer is None:
-            self._begin(optimizer)
-        self._marked = self._passes
+        self._optimizer, self._marked = optimizer, self._passes
+        if self._priced != len(self._synchronizers):  # A second model may come later.
+            self._price()
+        self._guard.see_step()
         self._stopwatch.mark(self._passes, self._synchronizers)
         if self._stopwatch.steps == self._steps:
             self._ending.stop(_DONE)
 
-    def _begin(self, optimizer: Optimizer) -> None:
+    def _price(self) -> None:
         """No activations are held now, so there is room to time the kernels."""
-        self._trained = sum(p.numel() for p in held_by(optimizer) if p.requires_grad)
-        self._optimizer, self._marked = optimizer, self._passes
-        if self._link:
-            on_first(self._rank).info("the trial times each spec's kernels")
-            self._forecast = Forecast(self._synchronizers, self._link)
-            self._trained = self._forecast.job.parameters
+        assert self._link
+        on_first(self._rank).info("the trial times each spec's kernels")
+        self._priced, self._forecast = (
+            len(self._synchronizers),
+            Forecast(self._synchronizers, self._link),
+        )
         forget_peak()
 
-    def _on_exit(self) -> None:
-        if not hasattr(sys, "last_value"):  # Otherwise the script has failed.
-            self._ending.stop("the script ended")
+    def _stop_saving(self, reason: str) -> None:
+        """A script that has failed may save on its way out."""
+        error = sys.exc_info()[1]
+        if has_failed(error) or hasattr(sys, "last_value"):
+            self._guard.remove_unfinished()
+            if error:
+                traceback.print_exception(error)
+            leave(1)
+        self._ending.stop(reason)
 
-    def _figures(self) -> list[Any]:
+    def _on_exit(self) -> None:
+        # Without an optimizer, it was no process that trains.
+        if self._guard.is_armed and not hasattr(sys, "last_value"):
+            self._ending.stop(_ENDED)
+
+    def _figures(self, reason: str) -> list[Any]:
+        if reason not in (_DONE, _ENDED):
+            self._guard.remove_unfinished()
         watch = self._stopwatch
         return [socket.gethostname(), watch.steps, watch.pace(), watch.peak, watch.gauge]
 
@@ -131,5 +150,7 @@ class Trial:
         ranks = [Figures(host, count, Pace(*pace), *rest) for host, count, pace, *rest in told]
         if reason != _DONE:
             log.info(f"the trial stopped early, because {reason}")
-        print("", *report(ranks, self._forecast, self._trained), sep="\n", flush=True)
+        assert self._optimizer
+        job = self._forecast.job if self._forecast else job_alone(self._optimizer)
+        print("", *report(ranks, self._forecast, job), sep="\n", flush=True)
         return 0
