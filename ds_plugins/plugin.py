@@ -61,7 +61,7 @@ class Plugin:
             sharded=sharded,
             stage=int(engine.zero_optimization_stage()),
             overlaps_backward=bool(engine.zero_optimization() and engine.zero_overlap_comm()),
-            stock_buckets=ceil_div(entries, int(engine.zero_reduce_bucket_size())),
+            stock_buckets=ceil_div(entries, int(engine.zero_reduce_bucket_size()) or 1),
             narrow_residual=options.residual == "bf16",
             dense=() if backend.nodes else backend.tied(),
             names=names,

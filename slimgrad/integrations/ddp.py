@@ -87,7 +87,7 @@ class Hook(Handle):
             over_store(transport, device),
             [(dist, "destroy_process_group")],
             # Its first bucket is small, so that it leaves early.
-            stock_buckets=1 + ceil_div(sum(p.nbytes for p in trained), ddp.bucket_bytes_cap),
+            stock_buckets=1 + ceil_div(sum(p.nbytes for p in trained), ddp.bucket_bytes_cap or 1),
             hosts=Hosts.gather(transport, launched_host(), device),
             # Only all ranks of a job together can safely form new groups.
             split=split_job if transport.size == dist.get_world_size() else None,

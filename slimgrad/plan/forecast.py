@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from slimgrad.methods import auto
@@ -61,9 +62,14 @@ def job_of(synchronizers: Sequence[Synchronizer]) -> Job:
 
 
 def job_alone(optimizer: Optimizer) -> Job:
-    trained = [p for p in held_by(optimizer) if p.requires_grad]
-    precision, name = _PRECISIONS.get(trained[0].dtype, "fp32"), _stand_in(Optimizers(optimizer))
-    return Job(sum(p.numel() for p in trained), 1, precision=precision, optimizer=name)
+    held = list(held_by(optimizer))
+    trained = [p for p in held if p.requires_grad] or held  # DeepSpeed's master copies need none.
+    stage, precision = (
+        3 * isinstance(trained[0], DTensor),
+        _PRECISIONS.get(trained[0].dtype, "fp32"),
+    )
+    name = _stand_in(Optimizers(optimizer))
+    return Job(sum(p.numel() for p in trained), 1, 1, stage, precision, name)
 
 
 def _stand_in(optimizers: Optimizers) -> str:

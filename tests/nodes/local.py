@@ -178,7 +178,7 @@ def what_one_node_never_uses_takes_the_others_updates(kind, ranks):
         job.train(range(20))
     assert (shared_weights(job) != before).float().mean() > 0.9
     assert_one_model(job)
-    assert not lines
+    assert [line[:8] for line in lines] == ["step 20:"] * (ranks.rank == 0)  # Its health.
 
 
 def ddp_keeps_its_own_collectives_in_the_node(kind, ranks):

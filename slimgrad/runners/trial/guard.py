@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -40,6 +41,7 @@ class Guard:
         self._process: int | None = None  # A loader's workers are copies of it, and no ranks.
         self._is_training = False
         self._made: list[Path] = []  # In this step.
+        self._remover: int | None = None  # The thread that removes those. The script may run on.
 
     def install(self) -> Undo:
         """Call it before the script imports any of the writers by name."""
@@ -63,7 +65,7 @@ class Guard:
 
     def remove_unfinished(self) -> None:
         """A later run would resume from the folder or the empty file of a save that was stopped."""
-        self._process = -1
+        self._remover = threading.get_ident()
         for path in self._made:
             with suppress(OSError):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -81,7 +83,9 @@ class Guard:
         elif event == "os.mkdir" or (event == "open" and args[2] & os.O_CREAT):
             for path in self._paths(args[0]):
                 is_log = path.suffix in _LOGS and not self._is_training
-                if not os.path.lexists(path):
+                if self._remover:
+                    self._stop("another rank was about to save")
+                elif not os.path.lexists(path):
                     self._made.append(path)
                 elif event == "open" and args[2] & os.O_TRUNC and not is_log:
                     self._protect(path)
@@ -96,7 +100,8 @@ class Guard:
 
     def _is_the_script(self) -> bool:
         callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-        return self.is_armed and not any(name.startswith(_COMPILERS) for name in callers)
+        is_watched = self.is_armed and threading.get_ident() != self._remover
+        return is_watched and not any(name.startswith(_COMPILERS) for name in callers)
 
     def _protect(self, path: Path) -> None:
         inside = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)

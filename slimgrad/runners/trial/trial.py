@@ -19,6 +19,7 @@ from slimgrad.logs import log, on_first
 from slimgrad.optimizer.hooks import before_any_step
 from slimgrad.patching import Undo, append, intercept, replace, together
 from slimgrad.plan.forecast import Forecast, Pace, job_alone
+from slimgrad.plan.job import Job
 from slimgrad.plan.link import Link, measure_link
 from slimgrad.runners.trial.ending import Ending, Ranks, end_with_spawned_ranks, leave
 from slimgrad.runners.trial.guard import Guard
@@ -57,6 +58,7 @@ class Trial:
         self._in_backward = False
         self._link: Link | None = None
         self._forecast: Forecast | None = None
+        self._job: Job | None = None
 
     def switch_on(self) -> Undo:
         return together(
@@ -104,6 +106,7 @@ class Trial:
         self._optimizer, self._marked = optimizer, self._passes
         if self._priced != len(self._synchronizers):  # A second model may come later.
             self._price()
+        self._job = self._job or job_alone(optimizer)
         self._guard.see_step()
         self._stopwatch.mark(self._passes, self._synchronizers)
         if self._stopwatch.steps == self._steps:
@@ -113,10 +116,8 @@ class Trial:
         """No activations are held now, so there is room to time the kernels."""
         assert self._link
         on_first(self._rank).info("the trial times each spec's kernels")
-        self._priced, self._forecast = (
-            len(self._synchronizers),
-            Forecast(self._synchronizers, self._link),
-        )
+        self._forecast = Forecast(self._synchronizers, self._link)
+        self._priced, self._job = len(self._synchronizers), self._forecast.job
         forget_peak()
 
     def _stop_saving(self, reason: str) -> None:
@@ -150,7 +151,6 @@ class Trial:
         ranks = [Figures(host, count, Pace(*pace), *rest) for host, count, pace, *rest in told]
         if reason != _DONE:
             log.info(f"the trial stopped early, because {reason}")
-        assert self._optimizer
-        job = self._forecast.job if self._forecast else job_alone(self._optimizer)
-        print("", *report(ranks, self._forecast, job), sep="\n", flush=True)
+        assert self._job
+        print("", *report(ranks, self._forecast, self._job), sep="\n", flush=True)
         return 0
